@@ -1,0 +1,159 @@
+// The packed layout, shared by both kernel families and the CPU. It is never stored, so it is free to change.
+//
+// `weight` is int32 [row blocks][k steps][slot words]. A slot holds all that 64 rows x 128 columns need:
+//
+//   | codes: 4 tiles of 16 rows | group scales, if any | zero points, if any |
+//
+// A tile is the A operand of eight m16n8k16 MMAs. Lane 4g + t owns the row pair (2g, 2g + 1), which stand in the
+// MMA's rows g and g + 8, and of every 8 columns the two at 2t. Its 64 codes fill 2 * bits words.
+//
+// `weight_scale` is int32 [kRowTables * padded rows + order], the row tables and then any column order.
+#pragma once
+
+#include "quant/format.h"
+
+namespace humming {
+
+constexpr int kBlockRows = 64;  // rows of a slot
+constexpr int kTileRows = 16;   // rows of an MMA
+constexpr int kStepK = 128;     // columns of a slot
+constexpr int kHalfK = 64;      // columns of the `bits` words that a lane expands at once
+constexpr int kRowPairs = kBlockRows / 2;
+
+// The row tables, fp32 each. A row's group scales are stored relative to its base, the power of two that puts the
+// largest in [1, 2). Without group scales the base is the row's own scale. Kernels read only the factor.
+enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kRowTables };
+
+// ---- Codes ----------------------------------------------------------------------------------------------------
+
+// Codes are decoded from fields of 1, 2, 4 or 8 bits. Half a step of one lane is that many expanded words.
+HUMMING_HOST_DEVICE constexpr int field_bits(int bits) { return bits <= 2 ? bits : bits <= 4 ? 4 : 8; }
+
+struct FieldPlace {
+  int word, shift;
+};
+
+// Where a lane keeps row `odd` of its pair at columns 8 * octet + 2t (octet 0 to 7). The next column is 16 bits
+// higher, so one mask gives one MMA register. Fields under a byte leave the high nibbles to the odd row.
+HUMMING_HOST_DEVICE constexpr FieldPlace field_place(int field, int octet, int odd) {
+  if (field == 8) return {octet, 8 * odd};
+  const int per_nibble = 4 / field, at = octet % (2 * per_nibble);
+  return {octet / (2 * per_nibble), at / per_nibble * 8 + 4 * odd + at % per_nibble * field};
+}
+
+// At 3, 5, 6 and 7 bits only the first `bits` expanded words are stored. The spare top bits of their fields, read
+// word after word, spell out the others. Calls visit(expanded word, stored word, shift, mask) for each run of
+// bits: expanded & mask is (stored >> shift) & mask.
+template <int kBits, class Visit>
+HUMMING_HOST_DEVICE constexpr void for_each_spare_run(Visit visit) {
+  constexpr int kField = field_bits(kBits), kSpare = kField - kBits;
+  constexpr uint32_t kEveryField = 0xffffffffu / ((1u << kField) - 1);
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (int at = 0; at < kBits * kSpare; ++at) {
+    const int to = at % kBits, from = at % (kSpare ? kSpare : 1);
+    if (to != 0 && from != 0) continue;
+    const int length = kBits - to < kSpare - from ? kBits - to : kSpare - from;
+    visit(kBits + at / kBits, at / (kSpare ? kSpare : 1), kBits + from - to, (((1u << length) - 1) << to) * kEveryField);
+  }
+}
+
+// Fills words[kBits..] from the stored words[..kBits]. Spare bits of the results are unspecified. Word may be a vector.
+template <int kBits, class Word>
+HUMMING_HOST_DEVICE constexpr void expand_words(Word (&words)[field_bits(kBits)]) {
+  for_each_spare_run<kBits>([&](int expanded, int stored, int shift, uint32_t mask) {
+    const Word moved = words[stored] >> shift;
+    words[expanded] = mask & 1 ? moved : (words[expanded] & ~mask) | (moved & mask);
+  });
+}
+
+// The inverse, for fields whose spare bits are zero: folds words[kBits..] into words[..kBits].
+template <int kBits, class Word>
+HUMMING_HOST_DEVICE constexpr void fold_words(Word (&words)[field_bits(kBits)]) {
+  for_each_spare_run<kBits>(
+      [&](int expanded, int stored, int shift, uint32_t mask) { words[stored] |= (words[expanded] & mask) << shift; });
+}
+
+// The index in a slot of a lane's stored word (half * bits + 0, 1, ...). Lanes lie side by side in pieces of
+// 16 bytes, and a last one of 8 for odd widths, so that a warp's loads never conflict.
+HUMMING_HOST_DEVICE constexpr int code_word_index(int bits, int tile, int lane, int word) {
+  const int piece_words = word < bits / 2 * 4 ? 4 : 2;
+  return tile * 64 * bits + word / 4 * 128 + lane * piece_words + word % 4;
+}
+
+// ---- Scales and zero points -----------------------------------------------------------------------------------
+
+HUMMING_HOST_DEVICE constexpr int exponent_bias(FloatType dtype) { return dtype == FloatType::kFloat16 ? 15 : 127; }
+
+// A group's stored scale is scale / base * 2^scale_exponent in the 16-bit type. Kernels read codes as tiny floats,
+// so this is as high as it can be while every decoded weight stays finite.
+HUMMING_HOST_DEVICE constexpr int scale_exponent(const Format& format) {
+  const int bias = exponent_bias(format.dtype);
+  if (format.zero_point == ZeroPoint::kFloat && format.dtype == FloatType::kFloat16) return 7;
+  const int room = format.is_float() ? 14 + bias - (1 << format.exponent_bits) : bias;
+  return room < bias ? room : bias;
+}
+
+// NVFP4 and MXFP4 keep one byte per scale: 8 bits cut out of the positive 16-bit scale, which is (byte << shift) +
+// offset, or zero for byte 0. A negative scale is stored as its magnitude, with the signs of its codes flipped.
+struct ByteScale {
+  int shift;
+  uint32_t offset;
+};
+
+HUMMING_HOST_DEVICE constexpr ByteScale byte_scale(FloatType dtype, FloatType scale_type) {
+  return dtype == FloatType::kBfloat16 && scale_type == FloatType::kE4m3 ? ByteScale{4, 0x7000} : ByteScale{7, 0};
+}
+
+struct SlotLayout {
+  int bits;
+  int group;        // columns per stored scale: 16, 32, 64 or 128. Other group sizes repeat their scales.
+  int scale_bytes;  // 0 (the row factor has it all), 1 or 2
+  int zero_bytes;   // 0, 1 (an integer) or 2 (a float of the 16-bit type)
+
+  HUMMING_HOST_DEVICE constexpr int groups() const { return kStepK / group; }
+  HUMMING_HOST_DEVICE constexpr int scales_at() const { return kBlockRows * kStepK / 8 * bits; }
+  HUMMING_HOST_DEVICE constexpr int zeros_at() const { return scales_at() + groups() * kBlockRows * scale_bytes; }
+  HUMMING_HOST_DEVICE constexpr int bytes() const { return zeros_at() + groups() * kBlockRows * zero_bytes; }
+
+  // Byte offsets in the slot. Tables are [group][row], but one-byte scales are [pair][group][odd]: one load a step.
+  HUMMING_HOST_DEVICE constexpr int scale_at(int row, int group_index) const {
+    if (scale_bytes == 1) return scales_at() + (row / 2 * groups() + group_index) * 2 + row % 2;
+    return scales_at() + (group_index * kBlockRows + row) * 2;
+  }
+  HUMMING_HOST_DEVICE constexpr int zero_at(int row, int group_index) const {
+    return zeros_at() + (group_index * kBlockRows + row) * zero_bytes;
+  }
+};
+
+HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
+  const int size = format.group_size | kStepK;
+  const bool one_byte = format.bits == 4 && format.exponent_bits == 2 &&
+                        ((format.scale_type == FloatType::kE4m3 && format.group_size == 16) ||
+                         (format.scale_type == FloatType::kE8m0 && format.group_size == 32));
+  const int scale_bytes = format.group_size == 0 ? 0 : one_byte ? 1 : 2;
+  return {format.bits, size & -size, scale_bytes, static_cast<int>(format.zero_point)};
+}
+
+// ---- A whole weight -------------------------------------------------------------------------------------------
+
+// Padding holds code 0, scale 0 and row factor 0, and meets activations of zero.
+struct PackedShape {
+  int n, k;
+  int k_steps;  // ceil(k / 128), or as many as the column order fills
+
+  HUMMING_HOST_DEVICE constexpr int row_blocks() const { return ceil_div(n, kBlockRows); }
+  HUMMING_HOST_DEVICE constexpr int padded_n() const { return row_blocks() * kBlockRows; }
+  HUMMING_HOST_DEVICE constexpr int padded_k() const { return k_steps * kStepK; }
+};
+
+struct PackedWeight {
+  Format format;
+  PackedShape shape;
+  const uint32_t* slots;  // 16-byte aligned
+  const float* tables;    // [kRowTables][padded_n], 16-byte aligned
+  const int32_t* order;   // [padded_k] if reordered, else null. An entry outside [0, k) is padding.
+};
+
+}  // namespace humming
