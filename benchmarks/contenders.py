@@ -1,0 +1,344 @@
+"""Each contender as two builders, which return None for a format that it does not have.
+
+dense(fmt, n, k) gives f(x); moe(fmt, experts) gives f(x, topk_weights, topk_ids). Both take and
+return bfloat16, so quantizing activations, routing and the top-k sum are all inside the time.
+vLLM's kernels get random bits in their own layouts: they are timed here, not checked. Ours is.
+"""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import FORMATS, MOE_MODELS, TOKENS, Experts, weight_bits
+
+Layer = Callable[..., torch.Tensor]
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+ops, moe_ops = torch.ops._C, torch.ops._moe_C
+
+
+def peers() -> Path:
+    return Path(os.environ["HUMMING_PEERS"])
+
+
+def load_vllm() -> None:
+    for name in ("_C", "_moe_C"):
+        torch.ops.load_library(peers() / f"{name}_stable_libtorch.abi3.so")
+
+
+def normal(*shape: int, dtype: torch.dtype = BF16, std: float = 1.0) -> torch.Tensor:
+    return (torch.randn(shape, dtype=BF16) * std).to(dtype)
+
+
+def scales(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
+    return (torch.rand(shape) * 0.004 + 0.004).to(dtype)
+
+
+def words(*shape: int) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32)
+
+
+def octets(low: int, high: int, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.randint(low, high, shape, dtype=torch.uint8).view(dtype)
+
+
+def vllm_type_id(fmt: str) -> int:
+    exponent, mantissa, signed, bias, finite, nan = {
+        "int4": (0, 4, 0, 8, 0, 1),
+        "int4_zp": (0, 4, 0, 0, 0, 1),
+        "fp8_a16": (4, 3, 1, 0, 1, 2),
+        "nvfp4": (2, 1, 1, 0, 1, 0),
+        "mxfp4": (2, 1, 1, 0, 1, 0),
+    }[fmt]
+    return exponent | mantissa << 8 | signed << 16 | bias << 17 | finite << 49 | nan << 50
+
+
+def quantize_tokens(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    q, scale = torch.empty_like(x, dtype=dtype), torch.empty(len(x), 1)
+    op = ops.dynamic_per_token_scaled_fp8_quant if dtype == FP8 else ops.dynamic_scaled_int8_quant
+    op(q, x, scale, None)
+    return q, scale
+
+
+def quantize_groups(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    m, k = x.shape
+    q, scale = torch.empty_like(x, dtype=FP8), torch.empty(k // 128, -(-m // 4) * 4).t()[:m]
+    ops.per_token_group_fp8_quant(x, q, scale, 128, 1e-10, -448.0, 448.0, False, True, True)
+    return q, scale
+
+
+def align(ids: torch.Tensor, count: int, block: int) -> tuple[torch.Tensor, ...]:
+    room = min(ids.numel() + count * (block - 1), ids.numel() * block)
+    out = [torch.empty(size, dtype=torch.int32) for size in (room, -(-room // block), 1)]
+    moe_ops.moe_align_block_size(ids, count, block, *out, None)
+    return tuple(out)
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+class Contender:
+    def lacks(self, fmt: str, shape: str) -> str | None:
+        """The missing feature that keeps this contender out of a case, where the run should say so."""
+        return None
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        return None
+
+    def moe(self, fmt: str, e: Experts) -> Layer | None:
+        return None
+
+    def expected(self, layer: Layer, *inputs: torch.Tensor) -> torch.Tensor | None:
+        return None
+
+
+class Ours(Contender):
+    def __init__(self) -> None:
+        import humming
+
+        self.lib = humming
+
+    def lacks(self, fmt: str, shape: str) -> str | None:
+        if shape in MOE_MODELS and not hasattr(self.lib, "MoE"):
+            return "MoE layers"
+        if "activation" in FORMATS[fmt] and "activation" not in inspect.signature(self.lib.QuantConfig).parameters:
+            return "8-bit activations"
+        return None
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer:
+        config = self.lib.QuantConfig(**FORMATS[fmt])
+        return self.lib.Linear.from_float(normal(n, k, std=0.02), config)
+
+    def moe(self, fmt: str, e: Experts) -> Layer:
+        w13 = normal(e.count, 2 * e.intermediate, e.hidden, std=0.02)
+        w2 = normal(e.count, e.hidden, e.intermediate, std=0.02)
+        return self.lib.MoE.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
+
+    def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        x, *routing = inputs
+        if not routing:
+            return x.float() @ layer.dequantize().t()
+        (weights, ids), out = routing, torch.zeros(x.shape)
+        for expert, (w13, w2) in enumerate(zip(*layer.dequantize(), strict=True)):
+            token, slot = torch.where(ids == expert)
+            gate, up = (x[token].float() @ w13.t()).chunk(2, -1)
+            out[token] += weights[token, slot, None] * (gate * gate.sigmoid() * up @ w2.t())
+        return out
+
+
+class Cublas(Contender):
+    """Unquantized bfloat16, filed under int4 as the reference line."""
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        if fmt != "int4":
+            return None
+        w = normal(n, k, std=0.02)
+        return lambda x: torch.nn.functional.linear(x, w)
+
+
+class Marlin(Contender):
+    def __init__(self) -> None:
+        load_vllm()
+
+    def operands(self, fmt: str, n: int, k: int, *lead: int) -> tuple[torch.Tensor | None, ...]:
+        groups = k // FORMATS[fmt].get("group_size", k)
+        scale, tensor_scale = scales(*lead, groups, n), None
+        if fmt == "nvfp4":
+            scale = octets(0xA0, 0xB0, *lead, groups, n, dtype=FP8)
+            tensor_scale = torch.full(lead or (1,), 2.0**105)
+        elif fmt == "mxfp4":
+            scale = octets(118, 121, *lead, groups, n, dtype=torch.float8_e8m0fnu)
+        elif fmt == "fp8_a16":
+            scale *= 2.0**115
+        zeros = words(*lead, groups, n // 8) if fmt == "int4_zp" else None
+        locks = torch.zeros(1024, dtype=torch.int32)
+        return words(*lead, k // 16, n * weight_bits(fmt) // 2), None, scale, tensor_scale, zeros, locks
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        if fmt not in ("int4", "int4_zp", "fp8_a16", "nvfp4", "mxfp4"):
+            return None
+        w, kind = self.operands(fmt, n, k), vllm_type_id(fmt)
+        return lambda x: ops.marlin_gemm(x, None, *w, kind, len(x), n, k, False, True, False)
+
+    def moe(self, fmt: str, e: Experts) -> Layer | None:
+        if fmt not in ("int4", "nvfp4", "mxfp4"):
+            return None
+        hidden, inner = round_up(e.hidden, 256), round_up(e.intermediate, 128)  # as vLLM pads
+        w13, w2 = (
+            (w, bias, scale, None, tensor_scale, zeros, None, None, locks)
+            for n, k in ((2 * inner, hidden), (hidden, inner))
+            for w, bias, scale, tensor_scale, zeros, locks in [self.operands(fmt, n, k, e.count)]
+        )
+        kind, tail = vllm_type_id(fmt), (True, False, True, False, -1, -1, -1)
+        gemm = moe_ops.moe_wna16_marlin_gemm
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            m, rows = len(x), ids.numel()
+            if hidden != e.hidden:
+                x = torch.nn.functional.pad(x, (0, hidden - e.hidden))
+            block = next((b for b in (8, 16, 32, 48) if rows / e.count / b < 0.9), 64)
+            route = (*align(ids, e.count, block), weights, block)
+            up = gemm(x, None, *w13, *route, e.top_k, False, kind, m, 2 * inner, hidden, *tail)
+            act, out = up.new_empty(rows, inner), torch.empty_like(x)
+            ops.silu_and_mul(act, up)
+            down = gemm(act, None, *w2, *route, 1, True, kind, rows, hidden, inner, *tail)
+            moe_ops.moe_sum(down.view(m, e.top_k, hidden), out)
+            return out
+
+        return layer
+
+
+class Machete(Contender):
+    def __init__(self) -> None:
+        load_vllm()
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        if fmt not in ("int4", "int4_zp"):
+            return None
+        kind, scale = vllm_type_id(fmt), scales(k // 128, n)
+        w = ops.machete_prepack_B(words(n, k // 8).t(), BF16, kind, BF16)
+        zeros = -8 * scale if fmt == "int4_zp" else None
+        return lambda x: ops.machete_mm(x, w, kind, None, scale, zeros, 128, None, None, None)
+
+
+class Cutlass(Contender):
+    def __init__(self) -> None:
+        load_vllm()
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        channel = scales(n, 1, dtype=torch.float32)
+        if fmt == "int4_a8":
+            w = ops.cutlass_encode_and_reorder_int4b(words(n, k // 8).t())
+            group = ops.cutlass_pack_scale_fp8((torch.rand(k // 128, n) * 28 + 28).to(FP8))
+
+            def w4a8(x: torch.Tensor) -> torch.Tensor:
+                q, token = quantize_tokens(x, FP8)
+                return ops.cutlass_w4a8_mm(q, w, group, 128, channel, token, None, None)
+
+            return w4a8
+        if fmt not in ("fp8", "int8", "fp8_block"):
+            return None
+        w = normal(n, k, dtype=torch.int8 if fmt == "int8" else FP8, std=30).t()
+        w_scale = scales(n // 128, k // 128, dtype=torch.float32).t() if fmt == "fp8_block" else channel
+
+        def w8a8(x: torch.Tensor) -> torch.Tensor:
+            if fmt == "fp8_block" and len(x) % 4:
+                x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4))
+            q, x_scale = quantize_groups(x) if fmt == "fp8_block" else quantize_tokens(x, w.dtype)
+            out = x.new_empty(len(x), n)
+            ops.cutlass_scaled_mm(out, q, w, x_scale, w_scale, None)
+            return out
+
+        return w8a8
+
+
+class CublasFp8(Contender):
+    def __init__(self) -> None:
+        load_vllm()
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        if fmt != "fp8":
+            return None
+        w, channel = normal(n, k, dtype=FP8, std=30).t(), scales(1, n, dtype=torch.float32)
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            q, token = quantize_tokens(x, FP8)
+            return torch._scaled_mm(q, w, token, channel, out_dtype=BF16, use_fast_accum=True)
+
+        return layer
+
+
+class DeepGemm(Contender):
+    def __init__(self) -> None:
+        load_vllm()
+        sys.path.insert(0, str(peers()))
+        import deep_gemm
+
+        self.lib = deep_gemm
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        if fmt != "fp8_block":
+            return None
+        w = normal(n, k, dtype=FP8, std=30), scales(n // 128, k // 128, dtype=torch.float32)
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            out = x.new_empty(len(x), n)
+            self.lib.fp8_gemm_nt(quantize_groups(x), w, out)
+            return out
+
+        return layer
+
+
+class HummingJit(Contender):
+    """The humming-kernels package. It shares our import name, so it needs its own process."""
+
+    def __init__(self) -> None:
+        load_vllm()
+        sys.path.insert(0, str(peers()))
+
+    def build(self, fmt: str, n: int, k: int, count: int, sizes: list[int]) -> tuple:
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
+
+        spec = FORMATS[fmt]
+        weight = {key: spec[key] for key in ("group_size", "group_size_n", "scale_dtype") if key in spec}
+        weight |= {"dtype": spec["weight"], "has_zero_point": spec.get("zero_point", False)}
+        if fmt == "nvfp4":
+            weight["scale_2_type"] = "tensor"
+        inputs = {}
+        if "activation" in spec:
+            inputs = {"dtype": spec["activation"], "group_size": spec.get("activation_group_size", 0)}
+        with torch.device("cpu"):
+            layer = HummingLayer(n, k, weight, inputs, 256, 128, count or None, torch_dtype=BF16).cuda()
+            with torch.device("cuda"):
+                source = normal(*((count,) if count else ()), n, k, std=0.02)
+            layer.load_from_unquantized(source)
+            layer.transform()
+            table = get_heuristics_config(layer.humming_config, gemm_type="indexed" if count else "dense")
+        # Its own default table, less the rows that would be compiled and never run.
+        table = [row for row in table if any(row[0] < m <= row[1] for m in sizes)]
+        return layer, table, json.dumps(table)
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer:
+        layer, _, tuning = self.build(fmt, n, k, 0, TOKENS)
+        return lambda x: layer(x, tuning_config=tuning)
+
+    def moe(self, fmt: str, e: Experts) -> Layer:
+        from humming.forward import may_process_input
+
+        sizes = [m * e.top_k for m in TOKENS]
+        w13 = self.build(fmt, 2 * e.intermediate, e.hidden, e.count, sizes)
+        w2 = self.build(fmt, e.hidden, e.intermediate, e.count, sizes)
+        silu = dict(activation_type="binary_split", activation_impl="__fdividef(a, 1.f + __expf(-a)) * b")
+        compute = json.dumps({"gemm_type": "indexed"})
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            out, rows, routes = torch.empty_like(x), ids.numel(), {}
+            for (gemm, table, tuning), top_k, extra in ((w13, e.top_k, {}), (w2, 1, silu)):
+                block = next(row[2]["block_shape"][0] for row in table if row[0] < rows <= row[1])
+                if block not in routes:
+                    routes[block] = align(ids, e.count, block)
+                x, group, token = may_process_input(gemm.humming_config, x, **extra)
+                scale = token if group is None else group
+                x = gemm(x, None, scale, None, *routes[block], None, top_k, rows, compute, tuning)
+            moe_ops.moe_sum(x.view(len(out), e.top_k, -1), out)  # unweighted: favours the peer
+            return out
+
+        return layer
+
+
+CONTENDERS: dict[str, type[Contender]] = {
+    "ours": Ours,
+    "humming-jit": HummingJit,
+    "marlin": Marlin,
+    "machete": Machete,
+    "cutlass": Cutlass,
+    "deepgemm": DeepGemm,
+    "cublas-fp8": CublasFp8,
+    "cublas-bf16": Cublas,
+}

@@ -1,0 +1,110 @@
+#!/usr/bin/env python3
+"""Time contenders on the scoreboard's cases, each in a process of its own, into one CSV file."""
+
+import argparse
+import csv
+import math
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import workloads as w
+
+Case = tuple[str, str]  # a format, and "NxK", the block or a MoE model's name
+ROUTINGS = 16
+
+
+def time_cases(name: str, cases: list[Case], warm_only: bool) -> list[tuple]:
+    import torch
+    from contenders import CONTENDERS, normal
+    from timing import COLD_BYTES, graph_us
+
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    torch.set_grad_enabled(False)
+    contender, rows = CONTENDERS[name](), []
+
+    def block(layers: list, x: torch.Tensor) -> torch.Tensor:
+        (qkv, out, gate_up, down), width = layers, x.shape[1]
+        x = x + out(qkv(torch.rms_norm(x, [width]))[:, :width].tanh())  # tanh stands for attention
+        gate, up = gate_up(torch.rms_norm(x, [width])).chunk(2, -1)
+        return x + down(gate * up)
+
+    def check(fmt: str, call: partial) -> None:
+        got = call().float()
+        want = contender.expected(call.func, *call.args) if call.func is not block else None
+        error = 0 if want is None else ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
+        if not (got.isfinite().all() and error < (0.1 if "activation" in w.FORMATS[fmt] else 0.015)):
+            raise ValueError(f"wrong result at {len(got)} tokens: relative error {error}")
+
+    def calls_by_tokens(fmt: str, shape: str):
+        if e := w.MOE_MODELS.get(shape):
+            layer = contender.moe(fmt, e)
+            for m in w.TOKENS if layer else []:
+                tops = [torch.randn(m, e.count).topk(e.top_k) for _ in range(ROUTINGS)]
+                x = normal(m, e.hidden)
+                yield m, [partial(layer, x, t.values.softmax(-1), t.indices.int()) for t in tops]
+        elif shape == w.BLOCK:
+            blocks = [[contender.dense(fmt, n, k) for n, k in w.DENSE_SHAPES] for _ in range(3)]
+            for m in w.TOKENS if blocks[0][0] else []:
+                x = normal(m, w.DENSE_SHAPES[0][1])
+                yield m, [partial(block, layers, x) for layers in blocks]
+        else:
+            n, k = map(int, shape.split("x"))
+            if first := contender.dense(fmt, n, k):
+                copies = 1 if warm_only else math.ceil(COLD_BYTES / w.weight_bytes(fmt, n, k))
+                layers = [first, *(contender.dense(fmt, n, k) for _ in range(copies - 1))]
+                layers *= math.ceil(16 / copies)
+                for m in w.TOKENS:
+                    x = normal(m, k)
+                    yield m, [partial(layer, x) for layer in layers]
+
+    for fmt, shape in cases:
+        if feature := contender.lacks(fmt, shape):
+            print(f"skipped {name} {fmt} {shape}: {feature} are not supported", flush=True)
+            continue
+        try:
+            for m, calls in calls_by_tokens(fmt, shape):
+                check(fmt, calls[0])
+                if not warm_only:
+                    rows.append((torch.cuda.get_device_name(), name, fmt, shape, m, round(graph_us(calls), 2)))
+        except Exception as error:
+            print(f"FAILED {name} {fmt} {shape}: {error!r}"[:400], file=sys.stderr, flush=True)
+        torch.cuda.empty_cache()
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--contenders", nargs="+", default=["ours"])
+    parser.add_argument("--formats", nargs="+", default=list(w.FORMATS))
+    parser.add_argument("--shapes", nargs="+", help=f"NxK, {w.BLOCK} or a MoE model; default: all")
+    args = parser.parse_args()
+    shapes = args.shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
+    cases = [(fmt, shape) for fmt in args.formats for shape in shapes if w.has_case(fmt, shape)]
+    pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+
+    # Peers that compile on first use fill their disk caches side by side, before any timing.
+    shares = {"humming-jit": 6, "marlin": 3, "deepgemm": 2}
+    with pool(sum(shares.values())) as workers:
+        for name in shares.keys() & set(args.contenders):
+            for i in range(shares[name]):
+                workers.submit(time_cases, name, cases[i :: shares[name]], True)
+
+    with open(args.out, "w", newline="", buffering=1) as file:
+        out = csv.writer(file, lineterminator="\n")
+        out.writerow(["gpu", "contender", "format", "shape", "tokens", "us"])
+        for name in args.contenders:
+            with pool(1) as worker:
+                job = worker.submit(time_cases, name, cases, False)
+                if error := job.exception():
+                    print(f"FAILED {name}: {error!r}"[:600], file=sys.stderr, flush=True)
+                else:
+                    out.writerows(job.result())
+                    print(f"{name}: {len(job.result())} timings", flush=True)
+
+
+if __name__ == "__main__":
+    main()

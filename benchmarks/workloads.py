@@ -1,0 +1,93 @@
+"""The cases that speed is measured on, and the physical floor of each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# Ceilings. Reading: measured on an H100, and the same share of the datasheet rate for an H200.
+# Arithmetic, by activation width: a little above the best rates seen on random data.
+BYTES_PER_US = {"H100": 3.2e6, "H200": 4.58e6}
+FLOPS_PER_US = {16: 850e6, 8: 1500e6}
+
+TOKENS = [1, 16, 32, 64, 128, 256, 1024, 4096]
+DENSE_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama 3.1 8B, (N, K)
+BLOCK, BLOCK_FORMATS = "llama-block", ["int4", "fp8"]  # those four, with torch's kernels between
+
+# Keyword arguments of humming.QuantConfig. Inputs and outputs are bfloat16.
+FORMATS: dict[str, dict[str, Any]] = {
+    "int4": dict(weight="int4", group_size=128),
+    "int4_zp": dict(weight="int4", group_size=128, zero_point=True),
+    "int2": dict(weight="int2", group_size=64),
+    "int3": dict(weight="int3", group_size=128),
+    "fp8_a16": dict(weight="float8e4m3"),
+    "nvfp4": dict(weight="float4e2m1", group_size=16, scale_dtype="float8e4m3"),
+    "mxfp4": dict(weight="float4e2m1", group_size=32, scale_dtype="float8e8m0"),
+    "fp8": dict(weight="float8e4m3", activation="float8e4m3"),
+    "fp8_block": dict(
+        weight="float8e4m3",
+        group_size=128,
+        group_size_n=128,
+        activation="float8e4m3",
+        activation_group_size=128,
+    ),
+    "int8": dict(weight="int8", activation="int8"),
+    "int4_a8": dict(weight="int4", group_size=128, activation="float8e4m3"),
+    "mxfp4_a8": dict(weight="float4e2m1", group_size=32, scale_dtype="float8e8m0", activation="float8e4m3"),
+}
+DENSE_FORMATS = [name for name in FORMATS if name != "mxfp4_a8"]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One SiLU-gated MoE layer."""
+
+    count: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+
+MOE_MODELS = {
+    "qwen3-30b": Experts(128, 8, 2048, 768),
+    "gpt-oss-20b": Experts(32, 4, 2880, 2880),
+}
+MOE_CASES = [
+    ("qwen3-30b", "int4"),
+    ("qwen3-30b", "int2"),
+    ("qwen3-30b", "nvfp4"),
+    ("qwen3-30b", "fp8_block"),
+    ("gpt-oss-20b", "mxfp4"),
+    ("gpt-oss-20b", "mxfp4_a8"),
+]
+
+
+def weight_bits(fmt: str) -> int:
+    return int(next(c for c in FORMATS[fmt]["weight"] if c.isdigit()))
+
+
+def weight_bytes(fmt: str, n: int, k: int) -> float:
+    """Weights, scales and zero points as a checkpoint stores them."""
+    spec = FORMATS[fmt]
+    groups = n * k / (spec.get("group_size", k) * spec.get("group_size_n", 1))
+    per_group = (1 if "scale_dtype" in spec else 2) + (0.5 if spec.get("zero_point") else 0)
+    return n * k * weight_bits(fmt) / 8 + groups * per_group
+
+
+def has_case(fmt: str, shape: str) -> bool:
+    if shape in MOE_MODELS:
+        return (shape, fmt) in MOE_CASES
+    return fmt in (BLOCK_FORMATS if shape == BLOCK else DENSE_FORMATS)
+
+
+def floor_us(gpu: str, fmt: str, shape: str, m: int) -> float:
+    """The time that memory or the tensor cores allow, whichever is longer."""
+    if shape == BLOCK:
+        return sum(floor_us(gpu, fmt, f"{n}x{k}", m) for n, k in DENSE_SHAPES)
+    if e := MOE_MODELS.get(shape):
+        touched = e.count * (1 - (1 - e.top_k / e.count) ** m)
+        moved = touched * weight_bytes(fmt, 3 * e.intermediate, e.hidden) + 4 * m * e.hidden
+        flops = 6 * m * e.top_k * e.intermediate * e.hidden
+    else:
+        n, k = map(int, shape.split("x"))
+        moved, flops = weight_bytes(fmt, n, k) + 2 * m * (n + k), 2 * m * n * k
+    reading = next(rate for name, rate in BYTES_PER_US.items() if name in gpu)
+    return max(moved / reading, flops / FLOPS_PER_US[8 if "activation" in FORMATS[fmt] else 16])
