@@ -1,0 +1,290 @@
+"""What a weight format is: as users state it, as a packed layer has it, and as the operators receive it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from humming import dtypes
+from humming.dtypes import ACTIVATION_DTYPES, DataType
+
+MAX_FEATURES = 2**24
+GROUP_UNIT = 16  # the columns of one MMA
+MAX_GROUP_SIZE_N = 2**14 - 1
+MAX_GROUP_SIZE = GROUP_UNIT * (2**14 - 1)
+
+# In the order of the enums in csrc/quant/format.h.
+SCALE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float8e4m3, dtypes.float8e8m0)
+SCALE_2_TYPES = (None, "tensor", "channel")
+
+_PRESETS = {
+    "nvfp4": "float4e2m1-g16-scale:float8e4m3",
+    "mxfp4": "float4e2m1-g32-scale:float8e8m0",
+    "mxfp6": "float6e2m3-g32-scale:float8e8m0",
+    "mxfp8": "float8e4m3-g32-scale:float8e8m0",
+    "fp8-block": "float8e4m3-b128x128",
+    "fp8": "float8e4m3",
+}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, init=False)
+class QuantConfig:
+    """A weight format: W = (code - zero) * scale * second scale.
+
+    Args:
+        weight: "int1" to "int8", or a signed minifloat of 3 to 8 bits such as "float4e2m1".
+        group_size: columns that share a scale, a multiple of 16. None: one scale per output channel.
+        group_size_n: rows that share a group's scale (block scales).
+        zero_point: integer weights have a zero point for each row and group.
+        scale_dtype: "float16", "bfloat16", "float32", "float8e8m0", or "float8e4m3", which adds a second scale
+            per tensor. None: group scales have the layer's 16-bit type, and others are float32.
+        scale_type: "tensor" for one scale in all. "channel", "group" and "block" follow from the sizes.
+        scale_2_type: a second, float32 scale per "tensor" or per "channel".
+        float_zero_point: zero points have the layer's 16-bit type. Implies `zero_point`.
+    """
+
+    weight: DataType
+    group_size: int | None
+    group_size_n: int | None
+    zero_point: bool
+    scale_dtype: DataType | None
+    scale_type: str | None
+    scale_2_type: str | None
+    float_zero_point: bool
+
+    def __init__(
+        self,
+        weight: DataType | str | torch.dtype,
+        group_size: int | None = None,
+        group_size_n: int | None = None,
+        zero_point: bool = False,
+        scale_dtype: DataType | str | torch.dtype | None = None,
+        scale_type: str | None = None,
+        scale_2_type: str | None = None,
+        float_zero_point: bool = False,
+    ) -> None:
+        weight = _weight_type(weight)
+        _check_size("group_size", group_size, GROUP_UNIT, MAX_GROUP_SIZE)
+        _check_size("group_size_n", group_size_n, 1, MAX_GROUP_SIZE_N)
+        if group_size_n == 1:
+            group_size_n = None
+        if group_size_n and not group_size:
+            raise _unsupported(f"group_size_n={group_size_n} alone", "a block needs a width", "group_size=128 with it")
+
+        for name, flag in (("zero_point", zero_point), ("float_zero_point", float_zero_point)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
+            if flag and weight.is_floating_point_type:
+                nearest = f"{name}=False, or weight='int{weight.num_bits}'"
+                raise _unsupported(f"{name}=True with weight='{weight}'", "only integers have zero points", nearest)
+
+        implied = "block" if group_size_n else "group" if group_size else "channel"
+        if scale_type not in (None, implied, None if group_size else "tensor"):
+            reason = f"with group_size={group_size} and group_size_n={group_size_n} it is {implied!r}"
+            nearest = f"scale_type={implied!r}, or 'tensor' without group sizes"
+            raise _unsupported(f"scale_type={scale_type!r}", reason, nearest)
+        if scale_2_type not in SCALE_2_TYPES:
+            raise _unsupported(f"scale_2_type={scale_2_type!r}", f"it is one of {SCALE_2_TYPES}", "'channel'")
+        scale_dtype = None if scale_dtype is None else _scale_dtype(scale_dtype)
+
+        # Equal formats get equal fields, so that configs compare and hash by meaning.
+        vars(self).update(
+            weight=weight,
+            group_size=group_size,
+            group_size_n=group_size_n,
+            zero_point=zero_point or float_zero_point,
+            scale_dtype=scale_dtype,
+            scale_type="tensor" if scale_type == "tensor" else None,
+            scale_2_type=scale_2_type or ("tensor" if scale_dtype == dtypes.float8e4m3 else None),
+            float_zero_point=float_zero_point,
+        )
+
+    @staticmethod
+    def parse(name: "str | QuantConfig") -> "QuantConfig":
+        """Reads a name such as "int4-g128-zp", "nvfp4" or "fp8-block": the inverse of `str`. Configs pass through."""
+        if isinstance(name, QuantConfig):
+            return name
+        if not isinstance(name, str):
+            raise TypeError(f"config must be a QuantConfig or a name such as 'int4-g128', got {name!r}")
+        head, *options = name.strip().lower().split("-")
+        weight, *preset_options = _PRESETS.get(head, head).split("-")
+        keys: dict[str, Any] = {}
+        for option in preset_options + options:
+            added = _parse_option(option, name)
+            if repeated := added.keys() & keys.keys():
+                raise ValueError(f"format {name!r} sets {min(repeated)} twice; give each option once")
+            keys |= added
+        return QuantConfig(weight, **keys)
+
+    def __str__(self) -> str:
+        parts = [str(self.weight)]
+        if self.group_size:
+            parts.append(f"b{self.group_size_n}x{self.group_size}" if self.group_size_n else f"g{self.group_size}")
+        if self.scale_type:
+            parts.append(self.scale_type)
+        if self.zero_point:
+            parts.append("fzp" if self.float_zero_point else "zp")
+        if self.scale_dtype:
+            parts.append(f"scale:{self.scale_dtype}")
+        if self.scale_2_type and (self.scale_2_type, self.scale_dtype) != ("tensor", dtypes.float8e4m3):
+            parts.append(f"scale2:{self.scale_2_type}")
+        name = "-".join(parts)
+        return next((preset for preset, spelled in _PRESETS.items() if spelled == name), name)
+
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        """Raises unless layers of this format can take activations of `dtype`."""
+        if dtype not in ACTIVATION_DTYPES:
+            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
+        if dtype == torch.float16 and self.weight.exponent_bits >= 5 and self.weight != dtypes.float8e5m2:
+            given = f"weight='{self.weight}' with dtype={dtype}"
+            raise _unsupported(given, "its values overflow float16", "dtype=torch.bfloat16, or weight='float8e5m2'")
+
+
+def _unsupported(given: str, reason: str, nearest: str) -> ValueError:
+    return ValueError(f"{given} is not supported: {reason}. The nearest supported is {nearest}.")
+
+
+def _read_type(argument: str, value: DataType | str | torch.dtype) -> DataType:
+    try:
+        return DataType.from_any(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{argument}: {error}") from None
+
+
+def _weight_type(value: DataType | str | torch.dtype) -> DataType:
+    if isinstance(value, str) and value.lower() in _PRESETS.keys() - {"fp8"}:
+        raise _unsupported(f"weight={value!r}", "that names a whole format", f"QuantConfig.parse({value!r})")
+    given = _read_type("weight", value)
+    bits = min(max(given.num_bits, 1), 8)
+    if given.exponent_bits == 0 or bits < 3:
+        nearest = DataType(bits)
+    elif given.num_bits > 8:
+        nearest = dtypes.float8e4m3
+    else:
+        exponent_bits = min(given.exponent_bits, bits - 1)
+        nearest = DataType(bits, True, exponent_bits, bits - 1 - exponent_bits)
+    if given != nearest:
+        reason = "weights are int1 to int8, or floats of 3 to 8 bits with a sign and at least one exponent bit"
+        raise _unsupported(f"weight='{given}'", reason, f"weight='{nearest}'")
+    return given
+
+
+def _scale_dtype(value: DataType | str | torch.dtype) -> DataType:
+    given = _read_type("scale_dtype", value)
+    if given not in SCALE_DTYPES:
+        nearest = dtypes.float8e4m3 if given.num_bits <= 8 else dtypes.float32
+        raise _unsupported(f"scale_dtype='{given}'", f"scales are one of {SCALE_DTYPES}", f"scale_dtype='{nearest}'")
+    return given
+
+
+def _check_size(name: str, size: int | None, unit: int, limit: int) -> None:
+    if size is None:
+        return
+    if not isinstance(size, int) or isinstance(size, bool):
+        raise TypeError(f"{name} must be an integer or None, got {size!r}")
+    nearest = min(max((size + unit // 2) // unit * unit, unit), limit) if size > 0 else None
+    if size != nearest:
+        accepted = f"a multiple of {unit}" if unit > 1 else "from 1"
+        raise _unsupported(f"{name}={size}", f"it is None or {accepted} up to {limit}", f"{name}={nearest}")
+
+
+def _parse_option(option: str, name: str) -> dict[str, Any]:
+    if match := re.fullmatch(r"g([0-9]{1,9})", option):
+        return {"group_size": int(match[1])}
+    if match := re.fullmatch(r"b([0-9]{1,9})x([0-9]{1,9})", "b128x128" if option == "block" else option):
+        return {"group_size_n": int(match[1]), "group_size": int(match[2])}
+    if option in ("tensor", "channel"):
+        return {"scale_type": option}
+    if option in ("zp", "fzp"):
+        return {"zero_point": True, "float_zero_point": option == "fzp"}
+    if match := re.fullmatch(r"scale(2?):(.+)", option):
+        return {"scale_2_type" if match[1] else "scale_dtype": match[2]}
+    raise ValueError(
+        f"format {name!r} has the unknown option {option!r}; options look like g128, b128x128, block, channel, tensor, "
+        "zp, fzp, scale:float32 and scale2:channel"
+    )
+
+
+def check_shape(n: int, k: int) -> None:
+    for name, size in (("out_features", n), ("in_features", k)):
+        if not isinstance(size, int) or not 1 <= size <= MAX_FEATURES:
+            raise ValueError(f"{name} must be an integer from 1 to {MAX_FEATURES}, got {size!r}")
+
+
+class Format(NamedTuple):
+    """The fields of the operators' `format` integer, from bit 0 up, as csrc/quant/format.h reads them."""
+
+    bits: int
+    exponent_bits: int
+    dtype: int  # an index into ACTIVATION_DTYPES
+    scale_dtype: int  # an index into SCALE_DTYPES
+    zero_point: int  # none, integer or float
+    scale_2_type: int  # an index into SCALE_2_TYPES
+    reordered: int
+    group_units: int  # group size / GROUP_UNIT, or 0 for all of K
+    group_size_n: int  # or 0 for all of N
+
+    def encode(self) -> int:
+        code = 0
+        for value, width in zip(reversed(self), reversed(_FIELD_WIDTHS), strict=True):
+            code = code << width | value
+        return code
+
+    @staticmethod
+    def decode(code: int) -> "Format":
+        values = []
+        for width in _FIELD_WIDTHS:
+            code, value = divmod(code, 1 << width)
+            values.append(value)
+        return Format(*values)
+
+
+_FIELD_WIDTHS = Format(4, 3, 1, 3, 2, 2, 1, 14, 14)
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """All that is needed to read a packed weight: its format, its shape, and what packing chose from the data.
+
+    Attributes:
+        quant: the format, with the zero points and second scale that the tensors had.
+        dtype: of activations, bias and output.
+        scale_dtype: of the standard `weight_scale`. None takes it from `quant`, or else from `dtype`.
+        reordered: columns are packed in another order than the source's.
+        packed_group_size: with a `g_idx`, the columns of a packed group.
+        group_repeats: with a `g_idx`, how many packed groups each source group fills.
+        format_code: the operators' `format` argument.
+    """
+
+    quant: QuantConfig
+    dtype: torch.dtype
+    shape_n: int
+    shape_k: int
+    scale_dtype: DataType | None = None
+    reordered: bool = False
+    packed_group_size: int | None = None
+    group_repeats: tuple[int, ...] = field(default=(), repr=False)
+    format_code: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        quant = self.quant
+        quant.check_dtype(self.dtype)
+        check_shape(self.shape_n, self.shape_k)
+        scale_dtype = self.scale_dtype or quant.scale_dtype or DataType.from_torch_dtype(self.dtype)
+        fields = Format(
+            bits=quant.weight.num_bits,
+            exponent_bits=quant.weight.exponent_bits,
+            dtype=ACTIVATION_DTYPES.index(self.dtype),
+            scale_dtype=SCALE_DTYPES.index(scale_dtype),
+            zero_point=quant.zero_point + quant.float_zero_point,
+            scale_2_type=SCALE_2_TYPES.index(quant.scale_2_type),
+            reordered=self.reordered,
+            group_units=(self.packed_group_size or quant.group_size or 0) // GROUP_UNIT,
+            group_size_n=0 if quant.scale_type == "tensor" else quant.group_size_n or 1,
+        )
+        vars(self).update(scale_dtype=scale_dtype, format_code=fields.encode())
