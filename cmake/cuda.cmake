@@ -1,0 +1,25 @@
+# Enables CUDA and defines how Humming's kernels are compiled.
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake does not know the family suffix, so the flags are spelled out below
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+# humming_cuda_target(<target> <architecture>...) gives each architecture machine code, and refuses slow code.
+function(humming_cuda_target target)
+  set(flags -O3 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=-v)
+  foreach(arch IN LISTS ARGN)
+    list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
+  endforeach()
+  if("120f" IN_LIST ARGN)  # the newest family also carries PTX, for GPUs that come after it
+    list(APPEND flags "-gencode=arch=compute_120,code=compute_120")
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_link_libraries(${target} PUBLIC CUDA::cudart_static)
+
+  # ccache replays the compiler's messages, so a cached object is checked like a new one.
+  set(launcher sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_ptxas.sh" ${CMAKE_CXX_COMPILER_LAUNCHER})
+  set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER "${launcher}")
+endfunction()

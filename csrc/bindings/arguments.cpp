@@ -1,0 +1,154 @@
+#include "bindings/arguments.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "quant/packing.h"
+
+// Only CUDA builds of torch have this. Weak, it lets us build against any torch and load under any other.
+extern "C" __attribute__((weak, visibility("default"))) AOTITorchError aoti_torch_get_current_cuda_stream(int32_t,
+                                                                                                          void**);
+
+namespace humming {
+namespace {
+
+std::string describe_dtype(int32_t dtype) {
+  const std::pair<int32_t, const char*> names[] = {
+      {aoti_torch_dtype_float16(), "float16"}, {aoti_torch_dtype_bfloat16(), "bfloat16"},
+      {aoti_torch_dtype_float32(), "float32"}, {aoti_torch_dtype_float64(), "float64"},
+      {aoti_torch_dtype_uint8(), "uint8"},     {aoti_torch_dtype_int8(), "int8"},
+      {aoti_torch_dtype_int16(), "int16"},     {aoti_torch_dtype_int32(), "int32"},
+      {aoti_torch_dtype_int64(), "int64"},     {aoti_torch_dtype_bool(), "bool"}};
+  for (const auto& [known, name] : names) {
+    if (known == dtype) return name;
+  }
+  return torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(dtype));
+}
+
+std::string describe(Device device) {
+  if (device.is_cuda()) return concat("cuda:", device.index);
+  return device.type == aoti_torch_device_type_cpu() ? "cpu" : concat("a device of type ", device.type);
+}
+
+void require_packed_memory(const Argument& tensor) {
+  int64_t dense_stride = 1;
+  for (size_t dim = tensor.sizes.size(); dim-- > 0; dense_stride *= tensor.sizes[dim]) {
+    HUMMING_REQUIRE(tensor.sizes[dim] == 1 || tensor.strides[dim] == dense_stride, tensor.name,
+                    " must be contiguous, got strides ", humming::describe(tensor.strides));
+  }
+  const auto misalignment = reinterpret_cast<uintptr_t>(tensor.data) % 16;
+  HUMMING_REQUIRE(misalignment == 0, tensor.name, " must be aligned to 16 bytes, got an address that is ", misalignment,
+                  " past that; clone it");
+}
+
+int32_t usable_gpu(const Argument& tensor) {
+  if (!kWithCuda || !aoti_torch_get_current_cuda_stream) {
+    throw std::runtime_error(concat(tensor.name, " is on ", describe(tensor.device),
+                                    ", but this build of Humming has no CUDA kernels. ", kRebuildHint));
+  }
+  return tensor.device.index;
+}
+
+}  // namespace
+
+int32_t torch_dtype(FloatType type) {
+  if (type == FloatType::kFloat16) return aoti_torch_dtype_float16();
+  if (type == FloatType::kBfloat16) return aoti_torch_dtype_bfloat16();
+  return type == FloatType::kFloat32 ? aoti_torch_dtype_float32() : aoti_torch_dtype_uint8();
+}
+
+std::string describe(Sizes sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += concat(text.empty() ? "" : ", ", size);
+  return concat("[", text, "]");
+}
+
+Argument::Argument(const char* name, const Tensor& tensor, Access access) : name(name), handle(tensor.get()) {
+  HUMMING_REQUIRE(tensor.defined(), name, " must be a tensor, got None");
+  const auto tensor_sizes = tensor.sizes();
+  int64_t* tensor_strides;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(handle, &tensor_strides));
+  sizes = {tensor_sizes.data(), tensor_sizes.size()};
+  strides = {tensor_strides, sizes.size()};
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device.type));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(handle, &device.index));
+
+  int64_t last = 0, storage_bytes;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  const int64_t element_bytes = aoti_torch_dtype_element_size(dtype);
+  extent = std::ranges::count(sizes, 0) ? 0 : (last + 1) * element_bytes;
+  // Sharding and offloading libraries shrink the storage under a tensor, which keeps its shape.
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle, &storage_bytes));
+  const int64_t needed = extent ? tensor.storage_offset() * element_bytes + extent : 0;
+  HUMMING_REQUIRE(needed <= storage_bytes, name, " needs a storage of ", needed, " bytes, got ", storage_bytes);
+  data = static_cast<char*>(access == kWrite ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()));
+}
+
+void Argument::require(int32_t expected_dtype, Sizes expected_sizes, const Argument& on_device_of,
+                       const Format& format) const {
+  HUMMING_REQUIRE(device == on_device_of.device, name, " must be on the device of ", on_device_of.name, ", ",
+                  describe(on_device_of.device), ", got ", describe(device));
+  HUMMING_REQUIRE(dtype == expected_dtype, name, " must have dtype ", describe_dtype(expected_dtype), ", got ",
+                  describe_dtype(dtype), " (format: ", format.describe(), ")");
+  HUMMING_REQUIRE(std::ranges::equal(sizes, expected_sizes), name, " must have shape ", describe(expected_sizes),
+                  ", got ", describe(sizes), " (format: ", format.describe(), ")");
+}
+
+Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t dim = sizes.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device.type, device.index, &handle)) {
+    // The stable ABI does not pass torch's own exception on.
+    throw std::runtime_error(concat("could not allocate ", describe_dtype(dtype), " ", describe(sizes), " on ",
+                                    describe(device), ", most likely because it is out of memory"));
+  }
+  return Tensor(handle);
+}
+
+void copy(AtenTensorHandle destination, AtenTensorHandle source) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination, source, /*non_blocking=*/0));
+}
+
+Tensor contiguous_copy(const Argument& source, Device device) {
+  Tensor result = allocate(source.sizes, source.dtype, device);
+  copy(result.get(), source.handle);
+  return result;
+}
+
+PackedShape checked_shape(int64_t n, int64_t k) {
+  HUMMING_REQUIRE(n >= 1 && n <= kMaxFeatures, "n must be from 1 to ", kMaxFeatures, ", got ", n);
+  HUMMING_REQUIRE(k >= 1 && k <= kMaxFeatures, "k must be from 1 to ", kMaxFeatures, ", got ", k);
+  return {int(n), int(k), int(ceil_div(k, kStepK))};
+}
+
+PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format_code, int64_t n,
+                                   int64_t k) {
+  const Format format = Format::decode(format_code);
+  PackedShape shape = checked_shape(n, k);
+  if (format.reordered && weight.sizes.size() == 3) {
+    shape.k_steps = std::clamp<int64_t>(weight.sizes[1], shape.k_steps, kMaxFeatures / kStepK);
+  }
+  const int32_t int32 = aoti_torch_dtype_int32();
+  weight.require(int32, {shape.row_blocks(), shape.k_steps, slot_layout(format).bytes() / 4}, weight, format);
+  weight_scale.require(int32, {table_words(format, shape)}, weight, format);
+  require_packed_memory(weight);
+  require_packed_memory(weight_scale);
+  const auto* tables = reinterpret_cast<const float*>(weight_scale.data);
+  const auto* order = reinterpret_cast<const int32_t*>(tables + kRowTables * shape.padded_n());
+  return {format, shape, reinterpret_cast<const uint32_t*>(weight.data), tables, format.reordered ? order : nullptr};
+}
+
+// torch's guard, unlike cudaSetDevice, goes back to the previous GPU without opening a context on it.
+CudaScope::CudaScope(const Argument& tensor) : guard_(usable_gpu(tensor)) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(tensor.device.index, &stream_));
+}
+
+void parallel_for(int64_t count, int64_t grain, const RangeBody& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+}  // namespace humming

@@ -1,0 +1,89 @@
+// What the operators share: torch's tensors and devices through the stable ABI, and the checks on them.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <span>
+
+#include "cpu/parallel.h"
+#include "quant/layout.h"
+
+namespace humming {
+
+using torch::stable::Tensor;
+using Sizes = std::span<const int64_t>;
+
+#ifdef HUMMING_WITH_CUDA
+constexpr bool kWithCuda = true;
+#else
+constexpr bool kWithCuda = false;
+#endif
+
+struct Device {
+  int32_t type, index;
+
+  bool operator==(const Device&) const = default;
+  bool is_cuda() const { return type == aoti_torch_device_type_cuda(); }
+};
+
+int32_t torch_dtype(FloatType type);  // one-byte floats travel as uint8
+
+// A named tensor's properties, fetched once. It borrows from the tensor, which must outlive it.
+struct Argument {
+  const char* name;
+  AtenTensorHandle handle;
+  Sizes sizes, strides;
+  int32_t dtype;
+  Device device;
+  char* data;
+  int64_t extent;  // bytes from the first element to the end of the last, 0 if there is none
+
+  enum Access { kRead, kWrite };
+  Argument(const char* name, const Tensor& tensor, Access access = kRead);
+
+  // Checks device, dtype and shape. The format is named in the message as the reason.
+  void require(int32_t dtype, Sizes sizes, const Argument& on_device_of, const Format& format) const;
+  void require(int32_t dtype, std::initializer_list<int64_t> sizes, const Argument& on_device_of,
+               const Format& format) const {
+    require(dtype, Sizes(sizes.begin(), sizes.size()), on_device_of, format);
+  }
+};
+
+std::string describe(Sizes sizes);
+
+Tensor allocate(Sizes sizes, int32_t dtype, Device device);
+inline Tensor allocate(std::initializer_list<int64_t> sizes, int32_t dtype, Device device) {
+  return allocate(Sizes(sizes.begin(), sizes.size()), dtype, device);
+}
+Tensor contiguous_copy(const Argument& source, Device device);
+void copy(AtenTensorHandle destination, AtenTensorHandle source);
+
+// Checks n and k against the limits. `k_steps` is that of a weight with no column order.
+PackedShape checked_shape(int64_t n, int64_t k);
+
+// The size of the packed `weight_scale`.
+inline int table_words(const Format& format, const PackedShape& shape) {
+  return kRowTables * shape.padded_n() + (format.reordered ? shape.padded_k() : 0);
+}
+
+// Checks that the two tensors are what repack returns for this format and shape.
+PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format, int64_t n,
+                                   int64_t k);
+
+// Makes a tensor's GPU the current one while it lives. Refuses it in a build without kernels.
+class CudaScope {
+ public:
+  explicit CudaScope(const Argument& tensor);
+  void* stream() const { return stream_; }
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  void* stream_;
+};
+
+void parallel_for(int64_t count, int64_t grain, const RangeBody& body);  // a ParallelFor on torch's threads
+
+}  // namespace humming

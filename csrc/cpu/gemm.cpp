@@ -1,0 +1,56 @@
+// Picks the instruction set and shares the work among threads.
+#include "cpu/gemm.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <string_view>
+
+#include "cpu/kernel.h"
+
+namespace humming {
+namespace {
+
+constexpr int64_t kPassFloats = 1 << 22;     // bounds the fp32 copy of the activations, unless one chunk is larger
+constexpr int64_t kGrainElements = 1 << 15;  // of activations or weights: less is not worth waking a thread for
+
+// ATEN_CPU_CAPABILITY lowers the choice, as it does for torch's own kernels.
+const CpuKernel& select_kernel() {
+#ifdef __x86_64__
+  const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view limit = variable ? variable : "";
+  const bool avx2 = limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && limit != "avx2" && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx2) return avx512 ? avx512_kernel : avx2_kernel;
+#endif
+  return baseline_kernel;
+}
+
+}  // namespace
+
+void gemm_cpu(const GemmProblem& problem, ParallelFor parallel_for) {
+  static const CpuKernel& kernel = select_kernel();
+  const int64_t padded_k = problem.weight.shape.padded_k(), row_blocks = problem.weight.shape.row_blocks();
+  const int pass_tokens = std::max<int64_t>(kPassFloats / padded_k / kChunkTokens, 1) * kChunkTokens;
+  const std::unique_ptr<float[]> x(new float[std::min(problem.m, pass_tokens) * padded_k]);
+
+  for (int first = 0; first < problem.m; first += pass_tokens) {
+    const int tokens = std::min(problem.m - first, pass_tokens);
+    // Chunks of equal size, so that each thread's range of tasks is as much work as the next.
+    const int chunks = ceil_div(tokens, kChunkTokens), chunk_tokens = ceil_div(tokens, chunks);
+    const auto chunk = [&](int index) {
+      const int start = index * chunk_tokens;
+      return TokenChunk{first + start, std::min(tokens - start, chunk_tokens), x.get() + start * padded_k};
+    };
+    parallel_for(tokens, ceil_div(kGrainElements, padded_k), [&](int64_t begin, int64_t end) {
+      for (int at = begin; at < end; ++at) kernel.widen_token(problem, chunk(at / chunk_tokens), at % chunk_tokens);
+    });
+    const int64_t grain = ceil_div(kGrainElements, padded_k * kBlockRows * chunk_tokens);
+    parallel_for(chunks * row_blocks, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin; at < end; ++at) kernel.multiply_block(problem, chunk(at / row_blocks), at % row_blocks);
+    });
+  }
+}
+
+}  // namespace humming

@@ -1,0 +1,265 @@
+// Decodes a strip of a slot into an fp32 panel that stays in L1, then multiplies every token by that panel.
+//
+// A vector runs across row pairs, so a strip is one vector of even rows and one of odd rows. Each output is then a
+// plain sum along k in its own element, and nothing is ever added across a vector or across tokens.
+//
+// This file is compiled with several instruction sets. It must not use an inline function that could be emitted as a
+// shared symbol, such as the standard library's: the linker might keep the AVX-512 copy for everyone.
+#include "cpu/kernel.h"
+
+#include <utility>
+
+#include "quant/numbers.h"
+
+namespace humming {
+namespace {
+
+// kTileTokens tokens take two registers of sums each.
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kTileTokens = 12;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kTileTokens = 6;
+#elif defined(__aarch64__)
+constexpr int kWidth = 4, kTileTokens = 8;
+#else
+constexpr int kWidth = 4, kTileTokens = 5;
+#endif
+constexpr int kStrips = kRowPairs / kWidth, kMaxGroups = kStepK / 16;
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
+using Strip = Floats[2];  // even rows, odd rows
+
+template <class Vector>
+Vector load(const void* address) {
+  Vector vector;
+  memcpy(&vector, address, sizeof(vector));
+  return vector;
+}
+
+Floats to_floats(Words small) { return __builtin_convertvector(Ints(small), Floats); }
+
+// Elements kFirst, kFirst + 2, ... of a followed by b.
+template <int kFirst, int... kIndex>
+Words every_other(Words a, Words b, std::integer_sequence<int, kIndex...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * kIndex + kFirst)...);
+#else
+  return __builtin_shuffle(a, b, Words{(2 * kIndex + kFirst)...});
+#endif
+}
+
+// Turns kWidth records of kWords words each into one vector for each word of a record.
+template <int kWords>
+inline __attribute__((always_inline)) void transpose(Words (&vectors)[kWords]) {
+  HUMMING_UNROLL
+  for (int stage = 1; stage < kWords; stage *= 2) {
+    Words next[kWords];
+    HUMMING_UNROLL
+    for (int at = 0; at < kWords / 2; ++at) {
+      constexpr auto kElements = std::make_integer_sequence<int, kWidth>{};
+      next[at] = every_other<0>(vectors[2 * at], vectors[2 * at + 1], kElements);
+      next[at + kWords / 2] = every_other<1>(vectors[2 * at], vectors[2 * at + 1], kElements);
+    }
+    HUMMING_UNROLL
+    for (int at = 0; at < kWords; ++at) vectors[at] = next[at];
+  }
+}
+
+// ---- Decoding -------------------------------------------------------------------------------------------------
+
+struct StripGroups {
+  Strip scales[kMaxGroups];  // relative to the row's base
+  Strip zeros[kMaxGroups];
+};
+
+template <int kGroups>
+void load_byte_scales(const Format& format, const uint8_t* records, Words (&pairs)[kMaxGroups]) {
+  Words words[kGroups / 2];
+  memcpy(words, records, sizeof(words));
+  transpose(words);
+  for (int group = 0; group < kGroups; ++group) {
+    const Words bytes = words[group / 2] >> (group % 2 * 16);
+    pairs[group] = widen_byte_scale(format, bytes & 0xff) | widen_byte_scale(format, bytes >> 8 & 0xff) << 16;
+  }
+}
+
+void decode_groups(const Format& format, const uint32_t* slot, int first_pair, StripGroups& groups) {
+  const SlotLayout layout = slot_layout(format);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(slot);
+  const int row = 2 * first_pair;
+  Words scale_pairs[kMaxGroups];
+  if (layout.scale_bytes == 1) {
+    (layout.group == 16 ? load_byte_scales<8> : load_byte_scales<4>)(format, bytes + layout.scale_at(row, 0),
+                                                                     scale_pairs);
+  }
+  // In two factors, because 2^-127 is subnormal.
+  const float unscale = power_of_two(1 - scale_exponent(format));
+  for (int group = 0; group < layout.groups(); ++group) {
+    if (layout.scale_bytes == 2) scale_pairs[group] = load<Words>(bytes + layout.scale_at(row, group));
+    for (int odd = 0; odd < 2; ++odd) {
+      Floats &scale = groups.scales[group][odd], &zero = groups.zeros[group][odd];
+      if (layout.scale_bytes == 0) {
+        scale = Floats{} + 1;
+      } else {
+        scale = decode_half<Floats>(format.dtype, scale_pairs[group] >> 16 * odd) * unscale * 0.5f;
+      }
+      const uint8_t* zeros = bytes + layout.zero_at(row, group);
+      if (format.zero_point == ZeroPoint::kNone) {
+        zero = Floats{} + float(1 << (format.bits - 1));
+      } else if (format.zero_point == ZeroPoint::kInteger) {
+        zero = to_floats(__builtin_convertvector(load<Shorts>(zeros), Words) >> 8 * odd & 0xff);
+      } else {
+        zero = decode_half<Floats>(format.dtype, load<Words>(zeros) >> 16 * odd);
+      }
+    }
+  }
+}
+
+// Loads the piece that starts at a lane's word `first_word`, for the four lanes of each of the strip's row pairs.
+template <int kBits, int kPieceWords>
+void load_piece(const uint32_t* slot, int first_pair, int first_word, Words (&lanes)[4][2 * kBits]) {
+  constexpr int kRecord = 4 * kPieceWords;
+  Words vectors[kRecord];
+  HUMMING_UNROLL
+  for (int at = 0; at < kRecord; ++at) {
+    const unsigned pair = first_pair + at * kWidth / kRecord;
+    vectors[at] =
+        load<Words>(slot + code_word_index(kBits, pair / 8, pair % 8 * 4, first_word) + at * kWidth % kRecord);
+  }
+  transpose(vectors);
+  HUMMING_UNROLL
+  for (int at = 0; at < kRecord; ++at) lanes[at / kPieceWords][first_word + at % kPieceWords] = vectors[at];
+}
+
+template <int kBits, bool kFloat>
+__attribute__((flatten)) void decode_strip(const Format& format, const uint32_t* slot, int first_pair,
+                                           const StripGroups& groups, Strip* __restrict panel) {
+  Words lanes[4][2 * kBits];
+  for (int word = 0; word + 4 <= 2 * kBits; word += 4) load_piece<kBits, 4>(slot, first_pair, word, lanes);
+  if constexpr (kBits % 2) load_piece<kBits, 2>(slot, first_pair, 2 * kBits - 2, lanes);
+
+  const Minifloat minifloat{format.exponent_bits, kBits - 1 - format.exponent_bits};
+  const int group_shift = __builtin_ctz(slot_layout(format).group);
+  for (int half = 0; half < 2; ++half) {
+    for (int t = 0; t < 4; ++t) {
+      Words words[field_bits(kBits)] = {};
+      HUMMING_UNROLL
+      for (int word = 0; word < kBits; ++word) words[word] = lanes[t][half * kBits + word];
+      expand_words<kBits>(words);
+      HUMMING_UNROLL
+      for (int at = 0; at < 32; ++at) {
+        const int octet = at / 4, next = at / 2 % 2, odd = at % 2;
+        const int group = (half * kHalfK + octet / 2 * 16) >> group_shift;
+        const FieldPlace field = field_place(field_bits(kBits), octet, odd);
+        const Words code = words[field.word] >> (field.shift + 16 * next);
+        const Floats value =
+            kFloat ? minifloat.decode<Floats>(code) : to_floats(code & ((1u << kBits) - 1)) - groups.zeros[group][odd];
+        panel[half * kHalfK + 8 * octet + 2 * t + next][odd] = value * groups.scales[group][odd];
+      }
+    }
+  }
+}
+
+// ---- Multiplying ----------------------------------------------------------------------------------------------
+
+// Each step is summed on its own before it joins the total, which keeps the rounding error of a long K small.
+template <int kTokens>
+__attribute__((noinline)) void multiply_tile(const Strip* panel, const float* x, Strip* totals) {
+  Strip sums[kTokens] = {};
+#pragma GCC unroll 2
+  for (int column = 0; column < kStepK; ++column) {
+    const Floats even = panel[column][0], odd = panel[column][1];
+    HUMMING_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      sums[token][0] += even * x[token * kStepK + column];
+      sums[token][1] += odd * x[token * kStepK + column];
+    }
+  }
+  HUMMING_UNROLL
+  for (int at = 0; at < 2 * kTokens; ++at) totals[at / 2][at % 2] += sums[at / 2][at % 2];
+}
+
+using BlockTotals = Strip[kStrips][kChunkTokens];
+
+template <FloatType kDtype>
+void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int first_row, const BlockTotals& totals) {
+  const int rows_left = problem.weight.shape.n - first_row, rows = rows_left < kBlockRows ? rows_left : kBlockRows;
+  const float* factors = problem.weight.tables + kFactor * problem.weight.shape.padded_n() + first_row;
+  float bias[kBlockRows] = {};
+  for (int row = 0; problem.bias && row < rows; ++row) bias[row] = load_float(kDtype, problem.bias, first_row + row);
+  for (int token = 0; token < chunk.count; ++token) {
+    float sums[kBlockRows];
+    for (int strip = 0; strip < kStrips; ++strip) {
+      for (int pair = 0; pair < kWidth; ++pair) {
+        sums[2 * (strip * kWidth + pair)] = totals[strip][token][0][pair];
+        sums[2 * (strip * kWidth + pair) + 1] = totals[strip][token][1][pair];
+      }
+    }
+    uint16_t outputs[kBlockRows];
+    for (int row = 0; row < kBlockRows; ++row) outputs[row] = encode_half(kDtype, sums[row] * factors[row] + bias[row]);
+    memcpy(static_cast<uint16_t*>(problem.y) + (chunk.first + token) * problem.y_stride + first_row, outputs, 2 * rows);
+  }
+}
+
+void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row_block) {
+  const Format& format = problem.weight.format;
+  const int k_steps = problem.weight.shape.k_steps, slot_words = slot_layout(format).bytes() / 4;
+  auto decode = decode_strip<1, false>;
+  with_constant<8>(format.bits, [&](auto bits) {
+    constexpr int kBits = decltype(bits)::value;
+    decode = format.is_float() ? decode_strip<kBits, kBits >= 3> : decode_strip<kBits, false>;
+  });
+
+  BlockTotals totals;
+  for (auto& strip : totals) memset(strip, 0, chunk.count * sizeof(Strip));
+  for (int step = 0; step < k_steps; ++step) {
+    const uint32_t* slot = problem.weight.slots + (int64_t{row_block} * k_steps + step) * slot_words;
+    const float* x = chunk.x + int64_t{step} * chunk.count * kStepK;
+    for (int strip = 0; strip < kStrips; ++strip) {
+      StripGroups groups;
+      Strip panel[kStepK];
+      decode_groups(format, slot, strip * kWidth, groups);
+      decode(format, slot, strip * kWidth, groups, panel);
+      for (int token = 0; token < chunk.count; token += kTileTokens) {
+        with_constant<kTileTokens>(
+            chunk.count - token < kTileTokens ? chunk.count - token : kTileTokens, [&](auto tokens) {
+              multiply_tile<decltype(tokens)::value>(panel, x + token * kStepK, totals[strip] + token);
+            });
+      }
+    }
+  }
+  const auto write =
+      format.dtype == FloatType::kFloat16 ? write_outputs<FloatType::kFloat16> : write_outputs<FloatType::kBfloat16>;
+  write(problem, chunk, row_block * kBlockRows, totals);
+}
+
+void widen_token(const GemmProblem& problem, const TokenChunk& chunk, int token) {
+  const PackedWeight& weight = problem.weight;
+  const uint16_t* source = static_cast<const uint16_t*>(problem.x) + (chunk.first + token) * problem.x_stride;
+  for (int step = 0; step < weight.shape.k_steps; ++step) {
+    const uint16_t* halves = source + step * kStepK;
+    uint16_t gathered[kStepK];
+    if (weight.order || (step + 1) * kStepK > weight.shape.k) {
+      for (int at = 0; at < kStepK; ++at) {
+        const int column = weight.order ? weight.order[step * kStepK + at] : step * kStepK + at;
+        gathered[at] = column >= 0 && column < weight.shape.k ? source[column] : 0;
+      }
+      halves = gathered;
+    }
+    float* x = chunk.x + (int64_t{step} * chunk.count + token) * kStepK;
+    for (int at = 0; at < kStepK; at += kWidth) {
+      const Floats values =
+          decode_half<Floats>(weight.format.dtype, __builtin_convertvector(load<Shorts>(halves + at), Words));
+      memcpy(x + at, &values, sizeof(values));
+    }
+  }
+}
+
+}  // namespace
+
+const CpuKernel HUMMING_CPU_KERNEL{widen_token, multiply_block};
+
+}  // namespace humming

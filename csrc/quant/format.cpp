@@ -1,0 +1,60 @@
+#include "quant/format.h"
+
+namespace humming {
+
+Format Format::decode(int64_t code) {
+  HUMMING_REQUIRE(code >= 0 && code >> 44 == 0, "format must be a code of 44 bits, got ", code);
+  int64_t rest = code;
+  const auto take = [&rest](int width) {
+    const int field = rest & ((1 << width) - 1);
+    rest >>= width;
+    return field;
+  };
+  const int bits = take(4), exponent_bits = take(3), dtype = take(1), scale_type = take(3), zero_point = take(2);
+  const int second_scale = take(2), reordered = take(1), group_size = take(14) * 16, group_size_n = take(14);
+
+#define REQUIRE_FIELD(condition, field, ...) \
+  HUMMING_REQUIRE(condition, "format ", code, " has " #field " = ", field, ", expected ", __VA_ARGS__)
+  REQUIRE_FIELD(bits >= 1 && bits <= 8, bits, "1 to 8");
+  REQUIRE_FIELD(scale_type <= 4, scale_type, "0 to 4 (float16, bfloat16, float32, e4m3, e8m0)");
+  REQUIRE_FIELD(zero_point <= 2, zero_point, "0 to 2 (none, integer, float)");
+  REQUIRE_FIELD(second_scale <= 2, second_scale, "0 to 2 (none, tensor, channel)");
+  if (exponent_bits > 0) {
+    REQUIRE_FIELD(bits >= 3, bits, "3 to 8 for float weights");
+    REQUIRE_FIELD(exponent_bits < bits, exponent_bits, "at most ", bits - 1, ", which leaves a bit for the sign");
+    REQUIRE_FIELD(zero_point == 0, zero_point, "0 (none) for float weights");
+    const bool fits_float16 = exponent_bits < 5 || (exponent_bits == 5 && bits == 8);
+    REQUIRE_FIELD(fits_float16 || dtype == 1, dtype, "1 (bfloat16): these weights exceed the range of float16");
+  }
+#undef REQUIRE_FIELD
+  return {bits,
+          exponent_bits,
+          static_cast<FloatType>(dtype),
+          static_cast<FloatType>(scale_type),
+          static_cast<ZeroPoint>(zero_point),
+          static_cast<SecondScale>(second_scale),
+          reordered != 0,
+          group_size,
+          group_size_n};
+}
+
+std::string Format::describe() const {
+  constexpr const char* kTypeNames[] = {"float16", "bfloat16", "float32", "float8e4m3", "float8e8m0"};
+  std::string text =
+      is_float() ? concat("float", bits, "e", exponent_bits, "m", bits - 1 - exponent_bits) : concat("int", bits);
+  if (group_size_n == 1) {
+    text += group_size ? concat(", groups of ", group_size) : ", one scale per channel";
+  } else if (group_size_n == 0 && group_size == 0) {
+    text += ", one scale";
+  } else {
+    text +=
+        concat(", blocks of ", group_size_n ? concat(group_size_n) : "N", " x ", group_size ? concat(group_size) : "K");
+  }
+  if (scale_type != dtype) text += concat(", ", kTypeNames[static_cast<int>(scale_type)], " scales");
+  if (zero_point != ZeroPoint::kNone) text += zero_point == ZeroPoint::kFloat ? ", float zero points" : ", zero points";
+  if (second_scale != SecondScale::kNone) text += ", second scale";
+  if (reordered) text += ", reordered";
+  return concat(text, ", ", kTypeNames[static_cast<int>(dtype)]);
+}
+
+}  // namespace humming
