@@ -1,0 +1,6 @@
+"""Checkpoint readers: a family's config gives a schema per module, which turns its tensors into standard ones."""
+
+from humming.schema.base import CheckpointError, QuantizedWeight
+from humming.schema.checkpoint import Checkpoint, read_linear
+
+__all__ = ["Checkpoint", "CheckpointError", "QuantizedWeight", "read_linear"]

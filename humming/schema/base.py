@@ -1,0 +1,148 @@
+"""What the families share: the schema interface, and checked access to config values and tensors."""
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import regex
+import torch
+
+from humming.config import QuantConfig, ceil_div
+
+Json = Mapping[str, Any]
+Tensors = Mapping[str, torch.Tensor]
+T = TypeVar("T")
+
+MATCH_SECONDS = 1.0  # a pattern comes from a user's file, and a bad one can backtrack for ever
+
+
+class CheckpointError(ValueError):
+    """A model folder is damaged, contradicts itself, or uses a scheme that is not supported."""
+
+
+@contextmanager
+def blame(*where: object) -> Iterator[None]:
+    """Put the file and module in front of an error raised by code that knows neither."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise CheckpointError(": ".join(map(str, (*where, error)))) from error
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """One linear layer as standard tensors. `dtype` is the model's 16-bit type, if it states one."""
+
+    config: QuantConfig
+    tensors: dict[str, torch.Tensor]
+    shape_n: int
+    shape_k: int
+    dtype: torch.dtype | None = None
+
+
+class WeightSchema(ABC):
+    """How one module is stored. A schema sees dicts and tensors, never files, and raises plain ValueErrors."""
+
+    codes_leaf: ClassVar[str]  # a module that has this tensor is quantized
+    activation: str | None = None  # the quantized activations that the checkpoint asks for
+
+    @classmethod
+    def module_config(cls, config: Json, module: str) -> Json | None:
+        """Narrow a model's quantization config to a flat one for `module`; None if it leaves the module out."""
+        return config
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: Json) -> "WeightSchema":
+        """The schema that a flat config describes."""
+
+    @abstractmethod
+    def convert(self, tensors: Tensors) -> QuantizedWeight:
+        """Standard tensors, but for the bias, from a module's stored ones, keyed by their last name."""
+
+
+def option(config: Json, keys: str | Sequence[str], kind: type[T], default: T | None = None) -> T:
+    """The value of the first of `keys` that is neither absent nor null. Without a default it is required."""
+    keys = [keys] if isinstance(keys, str) else keys
+    for key in keys:
+        if (value := config.get(key)) is not None:
+            if kind is int and isinstance(value, float) and value.is_integer():
+                value = int(value)
+            if type(value) is not kind:
+                raise ValueError(f"{key} is {reprlib.repr(value)}; expected a value of type {kind.__name__}")
+            return value
+    if default is None:
+        raise ValueError(f"the config has no {keys[0]}")
+    return default
+
+
+def choice(config: Json, keys: str | Sequence[str], accepted: Sequence[str], default: str | None = None) -> str:
+    """One of the `accepted` names, however the file cases it and whether it uses dashes or underscores."""
+    value = option(config, keys, str, default)
+    for name in accepted:
+        if value.strip().lower().replace("_", "-") == name.replace("_", "-"):
+            return name
+    key = keys if isinstance(keys, str) else keys[0]
+    raise ValueError(f"{key} {reprlib.repr(value)} is not supported; accepted: {', '.join(accepted)}")
+
+
+def bits_option(config: Json, keys: str | Sequence[str]) -> int:
+    bits = option(config, keys, int)
+    if not 1 <= bits <= 8:
+        raise ValueError(f"weights of {bits} bits are not supported; accepted: 1 to 8")
+    return bits
+
+
+def group_size_option(config: Json, keys: str | Sequence[str], default: int | None = None) -> int | None:
+    """A group size, or None where the file says -1 for one group."""
+    size = option(config, keys, int, default)
+    if size <= 0 and size != -1:
+        raise ValueError(f"group_size is {size}; expected a positive size, or -1 for one group")
+    return None if size == -1 else size
+
+
+def matches_start(pattern: str, module: str) -> bool:
+    try:
+        return regex.match(pattern, module, timeout=MATCH_SECONDS) is not None
+    except (regex.error, TimeoutError, RecursionError) as error:
+        raise ValueError(f"the config's pattern {reprlib.repr(pattern)} cannot be matched: {error}") from error
+
+
+def count_groups(size: int, group_size: int | None) -> int:
+    return 1 if group_size is None else ceil_div(size, group_size)
+
+
+def take(tensors: Tensors, leaf: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]) -> torch.Tensor:
+    """The tensor `leaf`, if it has one of `dtypes`, one of `shapes` (None: any size) and only finite values."""
+    if leaf not in tensors:
+        raise ValueError(f"the tensor {leaf} is missing")
+    tensor = tensors[leaf]
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{leaf} has type {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
+
+    def fits(shape: Sequence[int | None]) -> bool:
+        return len(shape) == tensor.dim() and all(
+            size > 0 and wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+        )
+
+    if not any(map(fits, shapes)):
+        expected = " or ".join(dict.fromkeys(str(list(shape)).replace("None", "*") for shape in shapes))
+        raise ValueError(f"{leaf} has shape {list(tensor.shape)}; the config and the other tensors imply {expected}")
+    if tensor.is_floating_point() and not tensor.isfinite().all():
+        raise ValueError(f"{leaf} holds NaN or infinity")
+    return tensor
+
+
+def take_group_index(tensors: Tensors, leaf: str, shape_k: int, group_size: int | None) -> dict[str, torch.Tensor]:
+    """The standard `g_idx`, or nothing if the columns are in their natural order, which packs and runs better."""
+    index = take(tensors, leaf, (torch.int32, torch.int64), [shape_k])
+    groups, low, high = count_groups(shape_k, group_size), int(index.min()), int(index.max())
+    if low < 0 or high >= groups:
+        raise ValueError(f"{leaf} names groups {low} to {high}; the scales have groups 0 to {groups - 1}")
+    natural = torch.arange(shape_k, device=index.device) // min(group_size or shape_k, shape_k)
+    return {} if (index == natural).all() else {"g_idx": index.int()}

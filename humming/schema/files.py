@@ -1,0 +1,94 @@
+"""The files of a model folder: JSON, and safetensors in one file or in shards. Nothing here unpickles."""
+
+import json
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from humming.schema.base import CheckpointError, blame, option
+
+MAX_JSON_BYTES = 128 << 20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file; empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path}: has {size} bytes; at most {MAX_JSON_BYTES} are accepted")
+    try:
+        content = json.loads(path.read_bytes())  # given bytes, json detects the encoding and a byte-order mark
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path}: not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path}: holds {reprlib.repr(content)}; expected a JSON object")
+    return content
+
+
+@contextmanager
+def open_tensors(path: Path, wanted: str) -> Iterator[Any]:
+    if not path.is_file():
+        raise CheckpointError(f"{path}: cannot read {wanted}: the file is missing")
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise CheckpointError(f"{path}: cannot read {wanted}: the file is damaged or incomplete ({error})") from error
+
+
+def read_index(index: Path) -> dict[str, Path]:
+    with blame(index):
+        weight_map = option(read_json(index), "weight_map", dict)
+        for name, shard in weight_map.items():
+            # The name is judged, not where it leads: in the hub's cache every file is a link out of the folder.
+            if not isinstance(shard, str) or PurePath(shard).anchor or ".." in PurePath(shard).parts:
+                raise ValueError(f"{name} is said to be in {shard!r}; expected a file inside the model's folder")
+    return {name: index.parent / shard for name, shard in weight_map.items()}
+
+
+def locate_tensors(folder: Path) -> dict[str, Path]:
+    """The file of each tensor: from model.safetensors, else from an index, else from every safetensors file."""
+    usual = folder / "model.safetensors"
+    indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda path: path.stem != f"{usual.name}.index")
+    if indexes and not usual.is_file():
+        return read_index(indexes[0])
+    paths = [usual] if usual.is_file() else sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise CheckpointError(f"{folder}: has no .safetensors file; pickled weights (.bin, .pt) are never read")
+    located: dict[str, Path] = {}
+    for path in paths:
+        with open_tensors(path, "its list of tensors") as file:
+            names = file.keys()
+        for name in names:
+            if located.setdefault(name, path) != path:
+                raise CheckpointError(f"{path}: {name} is also in {located[name].name}, and no index chooses one")
+    return located
+
+
+class TensorFiles:
+    """A folder's tensors. A file is mapped only while tensors read from it live, so a model is never all in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.paths = locate_tensors(folder)
+        modules = defaultdict(list)
+        for name in self.paths:
+            module, _, leaf = name.rpartition(".")
+            modules[module].append(leaf)
+        self.leaves: dict[str, list[str]] = dict(modules)
+
+    def read(self, name: str) -> torch.Tensor:
+        with open_tensors(self.paths[name], name) as file:
+            return file.get_tensor(name)
+
+    def read_module(self, module: str) -> dict[str, torch.Tensor]:
+        return {leaf: self.read(f"{module}.{leaf}") for leaf in self.leaves[module]}
+
+    def describe(self, module: str) -> str:
+        """The files that hold a module, for messages."""
+        return ", ".join(sorted({str(self.paths[f"{module}.{leaf}"]) for leaf in self.leaves[module]}))
