@@ -1,0 +1,141 @@
+"""The `humming` command."""
+
+import argparse
+import itertools
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from humming.config import QuantConfig
+from humming.linear import Linear
+from humming.model import find_folder, load_model
+from humming.schema import Checkpoint
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+EXAMPLES = """examples:
+  humming generate "What is the capital of France?"
+  humming generate --quantize nvfp4 --max-tokens 64 "Write a haiku about rain."
+  humming generate --model ./my-gptq-model "Hello"
+"""
+
+
+def default_format(checkpoint: Checkpoint) -> QuantConfig:
+    """int4 with zero points, in the largest usual group that divides the model's widths."""
+    widths = [checkpoint.text_config.get(key) for key in ("hidden_size", "intermediate_size")]
+    fitting = (size for size in (128, 64) if all(width % size == 0 for width in widths if isinstance(width, int)))
+    return QuantConfig(weight="int4", group_size=next(fitting, 32), zero_point=True)
+
+
+def load_tokenizer(model: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(model.name_or_path, config=model.config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise ValueError(f"{model.name_or_path}: the tokenizer cannot be loaded: {error}") from error
+
+
+def encode(tokenizer: Any, prompt: str) -> Any:
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt, return_tensors="pt")["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+def describe_memory(model: torch.nn.Module) -> str:
+    used = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    saved = sum(
+        2 * layer.in_features * layer.out_features - layer.weight.nbytes - layer.weight_scale.nbytes for layer in layers
+    )
+    return (
+        f"{len(layers)} quantized layers; weights take {used / 2**20:.0f} MiB instead of {(used + saved) / 2**20:.0f}"
+        f" MiB in 16 bits ({saved / (used + saved):.0%} saved)"
+    )
+
+
+def stream_text(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: int, temperature: float) -> list[float]:
+    """Print the continuation as it grows. Returns the time of the start and of each new token."""
+    from transformers import TextStreamer
+
+    times = []
+
+    class TimedStreamer(TextStreamer):
+        def put(self, value: torch.Tensor) -> None:  # called with the prompt, then with each token
+            times.append(time.perf_counter())
+            super().put(value)
+
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        streamer=TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        max_new_tokens=max_tokens,
+        do_sample=temperature > 0,
+        temperature=temperature or 1.0,
+    )
+    return times
+
+
+def generate(args: argparse.Namespace) -> None:
+    if args.max_tokens < 1:
+        raise ValueError(f"--max-tokens is {args.max_tokens}; expected 1 or more")
+    if not (args.temperature == 0 or 0.01 <= args.temperature <= 100):
+        raise ValueError(f"--temperature is {args.temperature}; accepted: 0, or 0.01 to 100")
+    quantize = None if args.quantize is None else QuantConfig.parse(args.quantize)
+    checkpoint = Checkpoint(find_folder(args.model))
+    if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
+        raise ValueError(f"{checkpoint.folder}: has no tokenizer; expected one of {', '.join(TOKENIZER_FILES)}")
+    if quantize is None and not checkpoint.quantization:
+        quantize = default_format(checkpoint)
+
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()  # its hints on generation settings would land in the middle of the text
+    model = load_model(checkpoint.folder, args.device, args.dtype and getattr(torch, args.dtype), quantize)
+    tokenizer = load_tokenizer(model)
+    prompt = encode(tokenizer, args.prompt)
+    length, context = prompt.shape[1], getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    if not 0 < length < context:
+        raise ValueError(f"the prompt has {length} tokens; this model accepts 1 to {context - 1}")
+
+    max_tokens = min(args.max_tokens, context - length)
+    start, first, *rest = stream_text(model, tokenizer, prompt.to(model.device), max_tokens, args.temperature)
+    speed = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
+    print(f"\n{1 + len(rest)} tokens on {model.device}: the first after {first - start:.2f} s{speed}", file=sys.stderr)
+    print(describe_memory(model), file=sys.stderr)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"epilog": EXAMPLES, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser(prog="humming", description="Run language models on quantized kernels.", **style)
+    summary = "stream text from a quantized checkpoint, or from a float model quantized while loading"
+    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "generate", help=summary, description=summary, **style
+    )
+    command.set_defaults(run=generate)
+    add = command.add_argument
+    add("prompt", nargs="?", default=DEFAULT_PROMPT, help="goes through the model's chat template, if it has one")
+    add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face Hub (default: %(default)s)")
+    add("--quantize", metavar="FORMAT", help="for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--dtype", choices=["float16", "bfloat16"], help="of activations (default: the model's)")
+    add("--max-tokens", type=int, default=128, metavar="N", help="stop after N new tokens (default: %(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="above 0, sample instead of taking the likeliest")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        print("humming: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,238 @@
+"""Whole models: a transformers model is built without weights, then filled one layer at a time."""
+
+import importlib.util
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from humming.config import QuantConfig
+from humming.dtypes import ACTIVATION_DTYPES, default_dtype
+from humming.linear import Linear
+from humming.schema import Checkpoint, CheckpointError
+from humming.schema.base import blame, option, take
+from humming.schema.files import read_json
+from humming.standard import WIDE_FLOATS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]  # no code and no pickles
+# With these keys a config can make transformers fetch and run code, or bring in a quantizer of its own.
+DROPPED_KEYS = re.compile(r"auto_map|_?(attn|experts)_implementation.*|(quantization|compression)_config")
+EXPERTS = re.compile("expert|moe$", re.IGNORECASE)  # in a module's name or class
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    quantize: QuantConfig | str | None = None,
+) -> "PreTrainedModel":
+    """A causal language model of transformers, ready for inference, whose quantized layers are `humming.Linear`s.
+
+    `path` is a folder or a name on the Hugging Face Hub. It holds a quantized checkpoint, or a float model that
+    `quantize` (a config, or a name such as "int4-g64") rounds while loading. `device` defaults to the GPU if there is
+    one, and `dtype` to the model's 16-bit type, or float16 on a GPU without bfloat16.
+
+    `quantize` covers every linear layer, except an `lm_head` tied to the embedding: that one keeps sharing its weight.
+    """
+    quantize = None if quantize is None else QuantConfig.parse(quantize)
+    device = choose_device(device)
+    checkpoint = Checkpoint(find_folder(path))
+    dtype = choose_dtype(dtype, checkpoint.dtype, device)
+    if checkpoint.quantization:
+        checkpoint.family()  # refuses an unsupported method before any work
+        if quantize is not None:
+            raise ValueError(f"{checkpoint.folder} is already quantized, so quantize must be None")
+
+    model = build_empty_model(checkpoint, dtype)
+    with torch.no_grad():
+        WeightLoader(checkpoint, model, device, dtype, quantize).fill()
+    return model.eval().requires_grad_(False)
+
+
+def find_folder(path: str | os.PathLike[str]) -> Path:
+    """`path` if it is a folder, else the local copy of the hub's model of that name."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("loading a whole model needs transformers: pip install 'transformers>=5.17'")
+    if (folder := Path(path).expanduser()).is_dir():
+        return folder
+    if folder.exists() or not isinstance(path, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
+        raise FileNotFoundError(f"path {str(path)!r} is neither a model's folder nor a name such as 'owner/model'")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(path, allow_patterns=HUB_FILES, ignore_patterns=["*/*", "consolidated*"]))
+    except Exception as error:  # the hub's errors and its HTTP library's have no common base
+        raise FileNotFoundError(f"path {path!r} is not a folder, and the hub did not provide it: {error}") from error
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    count = torch.cuda.device_count()
+    accepted = ["cpu", *(["cuda"] if count else []), *(f"cuda:{index}" for index in range(count))]
+    if str(device) not in accepted:
+        raise ValueError(f"device is {str(device)!r}; accepted on this machine: {', '.join(accepted)}")
+    return torch.device(device)
+
+
+def choose_dtype(dtype: torch.dtype | None, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    accepted = [each for each in ACTIVATION_DTYPES if default_dtype(device, each) == each]
+    if dtype is not None and dtype not in accepted:
+        raise ValueError(f"dtype is {dtype!r}; accepted on {device}: {', '.join(map(str, accepted))}")
+    return default_dtype(device, dtype, stored)
+
+
+def drop_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: drop_keys(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not DROPPED_KEYS.fullmatch(key)
+    }
+
+
+def build_empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> "PreTrainedModel":
+    """The model on the meta device, where it takes no memory."""
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+
+    with blame(checkpoint.config_path):
+        if not checkpoint.config:
+            raise ValueError("the file is missing or empty")
+        kind = option(checkpoint.config, "model_type", str).lower()
+        if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"model_type {kind!r} is not one of transformers' own causal language models")
+        layers = option(checkpoint.text_config, ("num_hidden_layers", "n_layer", "num_layers"), int, 1)
+        if not 0 < layers <= len(checkpoint.files.paths):
+            raise ValueError(f"it states {layers} layers, but the model has {len(checkpoint.files.paths)} tensors")
+        try:
+            config = CONFIG_MAPPING[kind].from_dict({**drop_keys(checkpoint.config), "model_type": kind})
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        except Exception as error:  # a bad value fails wherever it is first used, with any type of error
+            raise ValueError(f"transformers cannot build a model from it: {error}") from error
+        if any(EXPERTS.search(f"{name} {type(module).__name__}") for name, module in model.named_modules()):
+            raise ValueError(f"{kind} is a mixture-of-experts model; only dense models are supported")
+
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    generation_path = checkpoint.folder / "generation_config.json"
+    with blame(generation_path):
+        if settings := read_json(generation_path):
+            model.generation_config = GenerationConfig.from_dict(settings)
+    return model
+
+
+def stored_names(checkpoint: Checkpoint, model: "PreTrainedModel") -> dict[str, str]:
+    """The file's name for each of the model's tensors. A quantized module counts as having a `weight`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    state = model.state_dict()
+    names = [*checkpoint.files.paths, *(f"{module}.weight" for module in checkpoint.files.leaves)]
+    renamed = {rename_source_key(name, renamings, [], model.base_model_prefix, state)[0]: name for name in names}
+    return renamed | {name: name for name in names if name in state}
+
+
+class WeightLoader:
+    """Fills an empty model. At most one layer's stored tensors are in memory at a time."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: "PreTrainedModel",
+        device: torch.device,
+        dtype: torch.dtype,
+        quantize: QuantConfig | None,
+    ) -> None:
+        self.checkpoint, self.model, self.device, self.dtype, self.quantize = checkpoint, model, device, dtype, quantize
+        self.stored = stored_names(checkpoint, model)
+
+    def fill(self) -> None:
+        from tqdm.auto import tqdm
+
+        # Each entry is one tensor under all of its names: tied weights have several.
+        aliases: dict[int, list[str]] = defaultdict(list)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            aliases[id(tensor)].append(name)
+        tied = {name for names in aliases.values() if len(names) > 1 for name in names}
+
+        layers: dict[str, Linear] = {}
+        tensors: dict[str, torch.Tensor] = {}
+        for names in tqdm(aliases.values(), desc="Loading", unit="tensor", leave=False, disable=None):
+            plain = []
+            for name in names:
+                module, _, leaf = name.rpartition(".")
+                if leaf == "weight" and (layer := self._read_layer(module, name in tied)) is not None:
+                    layers[module] = layer
+                elif module not in layers:
+                    plain.append(name)
+            tensors |= self._read_shared(plain)
+
+        self._compute_buffers()
+        self.model.load_state_dict(tensors, strict=False, assign=True)
+        for module, layer in layers.items():
+            self.model.set_submodule(module, layer)
+        self.model.to(self.device)
+
+    def _read_layer(self, name: str, tied: bool) -> Linear | None:
+        """The replacement for module `name`, or None if it stays as transformers made it."""
+        from transformers.pytorch_utils import Conv1D
+
+        module: Any = self.model.get_submodule(name)
+        source = self.stored.get(f"{name}.weight", "").removesuffix(".weight")
+        if not source or not isinstance(module, nn.Linear | Conv1D):
+            return None
+        transposed = isinstance(module, Conv1D)  # GPT-2's linear layer, which holds [K, N]
+        n, k = module.weight.t().shape if transposed else module.weight.shape
+
+        with blame(self.checkpoint.files.describe(source), source):
+            if self.checkpoint.quantization and self.checkpoint.is_quantized(source):
+                weight = self.checkpoint.read_linear(source)
+                if (weight.shape_n, weight.shape_k) != (n, k):
+                    raise ValueError(f"its shape is {[weight.shape_n, weight.shape_k]}; config.json implies {[n, k]}")
+                if module.bias is not None and "bias" not in weight.tensors:
+                    raise ValueError("the tensor bias is missing")
+                return Linear.from_quantized(weight.tensors, weight.config, k, dtype=self.dtype, device=self.device)
+            if self.quantize is None or tied:
+                return None
+            matrix = self._read(f"{name}.weight")
+            bias = None if module.bias is None else self._read(f"{name}.bias")
+            return Linear.from_float(matrix.t() if transposed else matrix, self.quantize, bias)
+
+    def _read_shared(self, names: list[str]) -> dict[str, torch.Tensor]:
+        """One tensor for all of `names`, unless the file holds different values for them."""
+        present = [name for name in names if self.stored.get(name) in self.checkpoint.files.paths]
+        values = {name: self._read(name) for name in present or names[:1]}
+        if not values:
+            return {}
+        first = next(iter(values.values()))
+        own = {name: value for name, value in values.items() if value is not first and not value.equal(first)}
+        return dict.fromkeys(names, first) | own
+
+    def _read(self, name: str) -> torch.Tensor:
+        """The model's tensor `name`, with the type and shape of its empty stand-in, on the device."""
+        files, source = self.checkpoint.files, self.stored.get(name, name)
+        module, _, leaf = name.rpartition(".")
+        if source not in files.paths:
+            found = ", ".join(files.leaves.get(source.rpartition(".")[0], ["no tensors"]))
+            raise CheckpointError(f"{self.checkpoint.folder}: the tensor {source} is missing; its module has {found}")
+        empty = getattr(self.model.get_submodule(module), leaf)
+        with blame(files.paths[source]):
+            dtypes = WIDE_FLOATS if empty.is_floating_point() else [empty.dtype]
+            tensor = take({source: files.read(source)}, source, dtypes, empty.shape)
+        tensor = tensor.to(self.device, empty.dtype, copy=True)  # a copy, so that the model outlives its files
+        return nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
+
+    def _compute_buffers(self) -> None:
+        """Compute what no file holds, such as rotary frequencies. Parameters are still empty, so it costs nothing."""
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        self.model.initialize_weights()
