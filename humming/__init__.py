@@ -1,5 +1,23 @@
 """Quantized matrix multiplication for PyTorch."""
 
-from humming.config import QuantConfig
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["QuantConfig"]
+from humming import dtypes
+from humming.config import QuantConfig
+from humming.linear import Linear
+
+if TYPE_CHECKING:
+    from humming.model import load_model
+    from humming.planner import explain
+
+__all__ = ["Linear", "QuantConfig", "dtypes", "explain", "load_model"]
+
+# Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
+_LAZY = {"explain": "humming.planner", "load_model": "humming.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'humming' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -52,6 +52,11 @@ def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
     return divisor.masked_fill(divisor == 0, 1)
 
 
+def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
+    """Correctly rounded. Given a Python number, a GPU would multiply by its reciprocal and miss exact scales."""
+    return values / values.new_full((), divisor)
+
+
 class _Grid(NamedTuple):
     """The numbers that each group can be rounded to. Every field is float32 [N, groups]."""
 
@@ -144,12 +149,12 @@ class _Quantizer:
         if self.bits == 1:  # two levels are best at plus and minus the mean magnitude
             return self._pooled(self.peak, torch.amax) * (2 * self._mean(1))
         if self.magnitudes:  # the widest types leave their top unused, so that squared errors stay finite
-            return self._pooled(self.peak, torch.amax) / min(self.magnitudes[-1], 2.0**32)
+            return _divide(self._pooled(self.peak, torch.amax), min(self.magnitudes[-1], 2.0**32))
         if self.config.zero_point:
-            return self._pooled(self.high / (2 * half - 1) - self.low / (2 * half - 1), torch.amax)
+            return self._pooled(_divide(self.high / 2 - self.low / 2, half - 0.5), torch.amax)
         low, high = self._pooled(self.low, torch.amin), self._pooled(self.high, torch.amax)
         if self.scale_dtype == dtypes.float8e8m0:
-            return torch.maximum(high / (half - 1), low / -half)
+            return torch.maximum(_divide(high, half - 1), low / -half)
         # There is one more negative code than positive ones. The scale's sign gives it to the larger side.
         return torch.where(high > -low, high, low) / -half
 
@@ -159,7 +164,7 @@ class _Quantizer:
             return self.peak.new_ones(1, 1)
         largest = self.full_step.abs().amax(1 if self.config.scale_2_type == "channel" else (0, 1), keepdim=True)
         top = dtypes.float8e4m3.magnitudes()[-1] if self.scale_dtype == dtypes.float8e4m3 else 1
-        return _nonzero(largest / top).clamp_min_(dtypes.float32.min_normal)
+        return _nonzero(_divide(largest, top)).clamp_min_(dtypes.float32.min_normal)
 
     def _scales_fit_float16(self) -> bool:
         """If not, float32 costs nothing once packed: there, scales are relative to their row's largest."""

@@ -46,7 +46,7 @@ def unpack_stream(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     needed = ceil_div(count * bits, 32)
     if words.dtype != torch.int32 or words.shape[-1] < needed:
         raise ValueError(
-            f"words must be int32 [..., {needed}] for {count} codes of {bits} bits, got {words.dtype} {list(words.shape)}"
+            f"words must be int32 [..., {needed}] for {count} {bits}-bit codes, got {words.dtype} {list(words.shape)}"
         )
     data = _padded(words[..., :needed], ceil_div(count, 32) * bits, torch.int32).view(torch.uint8)
     if bits < 8:

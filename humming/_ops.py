@@ -1,0 +1,113 @@
+"""Loads the compiled operators, and adds what torch wants from Python: fake kernels and the gradient."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from humming.config import GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
+from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES, float8e4m3, float8e8m0
+
+# The packed layout's sizes, as in csrc/quant/layout.h.
+BLOCK_ROWS, STEP_K, ROW_TABLES = 64, 128, 3
+
+_LIBRARY = Path(__file__).with_name("libhumming.so")
+
+try:
+    torch.ops.load_library(str(_LIBRARY))
+except OSError as error:
+    problem = f"does not load with torch {torch.__version__}: {error.__cause__}" if _LIBRARY.exists() else "is missing"
+    raise ImportError(
+        f"Humming's compiled library {_LIBRARY} {problem}. Build it with `pip install -e .` in the source folder, "
+        "or, after `pip install .`, start Python outside that folder."
+    ) from error
+
+repack = torch.ops.humming.repack.default
+unpack = torch.ops.humming.unpack.default
+dequantize = torch.ops.humming.dequantize.default
+gemm = torch.ops.humming.gemm.default
+gemm_out = torch.ops.humming.gemm_out.default
+
+
+def _slot_words(fields: Format) -> int:
+    group_size = fields.group_units * GROUP_UNIT
+    scale_kind = (SCALE_DTYPES[fields.scale_dtype], group_size)
+    one_byte = (fields.bits, fields.exponent_bits) == (4, 2) and scale_kind in ((float8e4m3, 16), (float8e8m0, 32))
+    scale_bytes = 0 if not group_size else 1 if one_byte else 2
+    groups = STEP_K // math.gcd(group_size, STEP_K)
+    return BLOCK_ROWS * (STEP_K * fields.bits // 8 + groups * (scale_bytes + fields.zero_point)) // 4
+
+
+@torch.library.register_fake(repack)
+def _repack_fake(
+    weight: Tensor,
+    weight_scale: Tensor,
+    zero_point: Tensor | None,
+    weight_scale_2: Tensor | None,
+    column_order: Tensor | None,
+    format: int,
+    n: int,
+    k: int,
+) -> tuple[Tensor, Tensor]:
+    order = 0 if column_order is None else column_order.shape[0]
+    row_blocks = ceil_div(n, BLOCK_ROWS)
+    slots = weight.new_empty(row_blocks, ceil_div(order or k, STEP_K), _slot_words(Format.decode(format)))
+    return slots, weight.new_empty(ROW_TABLES * row_blocks * BLOCK_ROWS + order)
+
+
+@torch.library.register_fake(unpack)
+def _unpack_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int) -> tuple[Tensor, ...]:
+    fields = Format.decode(format)
+    order = weight.shape[1] * STEP_K if fields.reordered else 0
+    rows = ceil_div(n, fields.group_size_n or n)
+    groups = ceil_div(order or k, fields.group_units * GROUP_UNIT) if fields.group_units else 1
+    scale_dtype = SCALE_DTYPES[fields.scale_dtype]
+    zero_shape = [(0,), (ceil_div(n * fields.bits, 32), groups), (n, groups)][fields.zero_point]
+    return (
+        weight.new_empty(n, ceil_div(k * fields.bits, 32)),
+        weight.new_empty(rows, groups, dtype=torch.uint8 if scale_dtype.num_bits == 8 else TORCH_DTYPES[scale_dtype]),
+        weight.new_empty(zero_shape, dtype=ACTIVATION_DTYPES[fields.dtype] if fields.zero_point == 2 else torch.int32),
+        weight.new_empty([0, 1, n][fields.scale_2_type], dtype=torch.float32),
+        weight.new_empty(order),
+    )
+
+
+@torch.library.register_fake(dequantize)
+def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int, float32: bool = True) -> Tensor:
+    return weight.new_empty(n, k, dtype=torch.float32 if float32 else ACTIVATION_DTYPES[Format.decode(format).dtype])
+
+
+@torch.library.register_fake(gemm)
+def _gemm_fake(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, format: int, n: int, k: int, plan: int = 0
+) -> Tensor:
+    dtype = ACTIVATION_DTYPES[Format.decode(format).dtype]
+    torch._check(x.dtype == dtype, lambda: f"x must be {dtype}, got {x.dtype}")
+    torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
+    torch._check(x.device == weight.device, lambda: f"x must be on weight's device {weight.device}, got {x.device}")
+    return x.new_empty(*x.shape[:-1], n)
+
+
+@torch.library.register_fake(gemm_out)
+def _gemm_out_fake(out: Tensor, *arguments: Any, **keywords: Any) -> None:
+    _gemm_fake(*arguments, **keywords)
+
+
+def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weight, weight_scale, _, *ctx.format_and_shape, _ = inputs
+    ctx.save_for_backward(weight, weight_scale)
+
+
+def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The weight is frozen. Its 16-bit form exists only during this call."""
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_x = grad @ dequantize(*ctx.saved_tensors, *ctx.format_and_shape, False)
+    if ctx.needs_input_grad[3]:
+        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
+    return grad_x, None, None, grad_bias, None, None, None, None
+
+
+torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)

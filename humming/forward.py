@@ -1,0 +1,41 @@
+"""The call, as a function. Decoding is bound by host time, so every line here is paid for in each layer and token."""
+
+from torch import Tensor, is_grad_enabled
+from torch._C import _AutoDispatchBelowAutograd
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from humming._ops import gemm, gemm_out
+from humming.config import LayerConfig
+
+
+def linear(
+    config: LayerConfig,
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    plan: int = 0,
+) -> Tensor:
+    """x W^T + bias, from [..., K] to [..., N], for the packed tensors of `transform.repack`."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a {config.dtype} tensor of shape [..., {config.shape_k}], got {type(x).__name__}")
+    needs_grad = (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled()
+    if out is None:
+        if needs_grad or is_compiling():
+            return gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
+        # The gradient's kernel is written in Python, and costs microseconds even when it has nothing to record.
+        with _AutoDispatchBelowAutograd():
+            return gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
+
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be None or a {config.dtype} tensor, got {type(out).__name__}")
+    if needs_grad or (out.requires_grad and is_grad_enabled()):
+        raise RuntimeError(
+            "out= records no gradient, but x, bias or out requires one; omit out, or use torch.no_grad()"
+        )
+    gemm_out(out, x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
+    if not is_compiling():
+        increment_version(out)  # so that autograd notices if it had saved the old contents
+    return out
