@@ -1,4 +1,4 @@
-# setup.py drives this file. It also builds alone: without HUMMING_TORCH_DIR, everything but the operators.
+# setup.py drives this file. It also builds alone: the operators need HUMMING_TORCH_DIR, _planner pybind11_DIR.
 cmake_minimum_required(VERSION 3.25)
 project(humming LANGUAGES CXX)
 
@@ -31,9 +31,7 @@ add_library(humming_format STATIC csrc/quant/format.cpp)
 target_include_directories(humming_format PUBLIC csrc)
 
 add_subdirectory(csrc/cpu)
-if(EXISTS "${PROJECT_SOURCE_DIR}/csrc/gemm/CMakeLists.txt")
-  add_subdirectory(csrc/gemm)
-endif()
+add_subdirectory(csrc/gemm)
 
 if(HUMMING_CUDA_ARCHS)
   add_library(humming_packing STATIC csrc/quant/packing.cu)
@@ -43,7 +41,7 @@ endif()
 
 # ---- Bindings ----
 
-if(pybind11_DIR AND EXISTS "${PROJECT_SOURCE_DIR}/csrc/bindings/planner.cpp")
+if(pybind11_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_planner NO_EXTRAS csrc/bindings/planner.cpp)

@@ -116,9 +116,8 @@ class CMakeBuild(build_ext):
 
 if __name__ == "__main__":
     TORCH = find_torch()
-    MODULES = [OPERATORS] + (["_planner"] if (ROOT / "csrc/bindings/planner.cpp").exists() else [])
     setup(
-        ext_modules=[Extension(f"humming.{name}", sources=[]) for name in MODULES],
+        ext_modules=[Extension(f"humming.{name}", sources=[]) for name in (OPERATORS, "_planner")],
         cmdclass={"build_ext": CMakeBuild},
         setup_requires=[] if TORCH else ["torch>=2.10"],
     )
