@@ -8,6 +8,8 @@ from torch.compiler import is_compiling
 from humming._ops import gemm, gemm_out
 from humming.config import LayerConfig
 
+_call_gemm = gemm._op  # what gemm(...) forwards to: the same dispatch, one Python frame fewer
+
 
 def linear(
     config: LayerConfig,
@@ -27,7 +29,7 @@ def linear(
             return gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
         # The gradient's kernel is written in Python, and costs microseconds even when it has nothing to record.
         with _AutoDispatchBelowAutograd():
-            return gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
+            return _call_gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
 
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be None or a {config.dtype} tensor, got {type(out).__name__}")

@@ -130,6 +130,7 @@ def _source_groups(layer_config: LayerConfig, packed_k: int, device: torch.devic
 
 def _restore_groups(layer_config: LayerConfig, tensors: Tensors, order: torch.Tensor | None) -> Tensors:
     """`g_idx`, and the scales and zero points of the source groups, from those of the packed groups."""
+    assert layer_config.packed_group_size is not None
     k, device = layer_config.shape_k, tensors["weight"].device
     source = _source_groups(layer_config, k if order is None else len(order), device)
     repeats = torch.tensor(layer_config.group_repeats, device=device)
