@@ -102,6 +102,12 @@ _NAMED = {
 }
 
 
+def activation_dtype(name: object) -> torch.dtype | None:
+    """The 16-bit type that `name` spells, such as "float16" or "torch.bfloat16"; None for anything else."""
+    data_type = _NAMED.get(str(name).strip().lower().removeprefix("torch."))
+    return TORCH_DTYPES[data_type] if data_type and data_type.num_bits == 16 else None
+
+
 def default_dtype(device: torch.device, *hints: torch.dtype | None) -> torch.dtype:
     """The first 16-bit type among the hints, else bfloat16. A GPU without bfloat16 always gets float16."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):

@@ -96,19 +96,20 @@ class Linear(nn.Module):
         Args:
             dtype: defaults to the model's 16-bit type.
             device: defaults to torch's default device.
-            activation: "auto", None, "float16" or "bfloat16". Activations always have the layer's 16-bit type.
+            activation: "auto", None, "float16" or "bfloat16". Activations always have the layer's 16-bit type,
+                even if the checkpoint asks for quantized ones.
         """
         from humming.schema import read_linear  # only checkpoints need the readers and safetensors
 
         if activation not in ("auto", None):
-            named = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(str(activation).removeprefix("torch."))
+            named = dtypes.activation_dtype(activation)
             if named is None or dtype not in (None, named):
                 raise ValueError(
                     f"activation={activation!r} with dtype={dtype} is not supported: activations have the layer's "
                     "16-bit type. The nearest supported is activation=None."
                 )
             dtype = named
-        stored = read_linear(path, prefix, "auto" if activation == "auto" else None)
+        stored = read_linear(path, prefix)
         device = torch.get_default_device() if device is None else torch.device(device)
         dtype = dtype or dtypes.default_dtype(device, stored.dtype, stored.tensors["weight_scale"].dtype)
         try:

@@ -1,5 +1,6 @@
 """The checkpoint readers, against files that the real tools wrote and files that tests/writers.py writes."""
 
+import itertools
 import json
 import re
 
@@ -8,40 +9,49 @@ import torch
 import writers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import assert_product
+from reference import DTYPES, assert_product, assert_weight, skip_if_unsupported
 from safetensors.torch import load_file
-from writers import MODULE, awq, compressed_tensors, gptq, named, random_weight, write_json, write_layer, write_tensors
+from writers import (
+    MODULE,
+    SCHEMES,
+    autoround,
+    awq,
+    compressed_tensors,
+    gptq,
+    named,
+    random_weight,
+    scheme,
+    write_json,
+    write_layer,
+    write_tensors,
+)
 
 import humming
-from humming.quantize import dequantize
 from humming.schema import CheckpointError, read_linear
+from humming.standard import dequantize
 
-FAMILIES = [gptq, awq, compressed_tensors]
-READABLE_FIXTURES = """
-    autoround_ct_moe_attn4_mlp2 awq_moe_w4_g128 awq_w4_g128 awq_w4_g32 ct_2025_w3a16_g128_padded
-    ct_2025_w4a16_g128_actorder_group ct_w2a16_g32_asym ct_w3a16_g128_sym ct_w4a16_g128_asym ct_w4a16_g128_sym
-    ct_w8a16_channel_sym gptq_dynamic gptq_moe_w4_g128_sym gptq_v2_w4_g128_asym gptq_w2_g32_sym gptq_w3_g128_asym
-    gptq_w4_g128_sym gptq_w4_g128_sym_descact gptq_w4_g32_asym gptq_w4_g32_asym_zero_wrap gptq_w8_channel_sym
+# A checkpoint that stores its experts as ordinary modules is read like a dense one.
+FIXTURES = """
+    autoround_attn4_mlp2 autoround_ct_moe_attn4_mlp2 autoround_w3_g64_asym autoround_w4_g128_asym awq_moe_w4_g128
+    awq_w4_g128 awq_w4_g32 bitnet_autobitlinear bitnet_bitlinear ct_2025_w3a16_g128_naive ct_2025_w3a16_g128_padded
+    ct_2025_w4a16_g128_actorder_group ct_fp8_block ct_fp8_channel_dynamic ct_fp8_tensor_static ct_mixed_fp8_attn_w4_mlp
+    ct_moe_fp8_tensor_static ct_moe_nvfp4 ct_moe_w8a8_int_dynamic ct_mxfp4 ct_mxfp8 ct_nvfp4 ct_w2a16_g32_asym
+    ct_w3a16_g128_sym ct_w4a16_g128_asym ct_w4a16_g128_sym ct_w4a8_fp8 ct_w4a8_int ct_w8a16_channel_sym
+    ct_w8a8_int_dynamic ct_w8a8_int_static fp8_block fp8_block_n192 fp8_moe_block gptq_dynamic gptq_moe_w4_g128_sym
+    gptq_v2_w4_g128_asym gptq_w2_g32_sym gptq_w3_g128_asym gptq_w4_g128_sym gptq_w4_g128_sym_descact gptq_w4_g32_asym
+    gptq_w4_g32_asym_zero_wrap gptq_w8_channel_sym modelopt_fp8 modelopt_moe_nvfp4 modelopt_mxfp8 modelopt_nvfp4
 """
-REFUSED_FIXTURES = {
-    "autoround_w4_g128_asym": "auto-round",
-    "bitnet_bitlinear": "bitnet",
-    "ct_2025_w3a16_g128_naive": "naive-quantized",
-    "ct_fp8_block": "float-quantized",
-    "ct_mxfp4": "mxfp4-pack-quantized",
-    "ct_nvfp4": "nvfp4-pack-quantized",
-    "ct_w8a8_int_dynamic": "int-quantized",
-    "fp8_block": "fp8",
-    "modelopt_nvfp4": "modelopt",
-}
 
 
-def assert_reads(folder, weight, module=MODULE, **options):
+def read_values(folder):
+    read = read_linear(folder, MODULE)
+    return dequantize(read.tensors, read.config, read.shape_n, read.shape_k)
+
+
+def assert_reads(folder, weight):
     """A code of 9 signed bits times an fp16 scale fits float32, so the decoding must be exact."""
-    read = read_linear(folder, module, **options)
-    values = dequantize(read.tensors, read.config, read.shape_n, read.shape_k)
-    torch.testing.assert_close(values.double(), weight.values(), rtol=0, atol=0)
-    return read
+    torch.testing.assert_close(read_values(folder).double(), weight.values(), rtol=0, atol=0)
+    return read_linear(folder, MODULE)
 
 
 def assert_refused(folder, file, cause):
@@ -54,32 +64,43 @@ def expected_weights(folder):
     return {name.removesuffix(".weight"): weight for name, weight in weights.items()}
 
 
-@pytest.mark.parametrize("name", READABLE_FIXTURES.split())
-def test_fixture_decodes_and_multiplies(fixtures, name, device):
+@pytest.mark.parametrize("name", FIXTURES.split())
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_fixture_decodes_and_multiplies(fixtures, name, dtype, device):
+    skip_if_unsupported(dtype, device)
     expected, stored = expected_weights(fixtures / name), load_file(fixtures / name / "model.safetensors")
     assert expected
     for module, weight in expected.items():
-        layer = humming.Linear.from_checkpoint(fixtures / name, module, dtype=torch.float16, device=device)
+        layer = humming.Linear.from_checkpoint(fixtures / name, module, dtype, device)
         values = layer.dequantize().double()
         # The tool rounded its own decoding to 16 bits.
         assert ((values.cpu() - weight).abs() <= 2**-7 * weight.abs().amax(1, keepdim=True)).all()
-        x = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0)).half().to(device)
+        x = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0)).to(device, dtype)
         bias = stored.get(f"{module}.bias")
-        assert_product(layer(x), x, values, None if bias is None else bias.to(device))
+        assert_product(layer(x), x, values, None if bias is None else bias.to(device, dtype))
 
 
-@pytest.mark.parametrize(("name", "scheme"), REFUSED_FIXTURES.items())
-def test_fixture_of_another_scheme_is_refused_by_name(fixtures, name, scheme):
-    module = next(iter(expected_weights(fixtures / name)))
-    with pytest.raises(CheckpointError, match=f"config.json: {module}: .*'{scheme}' is not supported"):
-        read_linear(fixtures / name, module)
+@pytest.mark.parametrize("name", SCHEMES)
+def test_scheme_decodes_and_multiplies(tmp_path, name, device):
+    config, tensors, values = scheme(name)
+    bias, x = torch.randn(len(values)).half(), torch.randn(3, values.shape[1]).half().to(device)
+    write_layer(tmp_path, config, tensors | {"bias": bias, "input_scale": torch.tensor(7.0)})
+    layer = humming.Linear.from_checkpoint(tmp_path, MODULE, device=device)
+    assert_weight(layer.dequantize().cpu(), values)
+    assert_product(layer(x), x, values.to(device), bias.to(device))
 
 
-def test_fixture_with_mixed_groups_is_read_per_module(fixtures):
-    folder = fixtures / "ct_mixed_fp8_attn_w4_mlp"
-    assert read_linear(folder, "model.layers.0.mlp.up_proj").config == humming.QuantConfig("int4", group_size=64)
-    with pytest.raises(CheckpointError, match="float-quantized"):
-        read_linear(folder, "model.layers.0.self_attn.k_proj")
+@settings(max_examples=60)
+@given(st.sampled_from(list(SCHEMES)), st.integers(1, 9), st.integers(1, 6), st.integers(0, 99))
+def test_any_shape_of_any_scheme(tmp_path_factory, name, rows, columns, seed):
+    config, tensors, values = scheme(name, 8 * rows, 32 * columns, seed)
+    assert_weight(read_values(write_layer(tmp_path_factory.mktemp("layer"), config, tensors)), values)
+
+
+@pytest.mark.parametrize(("name", "k"), [("ct-int8", 33), ("ct-naive-int3", 67), ("ct-nvfp4", 18), ("bitnet", 7)])
+def test_rows_that_end_inside_a_word(tmp_path, name, k):
+    config, tensors, values = scheme(name, 4, k)
+    assert_weight(humming.Linear.from_checkpoint(write_layer(tmp_path, config, tensors), MODULE).dequantize(), values)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -98,7 +119,7 @@ def test_compressed_tensors_packings(tmp_path, bits, packing):
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(FAMILIES), st.data())
+@given(st.sampled_from([gptq, awq, compressed_tensors]), st.data())
 def test_any_weight_survives_its_file(tmp_path_factory, family, data):
     weight = random_weight(
         bits=4 if family is awq else data.draw(st.integers(1, 8)),
@@ -169,13 +190,58 @@ def test_compressed_tensors_packing_is_not_guessed(tmp_path):
     assert_refused(tmp_path, "model.safetensors", "both packings")
 
 
-def test_quantized_activations_need_an_override(tmp_path):
-    weight = random_weight()
-    config, tensors = compressed_tensors(weight)
-    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "type": "float"}
-    assert_refused(write_layer(tmp_path, config, tensors), "config.json", "float8 activations")
-    assert_reads(tmp_path, weight, activation=None)
-    assert humming.Linear.from_checkpoint(tmp_path, MODULE, device="cpu", activation=None).in_features == 128
+def test_compressed_tensors_groups_have_their_own_formats(tmp_path):
+    (config, tensors, values), other = scheme("ct-nvfp4"), scheme("ct-fp8-block")[0]
+    config["config_groups"] = {
+        target: each["config_groups"]["group_0"] | {"targets": [target], "format": each["format"]}
+        for target, each in (("Linear", other), ("re:.*mlp", config))
+    }
+    assert_weight(read_values(write_layer(tmp_path, config | {"format": "mixed-precision"}, tensors)), values)
+
+
+@pytest.mark.parametrize(
+    ("packing", "bits"),
+    [("auto_round:auto_awq", 4), *itertools.product(["auto_round", "auto_round:auto_gptq"], [2, 3, 4, 8])],
+)
+def test_autoround_packings(tmp_path, packing, bits):
+    weight = random_weight(bits)
+    assert_reads(write_layer(tmp_path, *autoround(weight, packing)), weight)
+
+
+def test_autoround_extra_config(tmp_path):
+    weight = random_weight(8, group_size=64)
+    config, tensors = autoround(weight)
+    config |= {"bits": 2, "group_size": 128}
+    right, wrong = {"bits": 8, "group_size": 64, "sym": None}, {"bits": 4}
+    for rules in ({"self_attn": wrong, r"\d\.mlp": right, "up_proj": wrong}, {"mlp": wrong, MODULE: right}):
+        assert_reads(write_layer(tmp_path, config | {"extra_config": rules}, tensors), weight)
+    write_layer(tmp_path, config | {"extra_config": {"mlp": {"bits": 16, "data_type": "float"}}}, tensors)
+    assert_refused(tmp_path, "config.json", "leaves this module unquantized")
+
+
+def test_modelopt_side_file_with_an_algorithm_per_module(tmp_path):
+    _, tensors, values = scheme("modelopt-nvfp4")
+    write_layer(tmp_path, None, tensors)
+    layers = {"lm_head": {"quant_algo": "FP8"}, MODULE: {"quant_algo": "NVFP4", "group_size": 16}}
+    for content in (layers[MODULE], {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}):
+        write_json(tmp_path / "hf_quant_config.json", {"quantization": content})
+        assert_weight(read_values(tmp_path), values)
+
+
+def test_quark_overrides(tmp_path):
+    (config, tensors, values), other = scheme("quark-mxfp4"), scheme("quark-fp8")[0]
+    right, wrong = config["global_quant_config"], other["global_quant_config"]
+    by_name = {"layer_quant_config": {"up_proj": wrong, "*.up_proj": right, "*": wrong}}
+    for overrides in (by_name, {"layer_type_quant_config": {"Linear": right}}):
+        assert_weight(read_values(write_layer(tmp_path, other | overrides, tensors)), values)
+
+
+def test_quantized_activations_run_in_16_bits(tmp_path):
+    write_layer(tmp_path, *scheme("ct-fp8-block")[:2])
+    assert "dtype=torch.float16" in repr(humming.Linear.from_checkpoint(tmp_path, MODULE))
+    assert humming.Linear.from_checkpoint(tmp_path, MODULE, activation="bfloat16").dtype == torch.bfloat16
+    with pytest.raises(ValueError, match=r"activation='float8e4m3'.* not supported"):
+        humming.Linear.from_checkpoint(tmp_path, MODULE, activation="float8e4m3")
 
 
 def as_people_save_it(value):
@@ -186,14 +252,17 @@ def as_people_save_it(value):
     return extras | {key: as_people_save_it(item) for key, item in value.items()} | names
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "name", ["gptq", "awq", "autoround", "ct-packed", "fp8-block", "modelopt-fp8", "quark-mxfp4", "bitnet"]
+)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_config_spelling_does_not_matter(tmp_path, family, encoding):
-    weight = random_weight()
-    path = write_layer(tmp_path, *family(weight)) / "config.json"
+def test_config_spelling_does_not_matter(tmp_path, name, encoding):
+    config, tensors, values = scheme(name)
+    path = write_layer(tmp_path, config, tensors) / "config.json"
     text = json.dumps(as_people_save_it(json.loads(path.read_text())), indent=2, ensure_ascii=False)
     path.write_text(text, encoding=encoding, newline="\r\n")
-    assert assert_reads(tmp_path, weight).dtype == torch.float16
+    assert_weight(read_values(tmp_path), values)
+    assert read_linear(tmp_path, MODULE).dtype == torch.float16
 
 
 def test_config_in_other_places(tmp_path):
@@ -257,15 +326,26 @@ def test_truncated_file(tmp_path, name, kept):
         read_linear(tmp_path, MODULE)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_damaged_tensor_is_named(tmp_path, family):
-    config, tensors = family(random_weight(shuffled=family is not awq))
+def with_nan(tensor):
+    """In a one-byte float, a code of all ones is NaN."""
+    spoiled = tensor.clone(memory_format=torch.contiguous_format)
+    spoiled.view(-1).view(torch.uint8)[-tensor.element_size() :] = 0xFF
+    return spoiled
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_damaged_tensor_is_named(tmp_path, name):
+    config, tensors, _ = scheme(name, k=128)
     for leaf, tensor in tensors.items():
-        rest = {name: other for name, other in tensors.items() if name != leaf}
+        rest = {key: other for key, other in tensors.items() if key != leaf}
         assert_refused(write_layer(tmp_path, config, rest), "model.safetensors", f"{leaf} is missing")
-        damage = {"has type": tensor.double(), "has shape": tensor[None]}
-        if tensor.is_floating_point():
-            damage["holds NaN"] = tensor.index_fill(0, torch.tensor(1), torch.nan)
+        damage = {"has type": tensor.float().double(), "has shape": tensor[None, None, None]}
+        if tensor.is_floating_point() or "scale" in leaf:
+            damage["(holds NaN|must .*finite)"] = with_nan(tensor)
+        if leaf == "weight_global_scale" or (name, leaf) == ("bitnet", "weight_scale"):
+            damage["is 0, but the weight is divided"] = tensor * 0
+        if name in ("ct-int4-zp", "ct-naive-int3") and tensor.dtype == torch.int8:
+            damage["holds values that do not fit"] = tensor + 8
         if leaf.endswith("g_idx"):
             damage["names groups 1 to 4"] = tensor + 1
         for cause, damaged in damage.items():
@@ -273,30 +353,62 @@ def test_every_damaged_tensor_is_named(tmp_path, family):
             assert_refused(tmp_path, "model.safetensors", f"{leaf} {cause}")
 
 
+def quark_weight(**keys):
+    return {"global_quant_config": {"weight": keys}}
+
+
 @pytest.mark.parametrize(
-    ("family", "change", "file", "cause"),
+    ("name", "change", "file", "cause"),
     [
-        (gptq, {"bits": 8}, "model.safetensors", "qweight has shape"),
-        (gptq, {"group_size": 64}, "model.safetensors", "scales has shape"),
-        (gptq, {"group_size": 10**30}, "model.safetensors", "scales has shape"),
-        (gptq, {"group_size": 0}, "config.json", "group_size is 0"),
-        (gptq, {"bits": 10**9}, "config.json", "accepted: 1 to 8"),
-        (gptq, {"bits": None}, "config.json", "has no bits"),
-        (gptq, {"sym": "false"}, "config.json", "sym is 'false'"),
-        (gptq, {"checkpoint_format": "marlin"}, "config.json", "'marlin' is not supported"),
-        (gptq, {"pack_dtype": "int16"}, "config.json", "'int16' is not supported"),
-        (gptq, {"quant_method": "hqq"}, "config.json", "'hqq' is not supported"),
-        (gptq, {"dynamic": {"+:(": {}}}, "config.json", "cannot be matched"),
-        (gptq, {"dynamic": {r"(.|.|..)+(.|.)+\1\2\d\d": {}}}, "config.json", "cannot be matched"),
-        (awq, {"version": "gemv"}, "config.json", "'gemv' is not supported"),
-        (awq, {"bits": 3}, "config.json", "3 bits"),
-        (compressed_tensors, {"transform_config": {"a": 1}}, "config.json", "transform_config"),
-        (compressed_tensors, {"sparsity_config": {"format": "sparse-bitmask"}}, "config.json", "sparse-bitmask"),
+        ("gptq", {"bits": 8}, "model.safetensors", "qweight has shape"),
+        ("gptq", {"group_size": 64}, "model.safetensors", "scales has shape"),
+        ("gptq", {"group_size": 10**30}, "model.safetensors", "scales has shape"),
+        ("gptq", {"group_size": 0}, "config.json", "group_size is 0"),
+        ("gptq", {"bits": 10**9}, "config.json", "accepted: 1 to 8"),
+        ("gptq", {"bits": None}, "config.json", "has no bits"),
+        ("gptq", {"sym": "false"}, "config.json", "sym is 'false'"),
+        ("gptq", {"checkpoint_format": "marlin"}, "config.json", "'marlin' is not supported"),
+        ("gptq", {"pack_dtype": "int16"}, "config.json", "'int16' is not supported"),
+        ("gptq", {"quant_method": "hqq"}, "config.json", "'hqq' is not supported"),
+        ("gptq", {"dynamic": {"+:(": {}}}, "config.json", "cannot be matched"),
+        ("gptq", {"dynamic": {r"(.|.|..)+(.|.)+\1\2\d\d": {}}}, "config.json", "cannot be matched"),
+        ("awq", {"version": "gemv"}, "config.json", "'gemv' is not supported"),
+        ("awq", {"bits": 3}, "config.json", "3 bits"),
+        ("ct-packed", {"transform_config": {"a": 1}}, "config.json", "transform_config"),
+        ("ct-packed", {"sparsity_config": {"format": "sparse-bitmask"}}, "config.json", "sparse-bitmask"),
+        ("ct-int8", {"format": "marlin-24"}, "config.json", "'marlin-24' is not supported"),
+        ("ct-int8", {"format": "mxfp4-pack-quantized"}, "config.json", "num_bits is 8"),
+        ("ct-mxfp4", {"format": "float-quantized"}, "config.json", "floats of 4 bits"),
+        ("autoround", {"data_type": "mx_fp"}, "config.json", "'mx_fp' is not supported"),
+        ("autoround", {"packing_format": None}, "config.json", "has no packing_format"),
+        ("autoround", {"rotation_config": {"a": 1}}, "config.json", "rotation_config"),
+        ("fp8-block", {"weight_block_size": [128, 128]}, "model.safetensors", "weight_scale_inv has shape"),
+        ("fp8-block", {"weight_block_size": None}, "model.safetensors", "weight_scale_inv has shape"),
+        ("fp8-block", {"weight_block_size": [32]}, "config.json", "two positive sizes"),
+        ("fp8-block", {"weight_block_size": [10**30, 64]}, "config.json", "group_size_n=1000"),
+        ("fp8-block", {"quant_method": "mxfp4"}, "config.json", "'mxfp4' is not supported"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "config.json", "'NVFP4_AWQ' is not supported"),
+        ("modelopt-nvfp4", {"group_size": 32}, "model.safetensors", "weight_scale has shape"),
+        ("modelopt-nvfp4", {"group_size": 0}, "config.json", "group_size=0"),
+        ("bitnet", {"use_rms_norm": True}, "config.json", "use_rms_norm"),
+        ("bitnet", {"quantization_mode": "online"}, "config.json", "'online' is not supported"),
+        ("quark-fp8", {"algo_config": [{"name": "rotation"}]}, "config.json", "'rotation'"),
+        ("quark-fp8", {"export": {"weight_format": "fake_quantized"}}, "config.json", "'fake_quantized' is not"),
+        ("quark-fp8", {"global_quant_config": {"bias": {"dtype": "int8"}}}, "config.json", "quantized bias"),
+        ("quark-fp8", quark_weight(dtype="uint4"), "config.json", "'uint4' is not supported"),
+        ("quark-fp8", quark_weight(dtype="int8", qscheme="per_group"), "config.json", "'per_group' is not supported"),
+        ("quark-fp8", quark_weight(dtype="int8", qscheme="per_channel", ch_axis=1), "config.json", "ch_axis 1"),
     ],
 )
-def test_bad_config(tmp_path, family, change, file, cause):
-    config, tensors = family(random_weight())
+def test_bad_config(tmp_path, name, change, file, cause):
+    config, tensors, _ = scheme(name, k=128)
     assert_refused(write_layer(tmp_path, config | change, tensors), file, cause)
+
+
+def test_factor_on_the_inputs_is_refused(tmp_path):
+    config, tensors, _ = scheme("modelopt-nvfp4")
+    write_layer(tmp_path, config, tensors | {"pre_quant_scale": torch.ones(96)})
+    assert_refused(tmp_path, "model.safetensors", "pre_quant_scale")
 
 
 @pytest.mark.parametrize("shape", [[2**40, 128], [32, 2**40], [32, -128], [0, 0]])
@@ -309,6 +421,8 @@ def test_absurd_weight_shape(tmp_path, shape):
 def test_wrong_path_or_module(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         read_linear(tmp_path / "absent", MODULE)
+    with pytest.raises(TypeError, match="path is None"):
+        read_linear(None, MODULE)
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(CheckpointError, match="pickled"):
         read_linear(tmp_path, MODULE)

@@ -35,8 +35,6 @@ class AwqSchema(WeightSchema):
     group_size: int | None
     zero_point: bool
 
-    codes_leaf = "qweight"
-
     @classmethod
     def from_config(cls, config: Json) -> "AwqSchema":
         choice(config, ("version", "format"), ["gemm"], "gemm")

@@ -5,18 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import regex
 import torch
 
 from humming.config import QuantConfig, ceil_div
+from humming.standard import WIDE_FLOATS
 
 Json = Mapping[str, Any]
 Tensors = Mapping[str, torch.Tensor]
 T = TypeVar("T")
 
 MATCH_SECONDS = 1.0  # a pattern comes from a user's file, and a bad one can backtrack for ever
+ROTATION_KEYS = ("transform_config", "rotation_config", "hadamard_config", "rotation")
 
 
 class CheckpointError(ValueError):
@@ -48,8 +51,12 @@ class QuantizedWeight:
 class WeightSchema(ABC):
     """How one module is stored. A schema sees dicts and tensors, never files, and raises plain ValueErrors."""
 
-    codes_leaf: ClassVar[str]  # a module that has this tensor is quantized
-    activation: str | None = None  # the quantized activations that the checkpoint asks for
+    @classmethod
+    def check_model(cls, config: Json) -> None:
+        """Refuse a model that computes more than x W^T + bias with its stored weights, float ones included."""
+        for key in ROTATION_KEYS:
+            if config.get(key):
+                raise ValueError(f"a {key} (rotated weights) is not supported")
 
     @classmethod
     def module_config(cls, config: Json, module: str) -> Json | None:
@@ -64,6 +71,10 @@ class WeightSchema(ABC):
     @abstractmethod
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         """Standard tensors, but for the bias, from a module's stored ones, keyed by their last name."""
+
+
+def without_nulls(config: Json) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def option(config: Json, keys: str | Sequence[str], kind: type[T], default: T | None = None) -> T:
@@ -85,7 +96,7 @@ def choice(config: Json, keys: str | Sequence[str], accepted: Sequence[str], def
     """One of the `accepted` names, however the file cases it and whether it uses dashes or underscores."""
     value = option(config, keys, str, default)
     for name in accepted:
-        if value.strip().lower().replace("_", "-") == name.replace("_", "-"):
+        if value.strip().lower().replace("_", "-") == name.lower().replace("_", "-"):
             return name
     key = keys if isinstance(keys, str) else keys[0]
     raise ValueError(f"{key} {reprlib.repr(value)} is not supported; accepted: {', '.join(accepted)}")
@@ -106,9 +117,23 @@ def group_size_option(config: Json, keys: str | Sequence[str], default: int | No
     return None if size == -1 else size
 
 
-def matches_start(pattern: str, module: str) -> bool:
+def block_option(config: Json, key: str) -> dict[str, Any]:
+    """The arguments of `QuantConfig` for a block given as [rows, columns]."""
+    sizes = option(config, key, list)
+    if len(sizes) != 2 or not all(type(size) in (int, float) and size > 0 and size % 1 == 0 for size in sizes):
+        raise ValueError(f"{key} is {reprlib.repr(sizes)}; expected two positive sizes")
+    return {"group_size_n": int(sizes[0]), "group_size": int(sizes[1])}
+
+
+# A config may list every module as a pattern, which is more than regex's own cache holds.
+_compile = lru_cache(maxsize=1 << 16)(regex.compile)
+
+
+def matches(pattern: str, module: str, anywhere: bool = False) -> bool:
+    """Whether a regex matches at the start of a module's name, or anywhere in it. It need not reach the end."""
     try:
-        return regex.match(pattern, module, timeout=MATCH_SECONDS) is not None
+        compiled = _compile(pattern)
+        return (compiled.search if anywhere else compiled.match)(module, timeout=MATCH_SECONDS) is not None
     except (regex.error, TimeoutError, RecursionError) as error:
         raise ValueError(f"the config's pattern {reprlib.repr(pattern)} cannot be matched: {error}") from error
 
@@ -118,7 +143,10 @@ def count_groups(size: int, group_size: int | None) -> int:
 
 
 def take(tensors: Tensors, leaf: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]) -> torch.Tensor:
-    """The tensor `leaf`, if it has one of `dtypes`, one of `shapes` (None: any size) and only finite values."""
+    """The tensor `leaf`, if it has one of `dtypes`, one of `shapes` (None: any size) and no NaN or infinity.
+
+    One-byte floats are left to `standard.normalize`, which checks them without a wider copy.
+    """
     if leaf not in tensors:
         raise ValueError(f"the tensor {leaf} is missing")
     tensor = tensors[leaf]
@@ -133,9 +161,17 @@ def take(tensors: Tensors, leaf: str, dtypes: Sequence[torch.dtype], *shapes: Se
     if not any(map(fits, shapes)):
         expected = " or ".join(dict.fromkeys(str(list(shape)).replace("None", "*") for shape in shapes))
         raise ValueError(f"{leaf} has shape {list(tensor.shape)}; the config and the other tensors imply {expected}")
-    if tensor.is_floating_point() and not tensor.isfinite().all():
+    if tensor.dtype in WIDE_FLOATS and not tensor.isfinite().all():
         raise ValueError(f"{leaf} holds NaN or infinity")
     return tensor
+
+
+def take_factor(tensors: Tensors, leaf: str, divides: bool = False) -> torch.Tensor:
+    """A tensor of one value, as a float32 multiplier [1]."""
+    value = take(tensors, leaf, WIDE_FLOATS, [1], [], [1, 1]).float().reshape(1)
+    if divides and not value.reciprocal().isfinite():
+        raise ValueError(f"{leaf} is {value.item():g}, but the weight is divided by it")
+    return value.reciprocal() if divides else value
 
 
 def take_group_index(tensors: Tensors, leaf: str, shape_k: int, group_size: int | None) -> dict[str, torch.Tensor]:

@@ -5,8 +5,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
+from humming.dtypes import activation_dtype
+from humming.schema.autoround import AutoRoundSchema
 from humming.schema.awq import AwqSchema
 from humming.schema.base import (
     CheckpointError,
@@ -17,16 +17,26 @@ from humming.schema.base import (
     choice,
     option,
     take,
+    without_nulls,
 )
+from humming.schema.bitnet import BitNetSchema
 from humming.schema.compressed_tensors import CompressedTensorsSchema
-from humming.schema.files import TensorFiles, read_json
+from humming.schema.files import TensorFiles, as_path, read_json
+from humming.schema.fp8 import Fp8Schema
 from humming.schema.gptq import GptqSchema
-from humming.standard import WIDE_FLOATS
+from humming.schema.modelopt import ModelOptSchema
+from humming.schema.quark import QuarkSchema
+from humming.standard import WIDE_FLOATS, normalize
 
 FAMILIES: dict[str, type[WeightSchema]] = {
     "gptq": GptqSchema,
     "awq": AwqSchema,
+    "auto-round": AutoRoundSchema,
     "compressed-tensors": CompressedTensorsSchema,
+    "fp8": Fp8Schema,
+    "modelopt": ModelOptSchema,
+    "bitnet": BitNetSchema,
+    "quark": QuarkSchema,
 }
 # Older tools write the config only to a file of their own, whose name then stands for the method.
 SIDE_FILES = {
@@ -35,18 +45,13 @@ SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantization_config.json": None,
 }
-MODEL_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-def without_nulls(config: Json) -> Json:
-    return {key: value for key, value in config.items() if value is not None}
 
 
 class Checkpoint:
     """`config` is the folder's config.json, `quantization` its quantization config (empty for a plain model)."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.folder = Path(path).expanduser()
+        self.folder = as_path(path)
         if not self.folder.is_dir():
             raise FileNotFoundError(f"path {str(path)!r} is not a folder; expected a model's folder")
         self.config_path = self.folder / "config.json"
@@ -54,8 +59,7 @@ class Checkpoint:
         with blame(self.config_path):
             self.text_config: Json = {**self.config, **without_nulls(option(self.config, "text_config", dict, {}))}
             self.quantization, self._quantization_path = self._find_quantization()
-        dtype = self.text_config.get("dtype") or self.text_config.get("torch_dtype")
-        self.dtype = MODEL_DTYPES.get(str(dtype).lower().removeprefix("torch."))
+        self.dtype = activation_dtype(self.text_config.get("dtype") or self.text_config.get("torch_dtype"))
         self.files = TensorFiles(self.folder)
 
     def _find_quantization(self) -> tuple[Json, Path]:
@@ -68,23 +72,20 @@ class Checkpoint:
         return main, self.config_path
 
     def family(self, *where: str) -> type[WeightSchema]:
-        """The reader for this folder's method, or an error that names the method."""
+        """The reader for this folder's method, or an error that names what is not supported."""
         with blame(self._quantization_path, *where):
             if not self.quantization:
                 raise ValueError("there is no quantization_config, here or in a side file")
-            return FAMILIES[choice(self.quantization, "quant_method", list(FAMILIES))]
+            family = FAMILIES[choice(self.quantization, "quant_method", list(FAMILIES))]
+            family.check_model(self.quantization)
+        return family
 
     def is_quantized(self, module: str) -> bool:
         """Tensors decide, because skip lists often leave out routers, embeddings and `lm_head`."""
-        leaves = self.files.leaves[module]
-        if any(family.codes_leaf in leaves for family in FAMILIES.values()):
-            return True
-        return "weight" not in leaves or self.files.read(f"{module}.weight").dtype not in WIDE_FLOATS
+        return "weight" not in self.files.leaves[module] or self.files.read(f"{module}.weight").dtype not in WIDE_FLOATS
 
-    def read_linear(self, module: str, activation: str | None = "auto") -> QuantizedWeight:
-        """A quantized module's standard tensors. `activation=None` overrides quantized activations with 16-bit ones."""
-        if activation not in ("auto", None):
-            raise ValueError(f"activation is {activation!r}; accepted: 'auto', or None for 16-bit activations")
+    def read_linear(self, module: str) -> QuantizedWeight:
+        """A quantized module's standard tensors. Scales of activations are left out: those stay 16-bit."""
         if not module or module not in self.files.leaves:
             nearest = difflib.get_close_matches(module, self.files.leaves, n=1, cutoff=0)
             raise CheckpointError(f"{self.folder}: has no module {module!r}; the nearest is {''.join(nearest)!r}")
@@ -98,21 +99,17 @@ class Checkpoint:
             if config is None:
                 raise ValueError("the config leaves this module unquantized, but it has no float weight")
             schema = family.from_config(config)
-            if schema.activation and activation == "auto":
-                raise ValueError(
-                    f"{schema.activation} activations are not supported;"
-                    " Linear.from_checkpoint(..., activation=None) runs these weights with 16-bit ones"
-                )
         with blame(files, module):
             stored = self.files.read_module(module)
             weight = schema.convert(stored)
             if "bias" in stored:
-                weight.tensors["bias"] = take(stored, "bias", WIDE_FLOATS, [weight.shape_n]).clone()
-        return replace(weight, dtype=self.dtype)
+                weight.tensors["bias"] = take(stored, "bias", WIDE_FLOATS, [weight.shape_n])
+            quant, tensors = normalize(weight.tensors, weight.config, weight.shape_n, weight.shape_k)
+        return replace(weight, config=quant, tensors=tensors, dtype=self.dtype)
 
 
-def read_linear(path: str | os.PathLike[str], prefix: str, activation: str | None = "auto") -> QuantizedWeight:
+def read_linear(path: str | os.PathLike[str], prefix: str) -> QuantizedWeight:
     """The standard tensors of the module `prefix`, such as "model.layers.0.mlp.up_proj", in the folder `path`."""
     if not isinstance(prefix, str):
         raise TypeError(f"prefix is {prefix!r}; expected a module's name, such as 'model.layers.0.mlp.up_proj'")
-    return Checkpoint(path).read_linear(prefix.removesuffix("."), activation)
+    return Checkpoint(path).read_linear(prefix.removesuffix("."))

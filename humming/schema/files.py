@@ -1,6 +1,7 @@
 """The files of a model folder: JSON, and safetensors in one file or in shards. Nothing here unpickles."""
 
 import json
+import os
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,15 @@ from safetensors import SafetensorError, safe_open
 from humming.schema.base import CheckpointError, blame, option
 
 MAX_JSON_BYTES = 128 << 20
+
+
+def as_path(path: object) -> Path:
+    """An empty name would otherwise stand for the current folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {path!r}; expected a model's folder, as a string or a Path")
+    if path == "":
+        raise FileNotFoundError("path is ''; expected a model's folder")
+    return Path(path).expanduser()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from humming.schema.base import (
     choice,
     count_groups,
     group_size_option,
-    matches_start,
+    matches,
     option,
     take,
     take_group_index,
+    without_nulls,
 )
 from humming.standard import WIDE_FLOATS
 from humming.stream import pack_stream, unpack_stream
@@ -41,26 +42,23 @@ class GptqSchema(WeightSchema):
     bits: int
     group_size: int | None
     symmetric: bool
-    needs_group_index: bool
-    planar: bool
     zeros_less_one: bool  # version 1 stores zero - 1
-    zeros_borrow: bool  # that 1 was taken from whole words, so a zero of 0 borrowed from its neighbour
-
-    codes_leaf = "qweight"
+    needs_group_index: bool = False
+    planar: bool = False
+    zeros_borrow: bool = False  # the 1 was taken from whole words, so a zero of 0 borrowed from its neighbour
 
     @classmethod
     def module_config(cls, config: Json, module: str) -> Json | None:
         rules = option(config, "dynamic", dict, {})
-        if any(rule.startswith("-:") and matches_start(rule[2:], module) for rule in rules):
+        if any(rule.startswith("-:") and matches(rule[2:], module) for rule in rules):
             return None
         for rule in rules:
-            if not rule.startswith("-:") and matches_start(rule.removeprefix("+:"), module):
-                overrides = option(rules, rule, dict, {})
-                return {**config, **{key: value for key, value in overrides.items() if value is not None}}
+            if not rule.startswith("-:") and matches(rule.removeprefix("+:"), module):
+                return {**config, **without_nulls(option(rules, rule, dict, {}))}
         return config
 
     @classmethod
-    def from_config(cls, config: Json) -> "GptqSchema":
+    def from_config(cls, config: Json) -> WeightSchema:
         usual = "marlin" if option(config, "is_marlin_format", bool, False) else "gptq"
         layout = choice(config, ("checkpoint_format", "format"), ("gptq", "gptq_v2", "gptq_p"), usual)
         choice(config, "pack_dtype", ("int32", "torch.int32"), "int32")
