@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from humming.config import QuantConfig
+from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model import find_folder, load_model
+from humming.model import build_empty_model, find_folder, load_model
 from humming.schema import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,16 +48,15 @@ def encode(tokenizer: Any, prompt: str) -> Any:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
-def describe_memory(model: torch.nn.Module) -> str:
-    used = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
-    saved = sum(
-        2 * layer.in_features * layer.out_features - layer.weight.nbytes - layer.weight_scale.nbytes for layer in layers
+def describe_memory(model: Any, checkpoint: Checkpoint) -> str:
+    """The comparison is with the model as transformers builds it, in which a tied head takes no memory."""
+    used, plain = (
+        sum(tensor.nbytes for tensor in itertools.chain(each.parameters(), each.buffers())) / 2**20
+        for each in (model, build_empty_model(checkpoint, model.dtype))
     )
-    return (
-        f"{len(layers)} quantized layers; weights take {used / 2**20:.0f} MiB instead of {(used + saved) / 2**20:.0f}"
-        f" MiB in 16 bits ({saved / (used + saved):.0%} saved)"
-    )
+    layers = sum(isinstance(module, Linear) for module in model.modules())
+    change = f"{1 - used / plain:.0%} saved" if used <= plain else f"{used / plain - 1:.0%} more"
+    return f"{layers} quantized layers; weights take {used:.0f} MiB instead of {plain:.0f} MiB in 16 bits ({change})"
 
 
 def stream_text(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: int, temperature: float) -> list[float]:
@@ -96,7 +96,7 @@ def generate(args: argparse.Namespace) -> None:
     from transformers.utils import logging
 
     logging.set_verbosity_error()  # its hints on generation settings would land in the middle of the text
-    model = load_model(checkpoint.folder, args.device, args.dtype and getattr(torch, args.dtype), quantize)
+    model = load_model(checkpoint.folder, args.device, activation_dtype(args.dtype), quantize)
     tokenizer = load_tokenizer(model)
     prompt = encode(tokenizer, args.prompt)
     length, context = prompt.shape[1], getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
@@ -107,7 +107,7 @@ def generate(args: argparse.Namespace) -> None:
     start, first, *rest = stream_text(model, tokenizer, prompt.to(model.device), max_tokens, args.temperature)
     speed = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
     print(f"\n{1 + len(rest)} tokens on {model.device}: the first after {first - start:.2f} s{speed}", file=sys.stderr)
-    print(describe_memory(model), file=sys.stderr)
+    print(describe_memory(model, checkpoint), file=sys.stderr)
 
 
 def build_parser() -> argparse.ArgumentParser:

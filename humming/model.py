@@ -15,7 +15,7 @@ from humming.dtypes import ACTIVATION_DTYPES, default_dtype
 from humming.linear import Linear
 from humming.schema import Checkpoint, CheckpointError
 from humming.schema.base import blame, option, take
-from humming.schema.files import read_json
+from humming.schema.files import as_path, read_json
 from humming.standard import WIDE_FLOATS
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]  # no cod
 # With these keys a config can make transformers fetch and run code, or bring in a quantizer of its own.
 DROPPED_KEYS = re.compile(r"auto_map|_?(attn|experts)_implementation.*|(quantization|compression)_config")
 EXPERTS = re.compile("expert|moe$", re.IGNORECASE)  # in a module's name or class
+# An embedding rounds badly: as SmolLM2's head, int4 changes the likeliest token at a fifth of all positions.
+TIED_HEAD_FORMAT = QuantConfig("int8")
 
 
 def load_model(
@@ -39,7 +41,7 @@ def load_model(
     `quantize` (a config, or a name such as "int4-g64") rounds while loading. `device` defaults to the GPU if there is
     one, and `dtype` to the model's 16-bit type, or float16 on a GPU without bfloat16.
 
-    `quantize` covers every linear layer, except an `lm_head` tied to the embedding: that one keeps sharing its weight.
+    `quantize` covers every linear layer. An `lm_head` tied to the embedding, which stays 16-bit, gets an int8 copy.
     """
     quantize = None if quantize is None else QuantConfig.parse(quantize)
     device = choose_device(device)
@@ -60,7 +62,7 @@ def find_folder(path: str | os.PathLike[str]) -> Path:
     """`path` if it is a folder, else the local copy of the hub's model of that name."""
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("loading a whole model needs transformers: pip install 'transformers>=5.17'")
-    if (folder := Path(path).expanduser()).is_dir():
+    if (folder := as_path(path)).is_dir():
         return folder
     if folder.exists() or not isinstance(path, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
         raise FileNotFoundError(f"path {str(path)!r} is neither a model's folder nor a name such as 'owner/model'")
@@ -140,6 +142,16 @@ def stored_names(checkpoint: Checkpoint, model: "PreTrainedModel") -> dict[str, 
     return renamed | {name: name for name in names if name in state}
 
 
+def owner(name: str) -> str:
+    """The module of a tensor."""
+    return name.rpartition(".")[0]
+
+
+def as_rows(module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """A linear layer's weight as [N, K]. GPT-2's Conv1D holds [K, N]."""
+    return weight if isinstance(module, nn.Linear) else weight.t()
+
+
 class WeightLoader:
     """Fills an empty model. At most one layer's stored tensors are in memory at a time."""
 
@@ -161,50 +173,55 @@ class WeightLoader:
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             aliases[id(tensor)].append(name)
-        tied = {name for names in aliases.values() if len(names) > 1 for name in names}
 
         layers: dict[str, Linear] = {}
         tensors: dict[str, torch.Tensor] = {}
         for names in tqdm(aliases.values(), desc="Loading", unit="tensor", leave=False, disable=None):
-            plain = []
-            for name in names:
-                module, _, leaf = name.rpartition(".")
-                if leaf == "weight" and (layer := self._read_layer(module, name in tied)) is not None:
-                    layers[module] = layer
-                elif module not in layers:
-                    plain.append(name)
-            tensors |= self._read_shared(plain)
+            layers |= {owner(name): self._read_layer(owner(name)) for name in names if self._is_stored_quantized(name)}
+            for name, tensor in self._read_shared([name for name in names if owner(name) not in layers]).items():
+                if self.quantize is not None and self._is_linear_weight(name):
+                    layers[owner(name)] = self._round_layer(owner(name), tensor, self.quantize, tied=len(names) > 1)
+                else:
+                    tensors[name] = tensor
 
         self._compute_buffers()
         self.model.load_state_dict(tensors, strict=False, assign=True)
         for module, layer in layers.items():
             self.model.set_submodule(module, layer)
+        if isinstance(self.model.get_output_embeddings(), Linear):
+            # Or else transformers' `tie_weights` would put the embedding in place of the packed weight.
+            self.model.config.tie_word_embeddings = self.model.config.get_text_config().tie_word_embeddings = False
+            self.model.all_tied_weights_keys = {}
         self.model.to(self.device)
 
-    def _read_layer(self, name: str, tied: bool) -> Linear | None:
-        """The replacement for module `name`, or None if it stays as transformers made it."""
+    def _is_linear_weight(self, name: str) -> bool:
         from transformers.pytorch_utils import Conv1D
 
-        module: Any = self.model.get_submodule(name)
-        source = self.stored.get(f"{name}.weight", "").removesuffix(".weight")
-        if not source or not isinstance(module, nn.Linear | Conv1D):
-            return None
-        transposed = isinstance(module, Conv1D)  # GPT-2's linear layer, which holds [K, N]
-        n, k = module.weight.t().shape if transposed else module.weight.shape
+        return name.endswith(".weight") and isinstance(self.model.get_submodule(owner(name)), nn.Linear | Conv1D)
 
+    def _is_stored_quantized(self, name: str) -> bool:
+        if not (self.checkpoint.quantization and name in self.stored and self._is_linear_weight(name)):
+            return False
+        return self.checkpoint.is_quantized(owner(self.stored[name]))
+
+    def _read_layer(self, name: str) -> Linear:
+        module, source = self.model.get_submodule(name), owner(self.stored[f"{name}.weight"])
+        n, k = as_rows(module, module.get_parameter("weight")).shape
         with blame(self.checkpoint.files.describe(source), source):
-            if self.checkpoint.quantization and self.checkpoint.is_quantized(source):
-                weight = self.checkpoint.read_linear(source)
-                if (weight.shape_n, weight.shape_k) != (n, k):
-                    raise ValueError(f"its shape is {[weight.shape_n, weight.shape_k]}; config.json implies {[n, k]}")
-                if module.bias is not None and "bias" not in weight.tensors:
-                    raise ValueError("the tensor bias is missing")
-                return Linear.from_quantized(weight.tensors, weight.config, k, dtype=self.dtype, device=self.device)
-            if self.quantize is None or tied:
-                return None
-            matrix = self._read(f"{name}.weight")
-            bias = None if module.bias is None else self._read(f"{name}.bias")
-            return Linear.from_float(matrix.t() if transposed else matrix, self.quantize, bias)
+            weight = self.checkpoint.read_linear(source)
+            if (weight.shape_n, weight.shape_k) != (n, k):
+                raise ValueError(f"its shape is {[weight.shape_n, weight.shape_k]}; config.json implies {[n, k]}")
+            if module.bias is not None and "bias" not in weight.tensors:
+                raise ValueError("the tensor bias is missing")
+            return Linear.from_quantized(weight.tensors, weight.config, k, dtype=self.dtype, device=self.device)
+
+    def _round_layer(self, name: str, weight: torch.Tensor, config: QuantConfig, tied: bool) -> Linear:
+        module = self.model.get_submodule(name)
+        if tied and module is self.model.get_output_embeddings():
+            config = TIED_HEAD_FORMAT
+        bias = None if module.bias is None else self._read(f"{name}.bias")
+        with blame(self.checkpoint.folder, name):
+            return Linear.from_float(as_rows(module, weight), config, bias)
 
     def _read_shared(self, names: list[str]) -> dict[str, torch.Tensor]:
         """One tensor for all of `names`, unless the file holds different values for them."""
@@ -221,7 +238,7 @@ class WeightLoader:
         files, source = self.checkpoint.files, self.stored.get(name, name)
         module, _, leaf = name.rpartition(".")
         if source not in files.paths:
-            found = ", ".join(files.leaves.get(source.rpartition(".")[0], ["no tensors"]))
+            found = ", ".join(files.leaves.get(owner(source), ["no tensors"]))
             raise CheckpointError(f"{self.checkpoint.folder}: the tensor {source} is missing; its module has {found}")
         empty = getattr(self.model.get_submodule(module), leaf)
         with blame(files.paths[source]):

@@ -49,7 +49,8 @@ def float_twin(folder, weights, dtype, device):
     exact.to(device)
     for name, weight in weights.items():
         module = exact.get_submodule(name)
-        module.weight.copy_(weight if isinstance(module, torch.nn.Linear) else weight.t())
+        weight = (weight if isinstance(module, torch.nn.Linear) else weight.t()).to(module.weight)
+        module.weight = torch.nn.Parameter(weight, requires_grad=False)  # a new one, as a head's may be the embedding
     plain = copy.deepcopy(exact)
     for parameter in plain.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -89,7 +90,7 @@ def test_trained_model_at_int4(device):
     except FileNotFoundError as error:
         pytest.skip(f"no trained model; set HUMMING_TEST_MODEL to a copy of {cli.DEFAULT_MODEL}: {error}")
     model = humming.load_model(folder, device, quantize=cli.default_format(Checkpoint(folder)))
-    assert [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)] == ["lm_head"]
+    assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
 
     tokenizer = cli.load_tokenizer(model)
     prompt = cli.encode(tokenizer, "What is the capital of France?").to(device)
@@ -114,8 +115,10 @@ def test_quantizing_while_loading(tmp_path, device, kind, options):
     tied = original.config.tie_word_embeddings
     linear = torch.nn.Linear, transformers.pytorch_utils.Conv1D
     sources = {name: module for name, module in original.named_modules() if isinstance(module, linear)}
-    assert set(quantized_layers(model)) == set(sources) - ({"lm_head"} if tied else set())
-    assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == tied
+    model.tie_weights()  # must leave the packed head alone
+    assert set(quantized_layers(model)) == set(sources)
+    assert str(model.get_output_embeddings().config) == ("int8" if tied else "int8-g32")
+    assert model.get_input_embeddings().weight.cpu().equal(original.get_input_embeddings().weight)
     assert not model.training
 
     weights = dequantized(model)
@@ -125,25 +128,23 @@ def test_quantizing_while_loading(tmp_path, device, kind, options):
     assert_logits_match(model, tmp_path, weights)
 
 
-def quantize_files(source, folder, family):
+def quantize_files(source, folder, scheme):
     """Copy a tiny model with random quantized projections in place of its own. Returns their values."""
     tensors, values = load_file(source / "model.safetensors"), {}
     for seed, name in enumerate(name.removesuffix(".weight") for name in list(tensors) if "_proj.weight" in name):
         n, k = tensors.pop(f"{name}.weight").shape
-        weight = writers.random_weight(n=n, k=k, shuffled=family is not writers.awq, seed=seed)
-        config, stored = family(weight)
+        config, stored, values[name] = writers.scheme(scheme, n, k, seed)
         tensors |= writers.named(name, stored)
-        values[name] = weight.values()
     writers.write_tensors(folder / "model.safetensors", tensors)
     content = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
     (folder / "config.json").write_text(json.dumps(content), encoding="utf-8-sig")
     return values
 
 
-@pytest.mark.parametrize("family", [writers.gptq, writers.awq, writers.compressed_tensors])
-def test_quantized_checkpoint(tmp_path, device, family):
+@pytest.mark.parametrize("scheme", ["gptq", "awq", "ct-packed", "fp8-block", "modelopt-nvfp4", "bitnet"])
+def test_quantized_checkpoint(tmp_path, device, scheme):
     source = save_tiny(tmp_path / "source", attention_bias=True)
-    values = quantize_files(source, tmp_path, family)
+    values = quantize_files(source, tmp_path, scheme)
     writers.write_json(tmp_path / "generation_config.json", {"eos_token_id": [2, 7], "repetition_penalty": 1.5})
     model = humming.load_model(tmp_path, device)
     assert set(quantized_layers(model)) == set(values)
@@ -157,6 +158,29 @@ def test_stored_head_that_differs_is_not_tied(tmp_path):
     model = humming.load_model(tmp_path, "cpu")
     assert model.lm_head.weight.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"])
     assert not model.lm_head.weight.equal(model.get_input_embeddings().weight)
+
+
+def test_tied_weight_stored_under_the_name_of_the_head(tmp_path):
+    tensors = load_file(save_tiny(tmp_path, tie_word_embeddings=True) / "model.safetensors")
+    weight = tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight").clone()
+    writers.write_tensors(tmp_path / "model.safetensors", tensors)
+    plain, quantized = (humming.load_model(tmp_path, "cpu", quantize=name) for name in (None, "int4"))
+    assert plain.lm_head.weight is plain.get_input_embeddings().weight
+    assert quantized.get_input_embeddings().weight.equal(weight)
+    assert quantized.lm_head.dequantize().equal(humming.Linear.from_float(weight, "int8").dequantize())
+
+
+def test_reported_memory_counts_a_tied_head_as_a_cost(tmp_path):
+    """The embedding takes 2 MiB and the other layers 0.1. The int8 head, padded to K = 128, adds 2.2."""
+    save_tiny(tmp_path, vocab_size=2**14, tie_word_embeddings=True)
+    report = cli.describe_memory(humming.load_model(tmp_path, "cpu", quantize="int4"), Checkpoint(tmp_path))
+    assert re.search(r"take 4 MiB instead of 2 MiB in 16 bits \(\d+% more\)", report)
+
+
+def test_float_weights_that_are_meant_to_be_rounded_are_refused(tmp_path):
+    edit_config(save_tiny(tmp_path), quantization_config={"quant_method": "bitnet", "quantization_mode": "online"})
+    with pytest.raises(CheckpointError, match="quantization_mode 'online' is not supported"):
+        humming.load_model(tmp_path, "cpu")
 
 
 def test_config_cannot_bring_in_code(tmp_path):
@@ -176,12 +200,12 @@ def test_config_cannot_bring_in_code(tmp_path):
         ({"hidden_size": "wide"}, "config.json: transformers cannot build"),
         ({"model_type": "custom"}, "config.json: model_type 'custom'"),
         ({"model_type": "mixtral"}, "config.json: mixtral is a mixture-of-experts model"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "config.json: quant_method 'fp8' is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "config.json: quant_method 'hqq' is not supported"),
         ({"quantization_config": None}, "q_proj.weight is missing; its module has .*qweight"),
     ],
 )
 def test_config_that_contradicts_the_files(tmp_path, change, message):
-    quantize_files(save_tiny(tmp_path / "source"), tmp_path, writers.gptq)
+    quantize_files(save_tiny(tmp_path / "source"), tmp_path, "gptq")
     content = json.loads((tmp_path / "config.json").read_bytes())
     writers.write_json(tmp_path / "config.json", content | change)
     with pytest.raises(CheckpointError, match=message):
@@ -249,6 +273,8 @@ def test_generate_command(chatty, device, capsys, template, prompt):
         ([], "config.json", "config.json: the file is missing"),
         (["--model", "/no/such/folder"], None, "neither a model's folder"),
         (["--quantize", "int99"], None, "int99"),
+        (["--quantize", "q4_k_m"], None, "'q4_k_m' is not a type or a format; names look like int4-g128"),
+        (["--model", ""], None, "path is ''"),
         (["--device", "abacus"], None, "device is 'abacus'"),
         (["--max-tokens", "0"], None, "--max-tokens is 0"),
         (["--temperature", "nan"], None, "--temperature is nan"),
