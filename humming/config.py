@@ -113,13 +113,18 @@ class QuantConfig:
             raise TypeError(f"config must be a QuantConfig or a name such as 'int4-g128', got {name!r}")
         head, *options = name.strip().lower().split("-")
         weight, *preset_options = _PRESETS.get(head, head).split("-")
+        try:
+            weight_type = DataType.from_str(weight)
+        except ValueError:
+            examples = ", ".join(["int4-g128", "int3-g64-zp", "int8", "float6e3m2-g32", *_PRESETS])
+            raise ValueError(f"{name!r} is not a type or a format; names look like {examples}") from None
         keys: dict[str, Any] = {}
         for option in preset_options + options:
             added = _parse_option(option, name)
             if repeated := added.keys() & keys.keys():
                 raise ValueError(f"format {name!r} sets {min(repeated)} twice; give each option once")
             keys |= added
-        return QuantConfig(weight, **keys)
+        return QuantConfig(weight_type, **keys)
 
     def __str__(self) -> str:
         parts = [str(self.weight)]
