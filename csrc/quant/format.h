@@ -1,6 +1,8 @@
 // A weight format: W = (code - zero) * scale * second scale. Operators receive it as one integer.
 #pragma once
 
+#include <compare>
+
 #include "common/base.h"
 
 namespace humming {
@@ -24,6 +26,7 @@ struct Format {
   int group_size_n;          // rows that share a scale, or 0 for all of N
 
   HUMMING_HOST_DEVICE constexpr bool is_float() const { return exponent_bits > 0; }
+  auto operator<=>(const Format&) const = default;
 
   // Fields from bit 0 up, with their widths: bits 4, exponent_bits 3, dtype 1, scale_type 3, zero_point 2,
   // second_scale 2, reordered 1, group_size / 16 in 14, group_size_n 14. humming/config.py writes the same.

@@ -55,7 +55,8 @@ HUMMING_HOST_DEVICE constexpr void for_each_spare_run(Visit visit) {
     const int to = at % kBits, from = at % (kSpare ? kSpare : 1);
     if (to != 0 && from != 0) continue;
     const int length = kBits - to < kSpare - from ? kBits - to : kSpare - from;
-    visit(kBits + at / kBits, at / (kSpare ? kSpare : 1), kBits + from - to, (((1u << length) - 1) << to) * kEveryField);
+    visit(kBits + at / kBits, at / (kSpare ? kSpare : 1), kBits + from - to,
+          (((1u << length) - 1) << to) * kEveryField);
   }
 }
 

@@ -1,0 +1,76 @@
+// The planner and the table of kernels, for Python. humming/planner.py gives them names and types.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "gemm/cost.h"
+#include "gemm/plan.h"
+
+namespace humming {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+// (codec, tile) of each kernel.
+std::vector<std::pair<int, int>> kernel_table() {
+  std::vector<std::pair<int, int>> table;
+  for (int codec = 0; codec < kCodecCount; ++codec) {
+    for (int tile = 0; tile < kTileCount; ++tile) {
+      if (is_built(codec, tile)) table.emplace_back(codec, tile);
+    }
+  }
+  return table;
+}
+
+std::vector<std::string> built_kernels() {
+  constexpr const char* kKindNames[] = {"symmetric", "affine", "minifloat", "NVFP4", "MXFP4"};
+  std::vector<std::string> names;
+  for (const auto& [codec, tile] : kernel_table()) {
+    const CodecSpec& spec = kCodecs[codec].spec;
+    names.push_back(concat(kTiles[tile].family == Family::kWgmma ? "wgmma" : "mma.sync", ", ", kTiles[tile].tokens,
+                           " tokens, ", spec.bits, "-bit ", kKindNames[int(spec.kind)], " codec with a scale every ",
+                           spec.span, " columns"));
+  }
+  return names;
+}
+
+int64_t plan_code(const py::kwargs& fields) {
+  Plan plan{};
+  for (const PlanField& field : kPlanFields) {
+    if (fields.contains(field.name)) plan.*field.member = fields[field.name].cast<int>();
+  }
+  return plan.code();
+}
+
+py::list launches(int64_t format, int m, int n, int k, std::array<int, 3> gpu, int64_t request) {
+  const GemmShape shape{Format::decode(format), m, ceil_div(n, kBlockRows), ceil_div(k, kStepK)};
+  const DeviceProfile device{gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0};
+  const auto table = kernel_table();
+  py::list result;
+  for (const Launch& launch : legal_launches(shape, device, Plan::decode(request))) {
+    py::dict plan;
+    for (const PlanField& field : kPlanFields) {
+      if (launch.plan.*field.member) plan[field.name] = launch.plan.*field.member;
+    }
+    const Cost cost = estimate_cost(launch, shape, device);
+    const py::dict costs("start"_a = cost.start, "weights from memory (overlapped)"_a = cost.memory,
+                         "loads from L2 (overlapped)"_a = cost.loads, "arithmetic (overlapped)"_a = cost.arithmetic,
+                         "reduction and stores"_a = cost.epilogue);
+    const auto kernel = std::ranges::find(table, std::pair{launch.codec, launch.tile}) - table.begin();
+    result.append(
+        py::make_tuple(plan, py::dict("kernel"_a = kernel, "blocks"_a = int64_t{launch.params.workers} * launch.grid_y,
+                                      "threads"_a = launch.threads, "shared_bytes"_a = launch.shared_bytes,
+                                      "estimate_us"_a = launch.cost_us, "costs_us"_a = costs)));
+  }
+  return result;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_planner, module) {
+  module.def("built_kernels", built_kernels);
+  module.def("plan_code", plan_code);
+  module.def("launches", launches);
+}
+
+}  // namespace humming

@@ -1,0 +1,84 @@
+// The CUDA runtime, as the launchers use it. Every failure becomes an exception.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/base.h"
+#include "common/device.h"
+
+namespace humming {
+
+inline void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  throw std::runtime_error(concat("CUDA error while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+// `kernel` is any of the library's. It tells which architecture's code this device runs, which may be an older one.
+inline DeviceProfile device_profile(int device, const void* kernel) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check_cuda(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
+    return value;
+  };
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor), minor = attribute(cudaDevAttrComputeCapabilityMinor);
+  cudaFuncAttributes built;
+  const cudaError_t status = cudaFuncGetAttributes(&built, kernel);
+  if (status != cudaSuccess) {
+    check_cuda(status, concat("loading kernels for compute capability ", major, ".", minor,
+                              " (7.5 is the oldest supported; rebuild with TORCH_CUDA_ARCH_LIST naming this GPU)")
+                           .c_str());
+  }
+  return {built.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), attribute(cudaDevAttrReservedSharedMemoryPerBlock)};
+}
+
+inline void allow_all_shared_memory(const void* kernel, const DeviceProfile& device) {
+  const int bytes = device.shared_bytes - device.reserved_shared_bytes;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+}
+
+// Driver functions are found at run time, so that the library loads where there is no driver.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+  if (!function) throw std::runtime_error(concat("the CUDA driver has no ", name));
+  return reinterpret_cast<Function>(function);
+}
+
+// A thread has no context until its first runtime call, and driver calls need one.
+inline void bind_context(int device) { check_cuda(cudaSetDevice(device), "selecting the GPU"); }
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;  // along y
+};
+
+struct Launcher {
+  cudaStream_t stream;
+  bool dependent;  // the kernels wait for their predecessor themselves, so they may start before it ends
+
+  template <class Kernel, class... Arguments>
+  void run(Kernel* kernel, const Grid& grid, const Arguments&... arguments) const {
+    cudaLaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {1, unsigned(grid.cluster), 1};
+    }
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes),
+                                    stream,      attributes,         count};
+    void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+    check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers), "launching a kernel");
+  }
+};
+
+}  // namespace humming

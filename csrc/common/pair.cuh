@@ -1,0 +1,75 @@
+// Arithmetic on two fp16 or bf16 values in one register. Subnormals are kept, which decoding relies on.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "quant/format.h"
+
+namespace humming::ptx {
+
+// Byte i of the result is the byte of (b, a) that nibble i of the selector names. A nibble's top bit fills the byte
+// with that byte's sign instead.
+HUMMING_DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+  return a;
+}
+
+// The low or high value twice. Arithmetic instructions do this to their operands for free.
+HUMMING_DEVICE uint32_t broadcast(uint32_t pair, bool high) {
+  if (high) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  } else {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+  }
+  return pair;
+}
+
+template <FloatType kType>
+struct Pair {
+  static constexpr bool kHalf = kType == FloatType::kFloat16;
+
+  static HUMMING_DEVICE uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (kHalf) {
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    } else {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    }
+    return a;
+  }
+
+  static HUMMING_DEVICE uint32_t mul(uint32_t a, uint32_t b) {
+    if constexpr (kHalf) {
+      asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else if constexpr (kArch >= 90) {
+      asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      a = fma(a, b, 0x80008000);
+    }
+    return a;
+  }
+
+  static HUMMING_DEVICE uint32_t round(float low, float high) {
+    uint32_t pair;
+    if constexpr (!kHalf) {
+      asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    } else if constexpr (kArch >= 80) {
+      asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    } else {
+      asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+          : "=r"(pair)
+          : "f"(low), "f"(high));
+    }
+    return pair;
+  }
+
+  static HUMMING_DEVICE float widen(uint16_t value) {
+    float wide = __uint_as_float(uint32_t{value} << 16);
+    if constexpr (kHalf) asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+    return wide;
+  }
+};
+
+// Turing has no bf16 instructions, so such kernels are empty there.
+template <FloatType kType>
+constexpr bool kHasType = kType == FloatType::kFloat16 || kArch >= 80;
+
+}  // namespace humming::ptx

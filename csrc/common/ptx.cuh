@@ -1,0 +1,199 @@
+// Memory and synchronisation instructions. Shared memory is addressed by 32-bit offsets, as PTX does.
+#pragma once
+
+#include <cstdint>
+
+#define HUMMING_DEVICE __device__ __forceinline__
+
+namespace humming::ptx {
+
+#ifdef __CUDA_ARCH__
+constexpr int kArch = __CUDA_ARCH__ / 10;
+#else
+constexpr int kArch = 0;
+#endif
+
+// ---- Threads --------------------------------------------------------------------------------------------------
+
+// The shuffle tells the compiler that the value is the same across the warp, which moves it to uniform registers.
+HUMMING_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+HUMMING_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// True in one lane of a converged warp (SM90).
+HUMMING_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// A barrier among some of the block's warps. Number 0 is __syncthreads'.
+template <int kBarrier>
+HUMMING_DEVICE void sync_threads(int count) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
+}
+
+// Waits for the cluster's live threads. It orders no memory, which would cost a GPU-wide fence.
+HUMMING_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Dependent launch: lets the stream's next kernel move in, and waits until the previous one's writes are visible.
+HUMMING_DEVICE void start_next_kernel() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+HUMMING_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Hides a running value's history from the optimiser, which would otherwise keep all its future values in registers.
+template <class Element>
+HUMMING_DEVICE void forget_origin(Element*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
+HUMMING_DEVICE void store_global(void* to, uint32_t value) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(value));
+}
+
+// ---- Shared memory --------------------------------------------------------------------------------------------
+
+// The block's dynamic shared memory. Kernels have no static part, so it is aligned for 128-byte swizzles.
+HUMMING_DEVICE uint32_t shared_base() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return __cvta_generic_to_shared(shared_memory);
+}
+
+template <int kWords>
+HUMMING_DEVICE void load_shared(uint32_t* to, uint32_t from) {
+  static_assert(kWords == 1 || kWords == 2 || kWords == 4, "a load moves 4, 8 or 16 bytes");
+  if constexpr (kWords == 1) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[0]) : "r"(from));
+  } else if constexpr (kWords == 2) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from));
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from));
+  }
+}
+
+HUMMING_DEVICE float4 load_shared_float4(uint32_t from) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(from));
+  return v;
+}
+
+HUMMING_DEVICE void store_shared(uint32_t to, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+}
+
+// The same place in another block of the cluster.
+HUMMING_DEVICE uint32_t in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores into another block, and counts the 16 bytes on that block's barrier.
+HUMMING_DEVICE void store_remote(uint32_t to, float4 v, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier));
+}
+
+// ---- Copies by each thread --------------------------------------------------------------------------------------
+
+HUMMING_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Copies 16 bytes, or writes zeros. It is asynchronous from SM80 on, and a plain load and store on Turing.
+HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = false) {
+  if constexpr (kArch >= 80) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zeros ? 0 : 16));
+  } else {
+    store_shared(to, zeros ? float4{} : __ldg(static_cast<const float4*>(from)));
+  }
+}
+
+HUMMING_DEVICE void commit_copies() {
+  if constexpr (kArch >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` (up to kMost) committed groups are in flight. The instruction takes only constants.
+template <int kMost>
+HUMMING_DEVICE void wait_for_copies(int pending) {
+  if constexpr (kArch >= 80 && kMost >= 0) {
+    asm volatile("{.reg .pred p; setp.eq.s32 p, %0, %1; @p cp.async.wait_group %1;}" ::"r"(pending), "n"(kMost)
+                 : "memory");
+    wait_for_copies<kMost - 1>(pending);
+  }
+}
+
+// ---- Transaction barriers and bulk copies (SM90) ----------------------------------------------------------------
+
+HUMMING_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Shows new barriers to the copy engine and to the cluster. A block or cluster barrier must follow.
+HUMMING_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+HUMMING_DEVICE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+HUMMING_DEVICE void arrive_remote(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+HUMMING_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+HUMMING_DEVICE void wait_for_phase(uint32_t barrier, int phase) {
+  asm volatile(
+      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
+      "r"(phase)
+      : "memory");
+}
+
+// L2 policy of a bulk copy. What is read once should not push out what is read again.
+HUMMING_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+HUMMING_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+HUMMING_DEVICE void prefetch_bulk(const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
+}
+
+HUMMING_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// Copies the box at (0, y, z) of a three-dimensional tensor map.
+HUMMING_DEVICE void copy_box(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(to),
+      "l"(map), "r"(0), "r"(y), "r"(z), "r"(barrier)
+      : "memory");
+}
+
+// The same, to the same place and barrier in each block of the cluster whose bit is set.
+HUMMING_DEVICE void multicast_box(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(0), "r"(y), "r"(z), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+}  // namespace humming::ptx

@@ -1,0 +1,31 @@
+add_library(humming_planner STATIC cost.cpp plan.cpp)
+target_link_libraries(humming_planner PUBLIC humming_format)
+
+if(NOT HUMMING_CUDA_ARCHS)
+  return()
+endif()
+
+set(HUMMING_CODECS "" CACHE STRING "For quick development builds: the indices in kCodecs to compile (default: all)")
+
+# One translation unit for each row of kCodecs.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS instances.h)
+file(READ instances.h table)
+string(REGEX MATCHALL "{{CodecKind::" rows "${table}")
+list(LENGTH rows count)
+math(EXPR last "${count} - 1")
+foreach(codec RANGE ${last})
+  set(signature "const void* codec_kernel<${codec}>(int, FloatType)")
+  if(HUMMING_CODECS STREQUAL "" OR codec IN_LIST HUMMING_CODECS)
+    set(unit "${CMAKE_CURRENT_BINARY_DIR}/codec_${codec}.cu")
+    set(text "#include \"gemm/instances.cuh\"\nnamespace humming { template ${signature}; }\n")
+  else()
+    set(unit "${CMAKE_CURRENT_BINARY_DIR}/codec_${codec}.cpp")
+    set(text "#include \"gemm/instances.h\"\nnamespace humming { template <> ${signature} { return nullptr; } }\n")
+  endif()
+  file(CONFIGURE OUTPUT "${unit}" CONTENT "${text}" @ONLY)
+  list(APPEND units "${unit}")
+endforeach()
+
+add_library(humming_gemm STATIC gemm.cu ${units})
+target_link_libraries(humming_gemm PUBLIC humming_planner)
+humming_cuda_target(humming_gemm ${HUMMING_CUDA_ARCHS})

@@ -1,0 +1,74 @@
+// A plan: which kernel runs a product, on what grid, in how much shared memory.
+#pragma once
+
+#include <vector>
+
+#include "common/device.h"
+#include "gemm/instances.h"
+#include "gemm/params.h"
+
+namespace humming {
+
+// The free choices (params.h explains the words). In a request, zero leaves a field to the planner.
+struct Plan {
+  int family;  // a Family
+  int tokens;
+  int row_groups, k_groups;
+  int split;
+  int multicast;
+  int residency;  // blocks that fit on an SM together, of this launch or the next
+  int weight_stages, x_stages;
+  int variant, start_next, prefetch, box, stagger;
+
+  int64_t code() const;
+  static Plan decode(int64_t code);
+  std::string describe() const;
+};
+
+struct PlanField {
+  int Plan::* member;
+  const char* name;
+  int width;
+};
+
+// From bit 0 of the code up.
+constexpr PlanField kPlanFields[] = {
+    {&Plan::family, "family", 2},
+    {&Plan::tokens, "tokens", 9},
+    {&Plan::row_groups, "row_groups", 4},
+    {&Plan::k_groups, "k_groups", 4},
+    {&Plan::split, "split", 4},
+    {&Plan::multicast, "multicast", 2},
+    {&Plan::residency, "residency", 3},
+    {&Plan::weight_stages, "weight_stages", 5},
+    {&Plan::x_stages, "x_stages", 5},
+    {&Plan::variant, "variant", 2},
+    {&Plan::start_next, "start_next", 2},
+    {&Plan::prefetch, "prefetch", 7},
+    {&Plan::box, "box", 2},
+    {&Plan::stagger, "stagger", 4},
+};
+
+struct GemmShape {
+  Format format;
+  int m, row_blocks, k_steps;
+
+  auto operator<=>(const GemmShape&) const = default;
+};
+
+// A legal plan with all that follows from it.
+struct Launch {
+  Plan plan;
+  int codec, tile;  // in instances.h
+  int grid_y, cluster, threads, shared_bytes;
+  GemmParams params;  // the fields that depend on the plan
+  float cost_us;
+};
+
+// Every legal launch that agrees with the request, cheapest first.
+std::vector<Launch> legal_launches(const GemmShape& shape, const DeviceProfile& device, const Plan& request);
+
+// The cheapest. Throws std::invalid_argument if there is none.
+Launch choose_launch(const GemmShape& shape, const DeviceProfile& device, const Plan& request);
+
+}  // namespace humming

@@ -1,0 +1,95 @@
+// How a kernel turns a format's slots into 16-bit weights: the choices it is compiled for, and its run-time constants.
+//
+// Every codec starts from one fact. A small integer q in the low bits of a 16-bit float already means q * u, where u is
+// the smallest subnormal; and a minifloat's fields, moved into place, mean its value times a power of two. One
+// multiplication by the group's scale, which the packer has raised as far as it goes, brings either into range. The
+// power of two that remains is taken out of the fp32 sums.
+#pragma once
+
+#include <cmath>
+
+#include "quant/layout.h"
+
+namespace humming {
+
+enum class CodecKind : uint8_t {
+  kSymmetric,  // q * s - z * s in one FMA, exact because z is a power of two
+  kAffine,     // (q - z) * s, for any zero point or none
+  kMinifloat,  // any exponent width
+  kNvfp4,      // e2m1 with one-byte scales
+  kMxfp4,
+};
+
+struct CodecSpec {
+  CodecKind kind;
+  int bits;
+  int span;  // columns between two fetches of a scale. The format's groups may be wider.
+
+  constexpr bool reads(const Format& format) const {
+    const SlotLayout slot = slot_layout(format);
+    if (format.bits != bits || slot.group < span) return false;
+    if (slot.scale_bytes == 1) return kind == (slot.group == 16 ? CodecKind::kNvfp4 : CodecKind::kMxfp4);
+    if (format.is_float()) return kind == CodecKind::kMinifloat;
+    return kind == CodecKind::kAffine || (kind == CodecKind::kSymmetric && format.zero_point == ZeroPoint::kNone);
+  }
+};
+
+HUMMING_HOST_DEVICE constexpr int mantissa_bits(FloatType dtype) { return dtype == FloatType::kFloat16 ? 10 : 7; }
+HUMMING_HOST_DEVICE constexpr int log2_subnormal(FloatType dtype) {
+  return 1 - exponent_bias(dtype) - mantissa_bits(dtype);
+}
+
+// 2^exponent in both halves of a register.
+HUMMING_HOST_DEVICE constexpr uint32_t power_of_two_pair(FloatType dtype, int exponent) {
+  return 0x10001u * ((exponent + exponent_bias(dtype)) << mantissa_bits(dtype));
+}
+
+// The affine codec multiplies codes by 2^this as it subtracts, which makes the difference a normal number.
+HUMMING_HOST_DEVICE constexpr int log2_lift(FloatType dtype) { return dtype == FloatType::kFloat16 ? 15 : 23; }
+
+constexpr uint32_t kPairSigns = 0x80008000;
+
+struct CodecParams {
+  int slot_bytes;
+  int group_shift;  // log2 of the stored groups' width
+  // A missing table is still loaded from, at offset 0, and a byte permutation picks the default in its place.
+  int scales_at, scale_stride;
+  uint32_t scale_selector, default_scale;
+  int zeros_at, zero_stride;  // the stride is between groups, in bytes
+  uint32_t zero_selectors[2] /* for even and odd row pairs */, default_zero, zero_factor;
+  uint32_t float_multiplier, float_mask;  // move a minifloat from a sign-extended byte into place
+  float row_gain[2];                      // undoes the decoded weights' power of two, in even and odd rows
+};
+
+inline CodecParams codec_params(const Format& format, CodecKind kind) {
+  const SlotLayout slot = slot_layout(format);
+  const FloatType dtype = format.dtype;
+  constexpr uint32_t kLoaded = 0x3210, kDefault = 0x7654;
+  CodecParams p{.slot_bytes = slot.bytes(), .group_shift = __builtin_ctz(slot.group)};
+
+  p.scales_at = slot.scale_bytes ? slot.scales_at() : 0;
+  p.scale_stride = kBlockRows * slot.scale_bytes;
+  p.scale_selector = slot.scale_bytes ? kLoaded : kDefault;
+  p.default_scale = power_of_two_pair(dtype, scale_exponent(format));
+
+  const bool float_zero = format.zero_point == ZeroPoint::kFloat;
+  p.zeros_at = slot.zero_bytes ? slot.zeros_at() : 0;
+  p.zero_stride = kBlockRows * slot.zero_bytes;
+  p.zero_selectors[0] = slot.zero_bytes == 1 ? 0x5150 : float_zero ? kLoaded : kDefault;
+  p.zero_selectors[1] = slot.zero_bytes == 1 ? 0x5352 : p.zero_selectors[0];
+  p.default_zero = 0x10001u << (format.bits - 1);
+  p.zero_factor = kPairSigns | power_of_two_pair(dtype, log2_lift(dtype) + (float_zero ? log2_subnormal(dtype) : 0));
+
+  int log2_unit = log2_subnormal(dtype) + (kind == CodecKind::kAffine ? log2_lift(dtype) : 0);
+  if (format.is_float()) {
+    const int shift = mantissa_bits(dtype) - 7 + format.exponent_bits;
+    p.float_multiplier = 1u << shift;
+    p.float_mask = kPairSigns | 0x10001u * (((1u << (format.bits - 1)) - 1) << (8 - format.bits + shift));
+    log2_unit = (1 << (format.exponent_bits - 1)) - 1 - exponent_bias(dtype);
+  }
+  p.row_gain[0] = p.row_gain[1] = std::ldexp(1.0f, -log2_unit - scale_exponent(format));
+  if (kind == CodecKind::kSymmetric && format.bits <= 4) p.row_gain[1] /= 16;  // it leaves high nibbles where they are
+  return p;
+}
+
+}  // namespace humming

@@ -1,0 +1,177 @@
+"""Asks the planner which GPU kernel a product would run on. It is a pure function, so no GPU is needed."""
+
+from dataclasses import asdict, dataclass, fields
+from importlib import import_module
+from typing import NamedTuple
+
+import torch
+
+from humming.config import LayerConfig, QuantConfig
+
+_planner = import_module("humming._planner")
+
+FAMILIES = (None, "mma.sync", "wgmma")  # in the order of the enum in csrc/gemm/instances.h
+MAX_TOKENS = 2**30
+
+
+class Gpu(NamedTuple):
+    """What the planner knows about a GPU: the architecture of the code that it runs, its SMs, and their memory."""
+
+    arch: int
+    sm_count: int
+    shared_kib: int
+
+
+GPUS = {
+    "T4": Gpu(75, 40, 64),
+    "A100": Gpu(80, 108, 164),
+    "A10": Gpu(80, 72, 100),
+    "L4": Gpu(80, 58, 100),
+    "RTX 4090": Gpu(80, 128, 100),
+    "H20": Gpu(90, 78, 228),
+    "H100": Gpu(90, 132, 228),
+    "H200": Gpu(90, 132, 228),
+    "B200": Gpu(100, 148, 228),
+    "RTX 5090": Gpu(120, 170, 100),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How a product is cut up. `layer.plan = Plan(...).code` forces the fields that are given.
+
+    Attributes:
+        family: "mma.sync" or "wgmma".
+        tokens: of a tile.
+        row_groups: teams side by side in a block, of 64 rows each.
+        k_groups: teams one behind another in a block, which share out K.
+        split: blocks that share out K.
+        multicast: blocks that load their activations together.
+        residency: blocks that fit on an SM at once.
+        weight_stages, x_stages: the depths of the two rings in shared memory.
+    """
+
+    family: str | None = None
+    tokens: int = 0
+    row_groups: int = 0
+    k_groups: int = 0
+    split: int = 0
+    multicast: int = 0
+    residency: int = 0
+    weight_stages: int = 0
+    x_stages: int = 0
+
+    def __post_init__(self) -> None:
+        if self.family not in FAMILIES:
+            raise ValueError(f"family must be one of {FAMILIES}, got {self.family!r}")
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if not isinstance(value, int) or not 0 <= value < 2**16:
+                raise ValueError(f"{field.name} must be a small integer, or 0 to leave it open, got {value!r}")
+
+    @property
+    def code(self) -> int:
+        """The operators' `plan` argument. Its meaning may change with any release, so do not store it."""
+        return _planner.plan_code(**{**asdict(self), "family": FAMILIES.index(self.family)})
+
+    def __str__(self) -> str:
+        extras = {"k groups": self.k_groups, "split": self.split, "multicast": self.multicast}
+        parts = [f"{self.family} {64 * self.row_groups} rows x {self.tokens} tokens"]
+        parts += [f"{name} {value}" for name, value in extras.items() if value > 1]
+        return ", ".join([*parts, f"{self.residency} per SM", f"rings {self.weight_stages}+{self.x_stages}"])
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A legal plan with what follows from it. `kernel` indexes `built_kernels()`; times are the model's estimates."""
+
+    plan: Plan
+    kernel: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+    estimate_us: float
+    costs_us: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The launch that the planner chooses, and the best of each other tile. Print it."""
+
+    problem: str
+    chosen: Launch
+    alternatives: tuple[Launch, ...]
+
+    def __str__(self) -> str:
+        chosen = self.chosen
+        return "\n".join(
+            [
+                self.problem,
+                f"runs: {chosen.plan}",
+                f"kernel: {built_kernels()[chosen.kernel]}",
+                f"grid: {chosen.blocks} blocks of {chosen.threads} threads, {chosen.shared_bytes // 1024} KiB each",
+                f"why: its estimate of {chosen.estimate_us:.1f} us is the lowest",
+                *(f"  {us:8.1f} us  {name}" for name, us in chosen.costs_us.items()),
+                "next best:",
+                *(f"  {other.estimate_us:8.1f} us  {other.plan}" for other in self.alternatives),
+            ]
+        )
+
+    __repr__ = __str__
+
+
+def built_kernels() -> list[str]:
+    """Every GEMM kernel of a CUDA build. Each exists for float16 and for bfloat16."""
+    return _planner.built_kernels()
+
+
+def _find_gpu(gpu: str | Gpu | None) -> Gpu:
+    if isinstance(gpu, Gpu):
+        if gpu.arch < 75 or not 1 <= gpu.sm_count <= 4096 or not 64 <= gpu.shared_kib <= 1024:
+            raise ValueError(f"gpu must have arch 75 or later, 1 to 4096 SMs and 64 to 1024 KiB, got {gpu}")
+        return gpu
+    if gpu is None and torch.cuda.is_available():
+        found = torch.cuda.get_device_properties(torch.cuda.current_device())
+        arch = 75 if found.major < 8 else 10 * found.major
+        return Gpu(arch, found.multi_processor_count, found.shared_memory_per_multiprocessor // 1024)
+    name = "H200" if gpu is None else str(gpu).upper()
+    if name not in GPUS:
+        raise ValueError(f"gpu must be None, a Gpu or one of {', '.join(GPUS)}, got {gpu!r}")
+    return GPUS[name]
+
+
+def legal_launches(
+    config: QuantConfig | str,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: torch.dtype | None = None,
+    gpu: str | Gpu | None = None,
+    plan: Plan | None = None,
+) -> list[Launch]:
+    """Every launch that agrees with `plan`, the planner's choice first. The other arguments are `explain`'s."""
+    if not isinstance(m, int) or not 1 <= m <= MAX_TOKENS:
+        raise ValueError(f"m must be an integer from 1 to {MAX_TOKENS} (no kernel runs for 0), got {m!r}")
+    gpu = _find_gpu(gpu)
+    layer = LayerConfig(QuantConfig.parse(config), dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
+    found = _planner.launches(layer.format_code, m, n, k, gpu, (plan or Plan()).code)
+    return [Launch(Plan(**{**keys, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
+
+
+def explain(
+    config: QuantConfig | str, m: int, n: int, k: int, *, dtype: torch.dtype | None = None, gpu: str | Gpu | None = None
+) -> Explanation:
+    """Says what would run for [m, k] activations and an [n, k] weight, and why.
+
+    Args:
+        dtype: of the activations; by default bfloat16 where the GPU has it.
+        gpu: a name in `GPUS`, or a `Gpu`; by default the current GPU, or an H200 if there is none.
+    """
+    chosen, *others = legal_launches(config, m, n, k, dtype=dtype, gpu=gpu)
+    best_by_tile: dict[tuple[int, int], Launch] = {}
+    for launch in [chosen, *others]:
+        best_by_tile.setdefault((launch.kernel, launch.plan.row_groups), launch)
+    arch, sm_count, _ = _find_gpu(gpu)
+    problem = f"{QuantConfig.parse(config)}, M={m}, N={n}, K={k}, on sm_{arch} with {sm_count} SMs"
+    return Explanation(problem, chosen, tuple(best_by_tile.values())[1:4])

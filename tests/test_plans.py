@@ -1,0 +1,162 @@
+"""The planner, and every kernel and plan that it can choose."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import DTYPES, assert_product, configs, random_layer
+
+import humming
+from humming.planner import GPUS, Plan, built_kernels, legal_launches
+
+# Between them, these formats use every codec.
+FORMATS = [
+    *("int4-g128", "int4-g32", "int4-g128-zp", "int3-g128", "int2-g64", "fp8", "nvfp4", "mxfp4"),
+    *(f"int{bits}-g16-zp" for bits in range(1, 9)),
+    *(f"float{bits}e2m{bits - 3}-g16" for bits in range(3, 9)),
+]
+
+
+def sample_by(launches, key, seed):
+    """One launch, drawn at random, for each value of `key`."""
+    launches = random.Random(seed).sample(launches, len(launches))
+    return list({key(launch): launch for launch in launches}.values())
+
+
+def run_forced(layer, launch, x, weight):
+    """The output lies between guard bands, which must keep their NaN."""
+    layer.plan = launch.plan.code
+    buffer = x.new_full((len(x) + 2, layer.out_features + 4), torch.nan)
+    y = layer(x, out=buffer[1:-1, 2:-2])
+    try:
+        assert_product(y, x, weight, layer.bias)
+        assert buffer.isnan().sum() == buffer.numel() - y.numel(), "wrote outside the output"
+    except AssertionError as error:
+        raise AssertionError(f"{launch.plan} at M={len(x)}: {error}") from None
+
+
+def test_formats_reach_every_built_kernel():
+    reached = {launch.kernel for name in FORMATS for launch in legal_launches(name, 384, 200, 384, gpu="H200")}
+    assert reached == set(range(len(built_kernels())))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_kernel_returns_the_weight_for_one_hot_inputs(gpu, name, dtype):
+    layer, weight = random_layer(name, 200, 384, dtype, gpu)
+    x = torch.eye(384, dtype=dtype, device=gpu)
+    for launch in sample_by(legal_launches(name, 384, 200, 384, dtype=dtype), lambda launch: launch.kernel, name):
+        run_forced(layer, launch, x, weight)
+
+
+CORNERS = [
+    pytest.param(1, 64, 128, id="one-step"),
+    pytest.param(3, 130, 192, id="half-step"),
+    pytest.param(13, 333, 2880, id="ragged"),
+    pytest.param(70, 520, 1000, id="staged"),
+    pytest.param(257, 192, 5248, id="rings-wrap"),
+    pytest.param(1100, 9000, 256, id="many-tiles-a-block"),
+]
+
+
+@pytest.mark.parametrize(("m", "n", "k"), CORNERS)
+@pytest.mark.parametrize("name", ["int4-g128", "int3-g128", "int4-g128-zp", "fp8", "nvfp4", "mxfp4", "int7-g32-zp"])
+def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
+    layer, weight = random_layer(name, n, k, torch.float16, gpu, bias=True)
+    x = torch.randn(m, k, device=gpu).half()
+
+    def kind(launch):
+        return launch.kernel, launch.plan.k_groups > 1, launch.plan.split > 1, launch.plan.multicast
+
+    for launch in sample_by(legal_launches(name, m, n, k, dtype=torch.float16), kind, f"{name} {m}"):
+        run_forced(layer, launch, x, weight)
+
+
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_forced_ring_depths(gpu, stages):
+    layer, weight = random_layer("int4-g128", 256, 2048, torch.float16, gpu)
+    x = torch.randn(130, 2048, device=gpu).half()
+    request = Plan(weight_stages=stages, x_stages=stages, split=1, k_groups=1)
+    launches = legal_launches("int4-g128", 130, 256, 2048, dtype=torch.float16, plan=request)
+    assert launches
+    for launch in sample_by(launches, lambda launch: launch.kernel, stages):
+        run_forced(layer, launch, x, weight)
+
+
+def test_a_chain_of_overlapping_launches_sees_each_predecessor(gpu):
+    """Each kernel starts before the one that writes its input has ended, and outputs reuse freed memory."""
+    layers = [humming.Linear.from_float(torch.randn(1024, 1024, device=gpu).half() / 32, "int4-g128") for _ in range(4)]
+
+    def chain(x, between):
+        for layer in layers * 8:
+            x = layer(x)
+            between()
+        return x
+
+    for m in (1, 40, 300):
+        x = torch.randn(m, 1024, device=gpu).half()
+        expected = chain(x, torch.cuda.synchronize)
+        assert expected.isfinite().all() and expected.any()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = chain(x, lambda: None)
+        for _ in range(20):
+            graph.replay()
+            assert torch.equal(y, expected)
+
+
+def test_an_illegal_plan_is_refused_and_the_gpu_stays_usable(gpu):
+    layer, weight = random_layer("int4-g128", 64, 128, torch.float16, gpu)
+    x = torch.randn(4, 128, device=gpu).half()
+    for plan, message in [(Plan(tokens=24).code, "tokens=24"), (Plan(split=2).code, "split=2"), (-1, "got -1")]:
+        layer.plan = plan
+        with pytest.raises(ValueError, match=message):
+            layer(x)
+    layer.plan = 0
+    assert_product(layer(x), x, weight)
+
+
+@given(
+    config=configs(),
+    m=st.integers(1, 300) | st.integers(1, 2**20),
+    n=st.integers(1, 300) | st.integers(1, 2**17),
+    k=st.integers(1, 300) | st.integers(1, 2**17),
+)
+@pytest.mark.parametrize("name", GPUS)
+def test_every_gpu_has_a_plan_and_all_of_them_fit(name, config, m, n, k):
+    gpu = GPUS[name]
+    launches = legal_launches(config, m, n, k, gpu=name)
+    assert launches
+    for launch in launches:
+        assert launch.plan.residency * (launch.shared_bytes + 1024 * (gpu.arch >= 80)) <= 1024 * gpu.shared_kib
+        assert launch.threads <= 1024 and launch.estimate_us > 0
+        assert launch.plan.family == "mma.sync" or gpu.arch == 90
+
+
+def test_forcing_a_legal_plan_gives_that_plan():
+    for launch in random.Random(0).sample(legal_launches("int4-g128", 100, 4096, 4096, gpu="H200"), 50):
+        assert legal_launches("int4-g128", 100, 4096, 4096, gpu="H200", plan=launch.plan) == [launch]
+
+
+def test_explain_names_the_choice_and_its_reason():
+    decode, prefill = (humming.explain("int4-g128", m, 4096, 4096, gpu="h200") for m in (1, 4096))
+    assert decode.chosen.plan.tokens <= 16 and decode.chosen.blocks >= 96
+    assert prefill.chosen.plan.family == "wgmma" and prefill.chosen.plan.tokens >= 128
+    assert all(other.estimate_us >= prefill.chosen.estimate_us for other in prefill.alternatives)
+    assert str(prefill.chosen.plan) in str(prefill) and "why:" in str(prefill)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        (("int4", 0, 64, 64), {}, "m must be .* got 0"),
+        (("int4", 1, 2**25, 64), {}, "got 33554432"),
+        (("int4", 1, 64, 64), {"gpu": "V100"}, "one of T4.*'V100'"),
+        (("int4", 1, 64, 64), {"gpu": "T4", "dtype": torch.bfloat16}, "bfloat16 needs compute capability 8.0"),
+    ],
+)
+def test_explain_refuses_by_name(arguments, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        humming.explain(*arguments, **keywords)
