@@ -1,0 +1,36 @@
+// Stands in for csrc/common/launch.cuh. A kernel has finished when its launch returns.
+#pragma once
+
+#include <cuda.h>
+
+using cudaStream_t = void*;
+
+namespace humming {
+
+inline DeviceProfile device_profile(int, const void*) { return emulator::kDevice; }
+inline void allow_all_shared_memory(const void*, const DeviceProfile&) {}
+inline void bind_context(int) {}
+
+template <class Function>
+Function driver_function(const char*) {
+  return cuTensorMapEncodeTiled;
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads, shared_bytes = 0, cluster = 1;
+};
+
+struct Launcher {
+  cudaStream_t stream;
+  bool dependent;
+
+  template <class Kernel, class... Arguments>
+  void run(Kernel* kernel, const Grid& grid, const Arguments&... arguments) const {
+    const auto function = reinterpret_cast<void (*)(Arguments...)>(kernel);
+    emulator::launch(grid.blocks, grid.threads, grid.shared_bytes, grid.cluster, dependent,
+                     [&] { function(arguments...); });
+  }
+};
+
+}  // namespace humming

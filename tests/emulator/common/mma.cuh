@@ -1,0 +1,18 @@
+// Stands in for csrc/common/mma.cuh.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace humming::ptx {
+
+template <int kCount>
+void load_matrices(uint32_t (&to)[kCount], uint32_t from) {
+  emulator::load_matrices(to, kCount, from);
+}
+
+template <FloatType kType>
+void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+  emulator::mma(kType, sums, a, b);
+}
+
+}  // namespace humming::ptx

@@ -1,0 +1,32 @@
+// Stands in for csrc/common/pair.cuh.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace humming::ptx {
+
+inline uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const uint32_t byte = (uint64_t{b} << 32 | a) >> 8 * (selector & 7) & 0xff;
+    result |= (selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+  return result;
+}
+
+inline uint32_t broadcast(uint32_t pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
+
+template <FloatType kType>
+struct Pair {
+  static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) { return emulator::fma_pairs(kType, a, b, c); }
+  static uint32_t mul(uint32_t a, uint32_t b) { return fma(a, b, 0x80008000); }  // adding -0 changes nothing
+  static float widen(uint16_t value) { return emulator::widen(kType, value); }
+  static uint32_t round(float low, float high) {
+    return emulator::narrow(kType, low) | uint32_t{emulator::narrow(kType, high)} << 16;
+  }
+};
+
+template <FloatType kType>
+constexpr bool kHasType = kArch >= 80 || kType != FloatType::kBfloat16;
+
+}  // namespace humming::ptx

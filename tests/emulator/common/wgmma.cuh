@@ -1,0 +1,34 @@
+// Stands in for csrc/common/wgmma.cuh.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace humming::ptx {
+
+using emulator::wgmma_commit;
+
+inline uint32_t tile_unit(uint32_t address) { return address / 16 % (1 << 14); }
+
+// The 128-byte swizzle, 1024 bytes from eight lines to the next eight, and the start. Both count 16 bytes.
+inline uint64_t swizzled_tile(uint32_t unit) { return 1ull << 62 | 64ull << 32 | unit; }
+
+inline void wgmma_fence() { emulator::sync_warp(); }
+void pin(auto&) {}
+
+template <int kPending>
+void wgmma_wait() {
+  emulator::wgmma_wait(kPending);
+}
+
+template <int kRegisters>
+void give_up_registers() {}
+
+template <int kRegisters>
+void take_registers() {}
+
+template <FloatType kType, int kSums>
+void wgmma(float (&sums)[kSums], uint32_t (&a)[4], uint64_t b) {
+  emulator::wgmma(kType, 2 * kSums, sums, a, b);
+}
+
+}  // namespace humming::ptx

@@ -1,0 +1,52 @@
+// The library's launcher and kernels, unmodified, for EMULATED_ARCH and the first EMULATED_CODECS rows of kCodecs.
+#include "gemm/gemm.cu"
+
+// The library's own lookup would instantiate every kernel.
+#define codec_kernel every_codec_kernel
+#include "gemm/instances.cuh"
+#undef codec_kernel
+
+namespace humming {
+namespace {
+
+// Codecs and tiles are independent, so to save compile time only two codecs, both of int4, get every tile.
+constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
+  const bool every_tile = codec == 0 || (kCodecs[codec].rank == Rank::kGeneral && kCodecs[codec].spec.bits == 4 &&
+                                         kCodecs[codec].spec.kind == CodecKind::kAffine);
+  if (codec >= EMULATED_CODECS || (kTiles[tile].family == Family::kWgmma && ptx::kArch != 90)) return false;
+  if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
+  return kTiles[tile].tokens == 16 || (every_tile && dtype == FloatType::kFloat16);
+}
+
+template <int kIndex>
+const void* emulated_kernel() {
+  constexpr int kCodec = kIndex / 2 / kTileCount, kTile = kIndex / 2 % kTileCount;
+  constexpr auto kType = FloatType(kIndex % 2);
+  if constexpr (is_emulated(kCodec, kTile, kType)) return kernel_address<kCodec, kTile, kType>();
+  return nullptr;
+}
+
+}  // namespace
+
+template <int kCodec>
+const void* codec_kernel(int tile, FloatType dtype) {
+  return emulator::find_kernel(kCodec, tile, dtype);
+}
+
+}  // namespace humming
+
+// Few SMs, so that persistent blocks take several tiles even of a small product.
+const humming::DeviceProfile emulator::kDevice{EMULATED_ARCH, 2,
+                                               (EMULATED_ARCH < 80   ? 64
+                                                : EMULATED_ARCH < 90 ? 164
+                                                                     : 228)
+                                                   << 10,
+                                               EMULATED_ARCH < 80 ? 0 : 1024};
+
+const void* emulator::find_kernel(int codec, int tile, FloatType dtype) {
+  using namespace humming;
+  static const auto kernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return std::array{emulated_kernel<kIndex>()...};
+  }(std::make_integer_sequence<int, 2 * kCodecCount * kTileCount>());
+  return kernels[2 * (codec * kTileCount + tile) + int(dtype)];
+}

@@ -1,0 +1,464 @@
+// Built without sanitizers, for speed and because it switches stacks. It checks its own accesses.
+#include "machine.h"
+
+#include <sanitizer/asan_interface.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <random>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr uint32_t kSharedStart = 1024;  // the driver's part comes first
+constexpr int kRankShift = 24, kNan = 0xff;
+
+struct Meeting {
+  int arrived = 0, round = 0;
+};
+
+struct TransactionBarrier {
+  int arrivals, missing, bytes = 0, parity = 0;
+  std::deque<std::function<void()>> in_flight;
+
+  void count(int arrived, int more_bytes) {
+    require(missing >= arrived, "more arrivals than an mbarrier expects");
+    missing -= arrived, bytes += more_bytes;
+    require(std::abs(bytes) < 1 << 20, "an mbarrier's byte count is out of range");
+    if (missing == 0 && bytes == 0) missing = arrivals, parity ^= 1;
+  }
+};
+
+struct Block {
+  dim3 index;
+  int rank, live;
+  std::vector<char> memory;
+  Meeting named[16];
+  std::map<uint32_t, TransactionBarrier> barriers;
+};
+
+// A thread's asynchronous operations, each with the number of the group that it is committed in.
+template <class Operation>
+struct Groups {
+  std::vector<std::pair<int, Operation>> issued;
+  int committed = 0;
+
+  void issue(const Operation& operation) { issued.emplace_back(committed, operation); }
+
+  template <class Finish>
+  void retire(int pending, Finish finish) {
+    auto next = issued.begin();
+    for (; next != issued.end() && next->first < committed - pending; ++next) finish(next->second);
+    issued.erase(issued.begin(), next);
+  }
+};
+
+struct Copy {
+  char* to;
+  std::array<char, 16> bytes;
+};
+
+// One lane's operands of a matrix instruction.
+struct Operands {
+  float* sums;
+  const uint32_t *a, *b;
+  uint64_t address;
+  int tokens;
+  FloatType type;
+};
+
+struct Warp {
+  Meeting meeting;
+  Operands lanes[32];
+  uint32_t loaded[32][4];
+};
+
+struct Fiber {
+  void* registers[5];
+  std::unique_ptr<char[]> stack;
+};
+
+struct Thread {
+  Block* block;
+  Warp* warp;
+  Fiber* fiber;
+  int index;
+  bool follows_previous_kernel, exited = false;
+  const char* waiting_for = nullptr;
+  std::function<bool()> may_go_on;
+  Groups<Copy> copies;
+  Groups<Operands> wgmmas;
+};
+
+std::vector<Block> cluster;
+Meeting cluster_meeting;
+int cluster_live;
+Thread* self;
+Fiber scheduler;
+std::function<void()> kernel_body;
+
+// ---- Fibers. swapcontext would make a system call at every switch.
+
+__attribute__((noipa)) void jump_to(Fiber& to) { __builtin_longjmp(to.registers, 1); }
+
+__attribute__((noipa)) void switch_fiber(Fiber& from, Fiber& to) {
+  if (__builtin_setjmp(from.registers) == 0) jump_to(to);
+}
+
+std::deque<Fiber> fibers;
+
+void run_threads_forever() {
+  switch_fiber(fibers.back(), scheduler);
+  for (;;) {
+    kernel_body();
+    require(self->copies.issued.empty() && self->wgmmas.issued.empty(), "a thread exits with operations in flight");
+    self->exited = true, --cluster_live;
+    if (--self->block->live == 0) {
+      for (const auto& [address, barrier] : self->block->barriers) {
+        require(barrier.in_flight.empty(), "a block exits while something is on its way to it");
+      }
+    }
+    switch_fiber(*self->fiber, scheduler);
+  }
+}
+
+__attribute__((noipa)) void add_fiber() {
+  constexpr size_t kStackBytes = 96 << 10;
+  static ucontext_t context;
+  fibers.emplace_back().stack.reset(new char[kStackBytes]);
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = fibers.back().stack.get(), .ss_size = kStackBytes};
+  makecontext(&context, run_threads_forever, 0);
+  if (__builtin_setjmp(scheduler.registers) == 0) setcontext(&context);
+}
+
+void wait_until(const char* what, std::function<bool()> condition) {
+  if (condition()) return;
+  self->waiting_for = what, self->may_go_on = std::move(condition);
+  switch_fiber(*self->fiber, scheduler);
+  self->waiting_for = nullptr;
+}
+
+// `expected` is read again and again, because it falls when threads exit.
+void meet(const char* what, Meeting& meeting, const int& expected) {
+  const struct {
+    Meeting& meeting;
+    const int& expected;
+    int round;
+  } mine{meeting, expected, meeting.round};
+  ++meeting.arrived;
+  wait_until(what, [&mine] {
+    if (mine.meeting.round == mine.round && mine.meeting.arrived == mine.expected) mine.meeting = {0, mine.round + 1};
+    return mine.meeting.round != mine.round;
+  });
+}
+
+// The last lane to come does the work of all.
+template <class Work>
+void as_warp(const Operands& operands, Work work) {
+  Warp& warp = *self->warp;
+  warp.lanes[self->index % 32] = operands;
+  if (warp.meeting.arrived == 31) work(warp);
+  sync_warp();
+}
+
+bool run_warp(Thread* lanes) {
+  bool moved = false;
+  for (Thread* thread = lanes; thread < lanes + 32; ++thread) {
+    self = thread, threadIdx.x = thread->index, blockIdx = thread->block->index;
+    if (thread->exited || (thread->waiting_for && !thread->may_go_on())) continue;
+    switch_fiber(scheduler, *thread->fiber);
+    moved = true;
+  }
+  return moved;
+}
+
+void run_cluster(bool dependent) {
+  static std::mt19937 random;
+  const int count = cluster_live = cluster.size() * blockDim.x;
+  while (int(fibers.size()) < count) add_fiber();
+  std::vector<Warp> warps(count / 32);
+  std::vector<Thread> threads;
+  std::vector<Thread*> order;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    threads.push_back({&cluster[i / blockDim.x], &warps[i / 32], &fibers[i], int(i % blockDim.x), !dependent});
+    if (i % 32 == 0) order.push_back(&threads.back());
+  }
+  while (cluster_live > 0) {
+    std::ranges::shuffle(order, random);
+    bool moved = false;
+    for (Thread* lanes : order) {
+      while (run_warp(lanes)) moved = true;
+    }
+    if (moved) continue;
+    for (Thread* lanes : order) {
+      self = std::find_if(lanes, lanes + 31, [](const Thread& thread) { return !thread.exited; });
+      if (self->exited) continue;
+      std::cerr << "rank " << self->block->rank << " thread " << self->index << ": " << self->waiting_for << "\n";
+    }
+    self = nullptr;
+    fail("deadlock");
+  }
+  self = nullptr;
+}
+
+// ---- Memory
+
+Block& block_of(uint32_t address) {
+  require(address >> kRankShift < cluster.size(), "an address is outside the cluster");
+  Block& block = cluster[address >> kRankShift];
+  require(block.live > 0, "access to a block that has exited");
+  return block;
+}
+
+char* cluster_memory(uint32_t address, int bytes, int alignment) {
+  Block& block = block_of(address);
+  const uint32_t at = address % (1 << kRankShift);
+  require(at >= kSharedStart && at - kSharedStart + bytes <= block.memory.size(), "shared memory out of bounds");
+  require(at % alignment == 0, "misaligned shared memory");
+  return block.memory.data() + (at - kSharedStart);
+}
+
+const char* global_memory(const void* address, int bytes) {
+  require(!__asan_region_is_poisoned(const_cast<void*>(address), bytes), "global memory out of bounds");
+  require(reinterpret_cast<uintptr_t>(address) % 16 == 0, "misaligned global memory");
+  return static_cast<const char*>(address);
+}
+
+TransactionBarrier& barrier_at(uint32_t address) {
+  auto& barriers = block_of(address).barriers;
+  const auto found = barriers.find(address);
+  require(found != barriers.end(), "an mbarrier is used before it is initialised");
+  return found->second;
+}
+
+TransactionBarrier& own_barrier(uint32_t address) { return shared(address, 8, 8), barrier_at(address); }
+
+uint32_t swizzle_128(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+
+// ---- Arithmetic
+
+int mantissa_of(FloatType type) { return type == FloatType::kFloat16 ? 10 : 7; }
+int bias_of(FloatType type) { return type == FloatType::kFloat16 ? 15 : 127; }
+
+const std::vector<float> kHalves = [] {
+  std::vector<float> values;
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float value = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
+    if (exponent == 31) value = fraction ? NAN : INFINITY;
+    values.push_back(bits >> 15 ? -value : value);
+  }
+  return values;
+}();
+
+// Lane 4g + t has rows g and g + 8 of A at columns 2t, 2t + 1 and 8 further, and those rows' sums at 2t and 2t + 1 of
+// every 8 columns. `b_column(j, values)` gives the 16 values of column j of B.
+template <class Column>
+void multiply(const Operands (&lanes)[32], Column b_column) {
+  float a[16][16];  // [k][row]
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      a[i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] =
+          widen(lanes[0].type, lanes[lane].a[i / 2] >> i % 2 * 16);
+    }
+  }
+  for (int j = 0; j < lanes[0].tokens; ++j) {
+    uint16_t b[16];
+    float sums[16] = {};
+    b_column(j, b);
+    for (int k = 0; k < 16; ++k) {
+      const float value = widen(lanes[0].type, b[k]);
+      for (int row = 0; row < 16; ++row) sums[row] += a[k][row] * value;
+    }
+    for (int row = 0; row < 16; ++row)
+      lanes[row % 8 * 4 + j % 8 / 2].sums[j / 8 * 4 + row / 8 * 2 + j % 2] += sums[row];
+  }
+}
+
+}  // namespace
+
+void fail(const char* fault) {
+  std::cerr << "fault: " << fault << "\n";
+  if (self) std::cerr << "in block (" << blockIdx.x << ", " << blockIdx.y << "), thread " << threadIdx.x << "\n";
+  std::cerr << "case: " << current_case << std::endl;
+  std::_Exit(1);
+}
+
+float widen(FloatType type, uint16_t bits) {
+  return type == FloatType::kFloat16 ? kHalves[bits] : std::bit_cast<float>(uint32_t{bits} << 16);
+}
+
+uint16_t narrow(FloatType type, double value) {
+  if (std::isnan(value)) return 0x7fff;
+  const int mantissa = mantissa_of(type), bias = bias_of(type), sign = std::signbit(value) << 15;
+  const int exponent = std::max(int(std::bit_cast<uint64_t>(value) >> 52 & 2047) - 1023, 1 - bias);
+  if (exponent > bias) return sign | (2 * bias + 1) << mantissa;
+  const double units = std::abs(value) * std::bit_cast<double>(uint64_t(1023 + mantissa - exponent) << 52);
+  return sign | (((exponent + bias - 1) << mantissa) + int(std::rint(units)));
+}
+
+uint32_t fma_pairs(FloatType type, uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  for (int at : {0, 16}) {
+    const double product = double{widen(type, a >> at)} * widen(type, b >> at), addend = widen(type, c >> at);
+    double sum = product + addend;
+    // An inexact sum is made odd, so that rounding it again gives what one rounding would.
+    const double part = sum - product, lost = (product - (sum - part)) + (addend - part);
+    if (std::abs(lost) > 0 && std::bit_cast<uint64_t>(sum) % 2 == 0) sum = std::nextafter(sum, lost * INFINITY);
+    result |= uint32_t{narrow(type, sum)} << at;
+  }
+  return result;
+}
+
+void launch(dim3 blocks, int threads, int shared_bytes, int size, bool dependent, std::function<void()> kernel) {
+  require(threads > 0 && threads <= 1024 && threads % 32 == 0, "illegal block size");
+  require(blocks.x > 0 && blocks.y > 0 && blocks.y < 65536 && blocks.z == 1, "illegal grid");
+  require(size <= (kDevice.has_clusters() ? 8 : 1) && blocks.y % size == 0, "illegal cluster");
+  require(shared_bytes <= kDevice.shared_bytes - kDevice.reserved_shared_bytes, "too much shared memory");
+  gridDim = blocks, blockDim = dim3(threads), threadIdx = dim3(0, 0, 0), kernel_body = std::move(kernel);
+  for (unsigned y = 0; y < blocks.y; y += size) {
+    for (unsigned x = 0; x < blocks.x; ++x) {
+      cluster.assign(size, {});
+      for (int rank = 0; rank < size; ++rank) {
+        cluster[rank] = {dim3(x, y + rank, 0), rank, threads, std::vector<char>(shared_bytes)};
+        memset(cluster[rank].memory.data(), kNan, shared_bytes);
+      }
+      run_cluster(dependent);
+    }
+  }
+}
+
+void sync_warp() { meet("the rest of its warp", self->warp->meeting, 32); }
+void sync_block() { meet("__syncthreads", self->block->named[0], self->block->live); }
+void sync_cluster() { meet("the cluster barrier", cluster_meeting, cluster_live); }
+
+void sync_named(int barrier, int threads) {
+  require(barrier < 16 && threads % 32 == 0, "illegal named barrier");
+  meet("a named barrier", self->block->named[barrier], threads);
+}
+
+void wait_for_previous_kernel() { self->follows_previous_kernel = true; }
+void require_previous_kernel_done() { require(self->follows_previous_kernel, "the previous kernel may still run"); }
+
+uint32_t shared_base() { return self->block->rank << kRankShift | kSharedStart; }
+uint32_t in_block(uint32_t address, int rank) { return rank << kRankShift | address % (1 << kRankShift); }
+
+char* shared(uint32_t address, int bytes, int alignment) {
+  require(int(address >> kRankShift) == self->block->rank, "shared memory out of bounds");
+  return cluster_memory(address, bytes, alignment);
+}
+
+void copy_async(uint32_t to, const void* from, bool zeros) {
+  Copy copy{shared(to, 16, 16)};
+  if (!zeros) memcpy(&copy.bytes, global_memory(from, 16), 16);
+  memset(copy.to, kNan, 16);
+  self->copies.issue(copy);
+}
+
+void commit_copies() { ++self->copies.committed; }
+
+void wait_for_copies(int pending) {
+  self->copies.retire(pending, [](const Copy& copy) { memcpy(copy.to, &copy.bytes, 16); });
+}
+
+void init_barrier(uint32_t barrier, int arrivals) {
+  shared(barrier, 8, 8);
+  require(arrivals > 0 && arrivals < 1 << 20, "an mbarrier's count is out of range");
+  self->block->barriers[barrier] = {arrivals, arrivals};
+}
+
+void arrive(uint32_t barrier, int expected_bytes) { own_barrier(barrier).count(1, expected_bytes); }
+
+void arrive_remote(uint32_t address) {
+  TransactionBarrier& barrier = barrier_at(address);
+  barrier.in_flight.push_back([&barrier] { barrier.count(1, 0); });
+}
+
+void wait_for_phase(uint32_t address, int parity) {
+  wait_until("an mbarrier", [&barrier = own_barrier(address), parity] {
+    for (; barrier.parity == parity && !barrier.in_flight.empty(); barrier.in_flight.pop_front()) {
+      barrier.in_flight.front()();
+    }
+    return barrier.parity != parity;
+  });
+}
+
+void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_address) {
+  require(bytes > 0 && bytes % 16 == 0, "a bulk copy's size is no multiple of 16");
+  require(to >> kRankShift == barrier_address >> kRankShift, "data and its mbarrier are in different blocks");
+  char* destination = cluster_memory(to, bytes, 16);
+  TransactionBarrier& barrier = barrier_at(barrier_address);
+  barrier.in_flight.push_back([&barrier, destination, data = std::string(global_memory(from, bytes), bytes)] {
+    memcpy(destination, data.data(), data.size());
+    barrier.count(0, -int(data.size()));
+  });
+  memset(destination, kNan, bytes);
+}
+
+void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrier) {
+  require_previous_kernel_done();
+  require(to % 128 == 0, "a box's destination is misaligned");
+  std::vector<char> image(128 * map.box[1] * map.box[2]);
+  for (uint32_t at = 0; at < image.size(); at += 16) {
+    const uint64_t row = y + at / 128 % map.box[1], plane = z + at / 128 / map.box[1];
+    if (row >= map.sizes[1] || plane >= map.sizes[2]) continue;
+    const char* from = map.data + row * map.strides[0] + plane * map.strides[1] + at % 128;
+    memcpy(&image[swizzle_128(to + at) - to], global_memory(from, 16), 16);
+  }
+  write_async(to, image.data(), image.size(), barrier);
+}
+
+void load_matrices(uint32_t* to, int count, uint32_t from) {
+  as_warp({.address = from}, [count](Warp& warp) {
+    for (int row = 0; row < 8 * count; ++row) {
+      const char* data = shared(warp.lanes[row].address, 16, 16);
+      for (int t = 0; t < 4; ++t) memcpy(&warp.loaded[row % 8 * 4 + t][row / 8], data + 4 * t, 4);
+    }
+  });
+  std::copy_n(self->warp->loaded[self->index % 32], count, to);
+}
+
+void mma(FloatType type, float* sums, const uint32_t* a, const uint32_t* b) {
+  as_warp({sums, a, b, 0, 8, type}, [](Warp& warp) {
+    multiply(warp.lanes, [&](int j, uint16_t* column) {
+      for (int k = 0; k < 16; k += 2) memcpy(column + k, &warp.lanes[4 * j + k % 8 / 2].b[k / 8], 4);
+    });
+  });
+}
+
+void wgmma(FloatType type, int tokens, float* sums, const uint32_t* a, uint64_t descriptor) {
+  require(descriptor >> 62 == 1 && (descriptor >> 49 & 7) == 0, "only the 128-byte swizzle at offset 0 is emulated");
+  self->wgmmas.issue({sums, a, nullptr, descriptor, tokens, type});
+}
+
+void wgmma_commit() { sync_warp(), ++self->wgmmas.committed; }
+
+// A warp's 16 rows depend on no other warp of the warpgroup.
+void wgmma_wait(int pending) {
+  sync_warp();
+  self->wgmmas.retire(pending, [](const Operands& operands) {
+    as_warp(operands, [descriptor = operands.address](Warp& warp) {
+      for (const Operands& lane : warp.lanes) require(lane.address == descriptor, "a warp's descriptors differ");
+      const uint32_t start = in_block((descriptor & 0x3fff) << 4, self->block->rank);
+      const uint32_t stride = (descriptor >> 32 & 0x3fff) << 4;
+      multiply(warp.lanes, [&](int j, uint16_t* column) {
+        for (int k : {0, 8}) {
+          memcpy(column + k, shared(swizzle_128(start + j / 8 * stride + j % 8 * 128 + 2 * k), 16, 16), 16);
+        }
+      });
+    });
+  });
+}
+
+}  // namespace emulator

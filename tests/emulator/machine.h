@@ -1,0 +1,83 @@
+// A GPU on the host, for finding faults in kernel source. The headers beside this one stand in for the files of
+// csrc/common that hold PTX, and follow the PTX ISA.
+//
+// It is as unkind as a GPU may be. Threads are fibers, and warps run in random order, each as far as it can.
+// Asynchronous operations fill their destination with NaN when issued, and take effect at the wait that needs them.
+// Any fault ends the process with a message.
+#pragma once
+
+#include <functional>
+
+#include "common/device.h"
+#include "quant/format.h"
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// Three dimensions of 16-bit elements, under the 128-byte swizzle.
+struct CUtensorMap {
+  const char* data;
+  uint64_t sizes[3], strides[2];
+  uint32_t box[3];
+};
+
+namespace emulator {
+
+using humming::FloatType;
+
+// Of the build in kernels.cpp.
+extern const humming::DeviceProfile kDevice;
+const void* find_kernel(int codec, int tile, FloatType dtype);
+
+inline std::string current_case;  // for messages
+[[noreturn]] void fail(const char* fault);
+inline void require(bool condition, const char* fault) {
+  if (!condition) fail(fault);
+}
+
+// ---- 16-bit floats, with subnormals and one rounding to nearest even
+
+float widen(FloatType type, uint16_t bits);
+uint16_t narrow(FloatType type, double value);
+uint32_t fma_pairs(FloatType type, uint32_t a, uint32_t b, uint32_t c);
+
+// ---- Threads
+
+void launch(dim3 blocks, int threads, int shared_bytes, int cluster, bool dependent, std::function<void()> kernel);
+void sync_warp();
+void sync_block();
+void sync_named(int barrier, int threads);
+void sync_cluster();
+void wait_for_previous_kernel();
+void require_previous_kernel_done();
+
+// ---- Shared memory. An address has its block's rank in the top byte.
+
+uint32_t shared_base();
+uint32_t in_block(uint32_t address, int rank);
+char* shared(uint32_t address, int bytes, int alignment);  // of this block only
+
+void copy_async(uint32_t to, const void* from, bool zeros);
+void commit_copies();
+void wait_for_copies(int pending);
+
+void init_barrier(uint32_t barrier, int arrivals);
+void arrive(uint32_t barrier, int expected_bytes);
+void arrive_remote(uint32_t barrier);
+void wait_for_phase(uint32_t barrier, int parity);
+void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
+void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrier);
+
+// ---- Tensor cores
+
+void load_matrices(uint32_t* to, int count, uint32_t from);
+void mma(FloatType type, float* sums, const uint32_t* a, const uint32_t* b);
+void wgmma(FloatType type, int tokens, float* sums, const uint32_t* a, uint64_t descriptor);
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+}  // namespace emulator
