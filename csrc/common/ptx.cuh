@@ -172,10 +172,6 @@ HUMMING_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t
       : "memory");
 }
 
-HUMMING_DEVICE void prefetch_bulk(const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
-}
-
 HUMMING_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Copies the box at (0, y, z) of a three-dimensional tensor map.

@@ -6,19 +6,20 @@
 
 namespace humming {
 
-// One thread's view of a ring that bulk copies fill. Each stage has a *full* barrier, which counts the producer and
-// its bytes, and after it an *empty* one, which counts the consumers' warps.
+// One thread's view of a ring that bulk copies fill. Each stage has a *full* barrier, which counts the producers and
+// their bytes, and after it an *empty* one, which counts the consumers' warps.
 template <int kBarriersAt>
 class BulkRing {
  public:
   HUMMING_DEVICE explicit BulkRing(const RingShape& shape) : shape_(shape) {}
 
   // Called by a whole warp.
-  HUMMING_DEVICE void init_barriers(int consumers) const {
+  HUMMING_DEVICE void init_barriers(int producers, int consumers) const {
     const int lane = ptx::lane_index();
-    if (lane < 2 * shape_.stages) ptx::init_barrier(full_barrier() + 8 * lane, lane % 2 ? consumers : 1);
+    if (lane < 2 * shape_.stages) ptx::init_barrier(full_barrier() + 8 * lane, lane % 2 ? consumers : producers);
   }
 
+  HUMMING_DEVICE int stage() const { return stage_; }
   HUMMING_DEVICE uint32_t data() const { return ptx::shared_base() + shape_.data_at + stage_ * shape_.stage_bytes; }
   HUMMING_DEVICE uint32_t full_barrier() const { return ptx::shared_base() + kBarriersAt + 16 * stage_; }
   HUMMING_DEVICE uint32_t empty_barrier() const { return full_barrier() + 8; }
@@ -36,8 +37,5 @@ class BulkRing {
   const RingShape& shape_;
   int stage_ = 0, phase_ = 0;
 };
-
-using WeightRing = BulkRing<kWeightBarriersAt>;
-using ActivationRing = BulkRing<kActivationBarriersAt>;
 
 }  // namespace humming

@@ -6,8 +6,11 @@
 
 namespace humming::ptx {
 
+// Descriptors count shared memory in units of 16 bytes.
+HUMMING_DEVICE uint32_t tile_unit(uint32_t address) { return (address & 0x3ffff) >> 4; }
+
 // Describes a tile of 128-byte lines along k, under the 128-byte swizzle. Adding 2 moves on by 32 bytes of k.
-HUMMING_DEVICE uint64_t swizzled_tile(uint32_t address) { return 0x40000040ull << 32 | (address & 0x3ffff) >> 4; }
+HUMMING_DEVICE uint64_t swizzled_tile(uint32_t unit) { return 0x40000040ull << 32 | unit; }
 
 HUMMING_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HUMMING_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -50,7 +53,6 @@ HUMMING_DEVICE void take_registers() {
 #define NAMES16 NAMES8 ",%9,%10,%11,%12"
 #define NAMES32 NAMES8 ",%9" TEN(1) ",%20"
 #define NAMES64 NAMES8 ",%9" TEN(1) TEN(2) ",%30,%31,%32,%33,%34,%35,%36"
-#define NAMES96 NAMES64 ",%37,%38,%39" TEN(4) ",%50,%51,%52"
 #define NAMES128 NAMES64 ",%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63,%64,%65,%66,%67,%68"
 #define NAMES192 NAMES128 ",%69" TEN(7) TEN(8) TEN(9) ",%100"
 #define NAMES256 NAMES128 ",%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) ",%130,%131,%132"
@@ -72,7 +74,6 @@ WGMMA(8, SUMS4(0))
 WGMMA(16, SUMS8(0))
 WGMMA(32, SUMS16(0))
 WGMMA(64, SUMS32(0))
-WGMMA(96, SUMS32(0), SUMS16(32))
 WGMMA(128, SUMS64(0))
 WGMMA(192, SUMS64(0), SUMS32(64))
 WGMMA(256, SUMS64(0), SUMS64(64))

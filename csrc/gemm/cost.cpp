@@ -1,3 +1,5 @@
+// The constants are cycles of an SM, fitted to an H200's timings of forced plans (benchmarks/sweep.py). Other GPUs use
+// the same ones with their own SM count and memory, which ranks their launches but does not predict their times.
 #include "gemm/cost.h"
 
 #include <algorithm>
@@ -6,61 +8,88 @@
 namespace humming {
 namespace {
 
-constexpr float kCyclesPerUs = 1750;
+constexpr float kCyclesPerUs = 1800;
+constexpr float kMemoryRate = 22, kL2Rate = 96;  // bytes per cycle and SM
+constexpr float kMemoryLatency = 560, kL2Latency = 1100;
+
+// The time of things that overlap, but not perfectly: a little more than the longest.
+template <class... Times>
+float overlapped(Times... times) {
+  const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
+  return std::cbrt(std::sqrt((sixth_power(times) + ...)));
+}
 
 // Instructions that a warp issues to decode one fragment of 16 rows x 16 columns.
 float decode_instructions(const CodecSpec& codec) {
-  const float per_group = codec.kind == CodecKind::kAffine ? 5 : 3;
-  const float expansion = codec.bits == field_bits(codec.bits) ? 0 : codec.bits == 3 ? 1.25f : 3;
-  const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 17;
+  const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 16.5f;
+  const float expansion = codec.bits == field_bits(codec.bits) ? 0 : codec.bits == 3 ? 1.5f : 3;
+  const float per_group = codec.kind == CodecKind::kAffine ? 8 : 4;
   return core + expansion + per_group * 16 / codec.span;
+}
+
+// How a launch's tiles fall on the SM that gets the most.
+struct Load {
+  float tiles, waves;  // a wave is as many tiles as are resident together
+  float busy_tiles;    // fewer where the hardware evens out the SMs by handing out blocks as others end
+  float cold;          // the share of blocks that find no room until the previous launch has left
+  bool persistent;
+};
+
+Load busiest_sm(const Launch& launch, const DeviceProfile& device) {
+  const Plan& plan = launch.plan;
+  const float blocks = float(launch.params.row_tiles) * launch.params.token_tiles * launch.grid_y;
+  const bool wide = Family(plan.family) == Family::kWgmma && is_wide(plan.tokens);
+  // A cluster lies within one section of the chip, so large ones leave some SMs unused.
+  const int sms = launch.cluster > 2 ? ceil_div(device.sm_count * 10, 11) : device.sm_count;
+  Load load{.tiles = std::ceil(blocks / sms), .persistent = wide && plan.split == 1};
+  load.waves = std::ceil(load.tiles / plan.residency);
+  if (load.persistent && load.waves > 1) load.tiles = load.waves * plan.residency;
+  const bool evens_out = !wide && load.tiles > 1 && plan.residency > 1;
+  load.busy_tiles = load.tiles - (evens_out ? 0.53f * (load.tiles - blocks / sms) : 0);
+  load.cold = device.has_clusters() ? std::clamp(2 - plan.residency * device.sm_count / blocks, 0.f, 1.f) : 1;
+  return load;
 }
 
 }  // namespace
 
-float Cost::total_us() const {
-  const auto fourth = [](float x) { return x * x * x * x; };
-  return start + std::sqrt(std::sqrt(fourth(memory) + fourth(loads) + fourth(arithmetic))) + epilogue;
-}
+float Cost::total_us() const { return overlapped(memory, start + overlapped(loads, arithmetic) + epilogue); }
 
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device) {
   const Plan& plan = launch.plan;
-  const GemmParams& p = launch.params;
+  const Load load = busiest_sm(launch, device);
   const bool wgmma = Family(plan.family) == Family::kWgmma;
   const int tokens = std::min(plan.tokens, shape.m), slot_bytes = slot_layout(shape.format).bytes();
-  const int teams = p.row_groups * p.k_groups;
+  const float rounds = ceil_div(launch.params.steps_per_split, plan.k_groups), steps = rounds * plan.k_groups;
+  const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * tokens * kStepK * 2;
 
-  // Clusters do not span the chip's sections, which leaves some SMs without one.
-  const int sms = launch.cluster > 2 ? std::max(1, device.sm_count * 10 / 11) : device.sm_count;
-  const float tiles = ceil_div(int64_t{p.row_tiles} * p.token_tiles * launch.grid_y, sms);  // of the busiest SM
-  const float together = std::min<float>(tiles, plan.residency);
-  const float steps = tiles * round_up(p.steps_per_split, p.k_groups);
+  // A fragment's cycles on one of the SM's four schedulers, when other warps fill the gaps and when none do.
+  const float decode = decode_instructions(kCodecs[launch.codec].spec), width = plan.tokens;
+  const float shared = wgmma ? overlapped(decode + 14 + 0.35f * width, width / 2) : decode + 6.0f + 1.0f * width;
+  const float alone = decode + (wgmma ? 30 + 0.3f * width : 16 + 1.2f * width);
+  const float warps = plan.row_groups * plan.k_groups * (wgmma ? 1 : 0.5f);
+  const float fragments = steps * plan.row_groups * (kStepK / 16);
+  float arithmetic = fragments * overlapped(load.busy_tiles * shared, load.waves * alone / warps);
+  if (plan.residency > 2) arithmetic *= 1.02f;  // many small blocks land less evenly
+  // At the power limit, every byte moved slows the clock.
+  arithmetic += 0.0015f * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
-  // Cycles for a fragment on each of an SM's four schedulers: bound by issue, by tensor cores, or by latency.
-  const float issue = decode_instructions(kCodecs[launch.codec].spec) + (wgmma ? 8 : 7 + plan.tokens / 5.f);
-  const float tensor = plan.tokens * (wgmma ? 0.5f : 0.8f);
-  const float warps = together * teams * (wgmma ? 1 : 0.5f);
-  const float fragment = std::max(issue, tensor) / std::min(warps, 1.f) + 20 / warps;
+  const float x_rounds = wgmma ? rounds * 2 / wgmma_stage_chunks(plan.tokens) : rounds;
+  const float loads = overlapped(load.tiles * (weight_bytes + x_bytes / plan.multicast) / kL2Rate,
+                                 load.waves * x_rounds * kL2Latency / std::max(plan.x_stages - 1, 1),
+                                 load.waves * rounds * kMemoryLatency / std::max(plan.weight_stages - 1, 1));
 
-  const float ring_bytes = p.weight_ring.stages * p.weight_ring.stage_bytes * together;
-  const float x_in_flight = (p.x_ring.stages - 1) * p.x_ring.stage_bytes * together;
-  const float x_bytes = steps * tokens * kStepK * 2, weight_bytes = steps * p.row_groups * slot_bytes;
-  const float tile_sums = p.row_groups * kBlockRows * round_up(tokens, 8);
+  const float sums = plan.row_groups * kBlockRows * round_up(tokens, 8);
+  float epilogue = load.tiles * sums / 42 / plan.split + load.waves * 42 * (plan.k_groups - 1);
+  if (plan.split > 1) epilogue += load.tiles * sums * 0.1f + load.waves * 410;
+  if (plan.split > launch.params.cluster_split) epilogue += 4000;  // a second kernel
 
-  Cost cost;
-  cost.memory = std::max(float(shape.row_blocks) * shape.k_steps * slot_bytes / (17.f * device.sm_count),
-                         weight_bytes / ring_bytes * 1400);
-  cost.loads = std::max((weight_bytes + x_bytes / p.multicast) / 45, x_bytes / x_in_flight * 900);
-  cost.arithmetic = steps * p.row_groups * (kStepK / 16) * fragment;
-  cost.epilogue = tile_sums / 24 / p.split + (p.k_groups > 1 ? 100 + tile_sums * p.k_groups / 16 : 0);
-  if (p.split > 1) cost.epilogue += (device.has_clusters() ? 500 : 5000) + tile_sums / 4;
-  cost.epilogue *= tiles;
-  // With room for the next launch's blocks beside these, that one fills its ring early.
-  cost.start = (tiles < plan.residency ? 3000 : 4200) +
-               (p.workers < p.row_tiles * p.token_tiles ? 0 : 1500 * (tiles / together - 1));
-  for (float* cycles : {&cost.memory, &cost.loads, &cost.arithmetic, &cost.epilogue, &cost.start})
-    *cycles /= kCyclesPerUs;
-  return cost;
+  float start = 2700 + 2100 * load.cold + (wgmma ? 0 : 2000) + (load.persistent ? 0 : 3400 * (load.waves - 1));
+  start += plan.multicast > 1 ? 240 : launch.cluster > 2 ? 900 : 0;
+
+  const float all_weights = float(shape.row_blocks) * shape.k_steps * slot_bytes;
+  const float memory = all_weights / (kMemoryRate * device.sm_count) + 5500 + epilogue * load.cold;
+  return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
+          start / kCyclesPerUs};
 }
 
 }  // namespace humming

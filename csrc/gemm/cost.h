@@ -5,7 +5,7 @@
 
 namespace humming {
 
-// In microseconds. The first three overlap, so the slowest of them counts most.
+// In microseconds. Loads overlap with arithmetic, and memory with everything.
 struct Cost {
   float memory;      // reading the weights from DRAM
   float loads;       // bringing weights and activations from L2 into the busiest SM

@@ -16,7 +16,8 @@ const void* kernel_address() {
   if constexpr (!is_built(kCodec, kTile)) {
     return nullptr;
   } else if constexpr (kEntry.family == Family::kWgmma) {
-    return reinterpret_cast<const void*>(wgmma_kernel<Reader, kEntry.tokens, kEntry.registers, kEntry.batch>);
+    return reinterpret_cast<const void*>(
+        wgmma_kernel<Reader, kEntry.tokens, kEntry.registers, batch_of(kCodec, kTile), kEntry.buffers>);
   } else {
     return reinterpret_cast<const void*>(mma_kernel<Reader, kEntry.tokens, kEntry.registers>);
   }

@@ -38,12 +38,13 @@ struct TileEntry {
   int registers;  // a thread's, at launch. They decide how many teams an SM holds.
   int batch;      // wgmmas committed together
   Rank rank;
+  int buffers = 2;
 };
 
 constexpr TileEntry kTiles[] = {
     {Family::kWgmma, 8, 96, 4, Rank::kPopular},    {Family::kWgmma, 16, 96, 4, Rank::kPopular},
-    {Family::kWgmma, 32, 96, 4, Rank::kPopular},   {Family::kWgmma, 64, 96, 2, Rank::kPopular},
-    {Family::kWgmma, 128, 128, 2, Rank::kPopular}, {Family::kWgmma, 192, 168, 4, Rank::kPopular},
+    {Family::kWgmma, 32, 96, 4, Rank::kPopular},   {Family::kWgmma, 64, 96, 4, Rank::kPopular},
+    {Family::kWgmma, 128, 128, 4, Rank::kPopular}, {Family::kWgmma, 192, 168, 4, Rank::kPopular},
     {Family::kWgmma, 256, 168, 4, Rank::kPopular}, {Family::kMma, 16, 128, 0, Rank::kPopular},
     {Family::kMma, 32, 128, 0, Rank::kPopular},    {Family::kMma, 64, 168, 0, Rank::kPopular},
     {Family::kMma, 128, 255, 0, Rank::kPopular},   {Family::kWgmma, 16, 96, 2, Rank::kGeneral},
@@ -55,6 +56,12 @@ constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
 constexpr bool is_built(int codec, int tile) { return kCodecs[codec].rank == kTiles[tile].rank; }
 
+// Codes of more than 4 bits take more registers, which the tightest tiles can only spare with half the batch.
+constexpr int batch_of(int codec, int tile) {
+  const TileEntry& entry = kTiles[tile];
+  return kCodecs[codec].spec.bits > 4 && entry.tokens == 128 && entry.registers == 128 ? 2 : entry.batch;
+}
+
 constexpr int codec_of(const Format& format) {
   int codec = 0;
   while (!kCodecs[codec].spec.reads(format)) ++codec;
@@ -64,6 +71,7 @@ constexpr int codec_of(const Format& format) {
 // What follows from a wgmma tile's width. Wide tiles stage activations by 64 columns, not 128, to keep the ring deep.
 // The widest needs more registers than a launch can give, and takes them from a whole producer warpgroup.
 constexpr int kLineBytes = 128;
+HUMMING_HOST_DEVICE constexpr bool shares_barriers(int tokens) { return tokens <= 32; }
 HUMMING_HOST_DEVICE constexpr bool is_wide(int tokens) { return tokens >= 128; }
 HUMMING_HOST_DEVICE constexpr int wgmma_stage_chunks(int tokens) { return is_wide(tokens) ? 1 : 2; }
 HUMMING_HOST_DEVICE constexpr bool wgmma_moves_registers(int tokens) { return tokens > 192; }

@@ -108,14 +108,13 @@ __global__ void __maxnreg__(kRegisters) mma_kernel(const __grid_constant__ GemmP
     const auto lines = [&](int stage) { return first_lines + stage * p.x_ring.stage_bytes; };
 
     // Fill all stages but one. The weights do not depend on the previous kernel.
-    if (p.start_next == 1) ptx::start_next_kernel();
 #pragma unroll 1
     for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_weights(slot(stage));
     if constexpr (ptx::kArch >= 90) {
       if (threadIdx.x == 0) SumExchange::init_barrier(), ptx::publish_barriers();
     }
     ptx::wait_for_previous_kernel();
-    if (p.start_next == 2) ptx::start_next_kernel();
+    ptx::start_next_kernel();
 #pragma unroll 1
     for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_activations(lines(stage)), ptx::commit_copies();
 

@@ -30,7 +30,6 @@ struct GemmParams {
   int row_tiles, token_tiles, band;
   int workers;     // gridDim.x; each takes every so-manyth tile
   int box_tokens;  // lines that a stage of activations has for each 64 columns
-  int start_next, prefetch_steps, stagger;
 
   RingShape weight_ring, x_ring;
   int inbox_octets;  // per row tile; see epilogue.cuh

@@ -14,8 +14,15 @@ constexpr int kSwizzleAlignment = 1024;
 
 bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
 
-// Deepens the two wgmma rings in turn while they fit, and no further than the block has work for.
-void deepen_bulk_rings(RingShape& weights, RingShape& x, int x_per_weight, int rounds, int room, const Plan& request) {
+// Gives both rings the same depth.
+bool deepen_together(RingShape& weights, RingShape& x, int most, int room, const Plan& request) {
+  const int forced = std::max(request.weight_stages, request.x_stages);
+  weights.stages = x.stages = forced ? forced : std::min(most, room / (weights.stage_bytes + x.stage_bytes));
+  return x.stages >= 2 && agrees(request.weight_stages, x.stages) && agrees(request.x_stages, x.stages);
+}
+
+// Deepens the two rings in turn while they fit, and no further than the block has work for.
+void deepen_in_turn(RingShape& weights, RingShape& x, int x_per_weight, int rounds, int room, const Plan& request) {
   weights.stages = request.weight_stages ? request.weight_stages : std::min(2, rounds);
   x.stages = request.x_stages ? request.x_stages : 2;
   room -= weights.stages * weights.stage_bytes + x.stages * x.stage_bytes;
@@ -44,18 +51,19 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
     // A box that hangs over the last token loads slowly, so a short batch gets a short box. The wgmma then reads on
     // into whatever follows, for tokens that are never stored.
     const int chunks = wgmma_stage_chunks(plan.tokens);
-    p.box_tokens =
-        p.multicast > 1 ? plan.tokens : std::min(plan.tokens, request.box == 1 ? round_up(shape.m, 8) : shape.m);
+    p.box_tokens = p.multicast > 1 ? plan.tokens : std::min(plan.tokens, shape.m);
     x.stage_bytes = round_up(chunks * p.k_groups * p.box_tokens * kLineBytes, kSwizzleAlignment);
     overrun = (plan.tokens - p.box_tokens) * kLineBytes;
-    deepen_bulk_rings(weights, x, 2 / chunks, rounds, room, request);
+    if (shares_barriers(plan.tokens)) {
+      if (!deepen_together(weights, x, std::clamp(rounds, 2, kMaxBulkStages), room, request)) return false;
+    } else {
+      deepen_in_turn(weights, x, 2 / chunks, rounds, room, request);
+    }
     if (x.stages < 2 || std::max(weights.stages, x.stages) > kMaxBulkStages) return false;
   } else {
     x.stage_bytes = p.k_groups * plan.tokens * 2 * kStepK;
     const int most = device.arch < 80 ? 2 : std::min(kMaxCopyStages, rounds + 1);  // Turing's loads do not run ahead
-    const int fitting = std::min(most, room / (weights.stage_bytes + x.stage_bytes));
-    weights.stages = x.stages = request.weight_stages ? request.weight_stages : fitting;
-    if (x.stages < 2 || x.stages > kMaxCopyStages || !agrees(request.x_stages, x.stages)) return false;
+    if (!deepen_together(weights, x, most, room, request) || x.stages > kMaxCopyStages) return false;
   }
   plan.weight_stages = weights.stages;
   plan.x_stages = x.stages;
@@ -101,9 +109,6 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   constexpr int64_t kBandBytes = 16 << 20;  // of activations, which should stay in L2
   p.band = std::clamp<int64_t>(kBandBytes / (int64_t{plan.tokens} * shape.k_steps * kStepK * 2), 4, 32);
   p.band = ceil_div(p.token_tiles, ceil_div(p.token_tiles, p.band));
-  p.start_next = request.start_next ? request.start_next : 2;
-  p.prefetch_steps = request.prefetch;
-  p.stagger = request.stagger * 250;
 
   // Blocks of wide tiles that need no reduction are persistent.
   p.workers = p.row_tiles * p.token_tiles;

@@ -18,7 +18,7 @@ struct Plan {
   int multicast;
   int residency;  // blocks that fit on an SM together, of this launch or the next
   int weight_stages, x_stages;
-  int variant, start_next, prefetch, box, stagger;
+  int variant;
 
   int64_t code() const;
   static Plan decode(int64_t code);
@@ -33,20 +33,11 @@ struct PlanField {
 
 // From bit 0 of the code up.
 constexpr PlanField kPlanFields[] = {
-    {&Plan::family, "family", 2},
-    {&Plan::tokens, "tokens", 9},
-    {&Plan::row_groups, "row_groups", 4},
-    {&Plan::k_groups, "k_groups", 4},
-    {&Plan::split, "split", 4},
-    {&Plan::multicast, "multicast", 2},
-    {&Plan::residency, "residency", 3},
-    {&Plan::weight_stages, "weight_stages", 5},
-    {&Plan::x_stages, "x_stages", 5},
-    {&Plan::variant, "variant", 2},
-    {&Plan::start_next, "start_next", 2},
-    {&Plan::prefetch, "prefetch", 7},
-    {&Plan::box, "box", 2},
-    {&Plan::stagger, "stagger", 4},
+    {&Plan::family, "family", 2},         {&Plan::tokens, "tokens", 9},
+    {&Plan::row_groups, "row_groups", 4}, {&Plan::k_groups, "k_groups", 4},
+    {&Plan::split, "split", 4},           {&Plan::multicast, "multicast", 2},
+    {&Plan::residency, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
+    {&Plan::x_stages, "x_stages", 5},     {&Plan::variant, "variant", 3},
 };
 
 struct GemmShape {

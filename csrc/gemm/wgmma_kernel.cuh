@@ -15,6 +15,10 @@
 
 namespace humming {
 
+using WeightRing = BulkRing<kWeightBarriersAt>;
+template <int kTokens>
+using ActivationRing = BulkRing<shares_barriers(kTokens) ? kWeightBarriersAt : kActivationBarriersAt>;
+
 // The block's next tile, or -1. Narrow tiles get a block each, which saves registers.
 template <int kTokens>
 HUMMING_DEVICE int next_tile(const GemmParams& p, int index) {
@@ -30,13 +34,6 @@ HUMMING_DEVICE void produce_weights(const GemmParams& p) {
   for (int index = blockIdx.x; index >= 0; index = next_tile<kTokens>(p, index)) {
     const Tile tile = scheduler.tile(index, kTokens);
     for (int step = scheduler.first_step(); step < scheduler.end_step(); step += p.k_groups, ring.advance()) {
-      if (p.prefetch_steps && step == scheduler.first_step() + p.weight_ring.stages * p.k_groups) {
-#pragma unroll 1
-        for (int group = 0; group < p.row_groups; ++group) {
-          ptx::prefetch_bulk(scheduler.slot(tile.first_block + group, step),
-                             min(p.prefetch_steps, scheduler.end_step() - step) * p.codec.slot_bytes, policy);
-        }
-      }
       const int bytes = min(p.k_groups, scheduler.end_step() - step) * p.codec.slot_bytes;
       ring.wait_until_empty();
       ptx::arrive_expecting(ring.full_barrier(), p.row_groups * bytes);
@@ -55,7 +52,7 @@ template <int kTokens>
 HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& x_map) {
   const DenseScheduler scheduler(p);
   const int chunks = wgmma_stage_chunks(kTokens) * p.k_groups;
-  ActivationRing ring(p.x_ring);
+  ActivationRing<kTokens> ring(p.x_ring);
   ptx::prefetch_tensor_map(&x_map);
   bool waiting = true;
   for (int index = blockIdx.x; index >= 0; index = next_tile<kTokens>(p, index)) {
@@ -80,17 +77,19 @@ HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& 
   }
 }
 
-template <class Reader, int kTokens, int kBatch>
+template <class Reader, int kTokens, int kBatch, int kBuffers>
 HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
   using Writer = RowWriter<Reader::kDtype>;
+  constexpr bool kShared = shares_barriers(kTokens);
   constexpr int kChunkFragments = kHalfK / 16, kStageFragments = wgmma_stage_chunks(kTokens) * kChunkFragments;
   const DenseScheduler scheduler(p);
   const Team team(p, warp / 4);
   const int lane = ptx::lane_index();
   const int slot_at = team.slot_at(p);
-  const int chunk_bytes = p.box_tokens * kLineBytes;
+  const uint32_t chunk_units = p.box_tokens * kLineBytes / 16;
+  const uint32_t first_unit = ptx::tile_unit(ptx::shared_base() + p.x_ring.data_at) + 2 * team.k_group * chunk_units;
   WeightRing weights(p.weight_ring);
-  ActivationRing activations(p.x_ring);
+  ActivationRing<kTokens> activations(p.x_ring);
   Reader reader(p.codec, warp % 4);
 
   const auto release_activations = [&](uint32_t barrier) {
@@ -101,11 +100,8 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
     }
   };
 
-  if (p.start_next == 2 && warp == 0) ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
-  if (kTokens >= 128 && p.stagger && team.row_group == 1) {
-    activations.wait_until_full();
-    __nanosleep(p.stagger);
-  }
+  // The next kernel may move in once the previous one has left. Any sooner, and blocks pile up unevenly on the SMs.
+  if (warp == 0) ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
   for (int index = blockIdx.x; index >= 0; index = next_tile<kTokens>(p, index)) {
     const Tile tile = scheduler.tile(index, kTokens);
     const int first_row = (tile.first_block + team.row_group) * kBlockRows + warp % 4 * kTileRows;
@@ -115,19 +111,21 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
     float sums[kTokens / 2] = {};
     ptx::pin(sums);
     ptx::wgmma_fence();
-    uint32_t a[2][kBatch][4];
-    uint32_t draining = 0;  // the empty barrier of the stage that the batch in flight finishes
-    for (int step = scheduler.first_step() + team.k_group; step < scheduler.end_step(); step += p.k_groups) {
+    uint32_t a[kBuffers][kBatch][4];
+    uint32_t draining = 0;  // the empty barrier of the stage that batches in flight may still read
+    for (int left = scheduler.end_step() - scheduler.first_step() - team.k_group; left > 0; left -= p.k_groups) {
       weights.wait_until_full();
       reader.load(weights.data() + slot_at);
 #pragma unroll
       for (int first = 0; first < kStepFragments; first += kBatch) {
-        auto& batch = a[first / kBatch % 2];
+        const int in_stage = first % kStageFragments;
+        auto& batch = a[first / kBatch % kBuffers];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) reader.decode(first + i, batch[i]);
-        if (first % kStageFragments == 0) activations.wait_until_full();
-        const int chunk = 2 * team.k_group + first % kStageFragments / kChunkFragments;
-        const uint64_t b = ptx::swizzled_tile(activations.data() + chunk * chunk_bytes);
+        if (!kShared && in_stage == 0) activations.wait_until_full();
+        const int stage = kShared ? weights.stage() : activations.stage();
+        const uint64_t b = ptx::swizzled_tile(first_unit + stage * (p.x_ring.stage_bytes / 16u) +
+                                              in_stage / kChunkFragments * chunk_units);
         ptx::pin(batch);
         ptx::wgmma_fence();
 #pragma unroll
@@ -135,10 +133,13 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
           ptx::wgmma<Reader::kDtype>(sums, batch[i], b + 2 * ((first + i) % kChunkFragments));
         }
         ptx::wgmma_commit();
-        if (first + kBatch == kStepFragments && lane == 0) ptx::arrive(weights.empty_barrier());
-        ptx::wgmma_wait<1>();
-        if (first % kStageFragments == 0 && (first > 0 || draining)) release_activations(draining);
-        if ((first + kBatch) % kStageFragments == 0) draining = activations.empty_barrier(), activations.advance();
+        if (!kShared && first + kBatch == kStepFragments && lane == 0) ptx::arrive(weights.empty_barrier());
+        ptx::wgmma_wait<kBuffers - 1>();
+        if (in_stage == (kBuffers - 2) * kBatch && (first > in_stage || draining)) release_activations(draining);
+        if (in_stage + kBatch == kStageFragments) {
+          draining = kShared ? weights.empty_barrier() : activations.empty_barrier();
+          activations.advance();
+        }
       }
       weights.advance();
     }
@@ -159,14 +160,14 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
   }
 }
 
-template <class Reader, int kTokens, int kRegisters, int kBatch>
+template <class Reader, int kTokens, int kRegisters, int kBatch, int kBuffers>
 __global__ void __maxnreg__(kRegisters)
     wgmma_kernel(const __grid_constant__ GemmParams p, const __grid_constant__ CUtensorMap x_map) {
   if constexpr (ptx::kArch == 90) {
     const int warp = ptx::warp_index(), consumers = 4 * p.row_groups * p.k_groups;
-    if (p.start_next == 1) ptx::start_next_kernel();
-    if (warp == 0) WeightRing(p.weight_ring).init_barriers(consumers);
-    if (warp == 1) ActivationRing(p.x_ring).init_barriers(consumers * p.multicast);
+    constexpr bool kShared = shares_barriers(kTokens);
+    if (warp == 0) WeightRing(p.weight_ring).init_barriers(kShared ? 2 : 1, consumers);
+    if (warp == 1 && !kShared) ActivationRing<kTokens>(p.x_ring).init_barriers(1, consumers * p.multicast);
     if (threadIdx.x == 64) SumExchange::init_barrier();
     ptx::publish_barriers();
     __syncthreads();
@@ -174,7 +175,7 @@ __global__ void __maxnreg__(kRegisters)
 
     if (warp < consumers) {
       if constexpr (wgmma_moves_registers(kTokens)) ptx::take_registers<232>();
-      consume<Reader, kTokens, kBatch>(p, warp);
+      consume<Reader, kTokens, kBatch, kBuffers>(p, warp);
     } else {
       if constexpr (wgmma_moves_registers(kTokens)) ptx::give_up_registers<40>();
       if (warp == consumers && ptx::elect_one()) produce_weights<kTokens>(p);

@@ -7,10 +7,10 @@
 namespace humming {
 
 // Reads a packed weight by row and packed column.
-struct PackedReader : PackedWeight {
+struct PackedSource : PackedWeight {
   SlotLayout layout;
 
-  explicit PackedReader(const PackedWeight& weight) : PackedWeight(weight), layout(slot_layout(weight.format)) {}
+  explicit PackedSource(const PackedWeight& weight) : PackedWeight(weight), layout(slot_layout(weight.format)) {}
 
   HUMMING_HOST_DEVICE const uint32_t* slot(int row, int column) const {
     return slots + (int64_t{row / kBlockRows} * shape.k_steps + column / kStepK) * (layout.bytes() / 4);
@@ -45,7 +45,7 @@ struct PackedReader : PackedWeight {
     uint32_t words[field_bits(kBits)] = {};
     int odd;
 
-    HUMMING_HOST_DEVICE LaneCodes(const PackedReader& weight, int row, int column, int t) : odd(row % 2) {
+    HUMMING_HOST_DEVICE LaneCodes(const PackedSource& weight, int row, int column, int t) : odd(row % 2) {
       const uint32_t* slot = weight.slot(row, column);
       const int tile = row % kBlockRows / kTileRows, lane = row % kTileRows / 2 * 4 + t, half = column / kHalfK % 2;
       HUMMING_UNROLL
@@ -64,7 +64,7 @@ struct PackedReader : PackedWeight {
 // ---- Unpack ---------------------------------------------------------------------------------------------------
 
 struct UnpackPass {
-  PackedReader source;
+  PackedSource source;
   StandardWeight result;
   StandardShape standard;
   int32_t* positions;  // of each source column among the packed ones
@@ -110,7 +110,7 @@ struct UnpackZeros : UnpackPass {
 // Item: 64 source columns of a row. Needs the positions.
 template <int kBits>
 struct UnpackCodes : UnpackPass {
-  using Lane = PackedReader::LaneCodes<kBits>;
+  using Lane = PackedSource::LaneCodes<kBits>;
 
   // A column that a damaged order leaves out has no position.
   HUMMING_HOST_DEVICE uint32_t reordered_code(int row, int column) const {
@@ -144,7 +144,7 @@ void run_passes(const Unpack& job, ForEach for_each) {
   const Format& format = job.source.format;
   const PackedShape& shape = job.source.shape;
   const StandardShape standard = standard_shape(format, shape);
-  const UnpackPass pass{PackedReader(job.source), job.result, standard, job.positions};
+  const UnpackPass pass{PackedSource(job.source), job.result, standard, job.positions};
   if (format.reordered) for_each(shape.padded_k(), UnpackOrder{pass});
   if (format.second_scale != SecondScale::kNone) for_each(standard.second_scales, UnpackSecondScales{pass});
   if (format.zero_point != ZeroPoint::kNone) for_each(int64_t{standard.zero_rows} * standard.groups, UnpackZeros{pass});
@@ -159,7 +159,7 @@ void run_passes(const Unpack& job, ForEach for_each) {
 // Item: one lane's share of a row's half step, so that a warp's stores lie close together.
 template <int kBits>
 struct DequantizeCodes {
-  PackedReader source;
+  PackedSource source;
   void* result;
   FloatType result_type;
 
@@ -167,7 +167,7 @@ struct DequantizeCodes {
     const Format& format = source.format;
     const int lanes = source.shape.k_steps * 8, row = int(item / lanes), t = int(item % 4);
     const int first = int(item % lanes) / 4 * kHalfK;
-    const PackedReader::LaneCodes<kBits> lane(source, row, first, t);
+    const PackedSource::LaneCodes<kBits> lane(source, row, first, t);
     const float factor = source.table(kFactor, row), second = factor != factor ? factor : source.table(kSecond, row);
     float scale = 0, zero = 0;
     HUMMING_UNROLL
@@ -199,7 +199,7 @@ void run_passes(const Dequantize& job, ForEach for_each) {
   const PackedShape& shape = job.source.shape;
   with_constant<8>(job.source.format.bits, [&](auto bits) {
     for_each(int64_t{shape.n} * shape.k_steps * 8,
-             DequantizeCodes<decltype(bits)::value>{PackedReader(job.source), job.result, job.result_type});
+             DequantizeCodes<decltype(bits)::value>{PackedSource(job.source), job.result, job.result_type});
   });
 }
 
