@@ -42,7 +42,7 @@ struct TileEntry {
 };
 
 constexpr TileEntry kTiles[] = {
-    {Family::kWgmma, 8, 96, 4, Rank::kPopular},    {Family::kWgmma, 16, 96, 4, Rank::kPopular},
+    {Family::kWgmma, 8, 64, 4, Rank::kPopular},    {Family::kWgmma, 16, 96, 4, Rank::kPopular},
     {Family::kWgmma, 32, 96, 4, Rank::kPopular},   {Family::kWgmma, 64, 96, 4, Rank::kPopular},
     {Family::kWgmma, 128, 128, 4, Rank::kPopular}, {Family::kWgmma, 192, 168, 4, Rank::kPopular},
     {Family::kWgmma, 256, 168, 4, Rank::kPopular}, {Family::kMma, 16, 128, 0, Rank::kPopular},
