@@ -28,6 +28,7 @@ repack = torch.ops.humming.repack.default
 unpack = torch.ops.humming.unpack.default
 dequantize = torch.ops.humming.dequantize.default
 gemm = torch.ops.humming.gemm.default
+gemm_no_grad = torch.ops.humming.gemm.no_grad
 gemm_out = torch.ops.humming.gemm_out.default
 
 
@@ -80,6 +81,7 @@ def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, 
 
 
 @torch.library.register_fake(gemm)
+@torch.library.register_fake(gemm_no_grad)
 def _gemm_fake(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, format: int, n: int, k: int, plan: int = 0
 ) -> Tensor:
@@ -111,3 +113,7 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)
+
+# That kernel is written in Python, and costs microseconds even when it has nothing to record. This overload has none.
+_registrations = torch.library.Library("humming", "IMPL")
+_registrations.impl(gemm_no_grad, torch.library.fallthrough_kernel, "Autograd")

@@ -1,14 +1,11 @@
 """The call, as a function. Decoding is bound by host time, so every line here is paid for in each layer and token."""
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _AutoDispatchBelowAutograd
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from humming._ops import gemm, gemm_out
+from humming._ops import gemm, gemm_no_grad, gemm_out
 from humming.config import LayerConfig
-
-_call_gemm = gemm._op  # what gemm(...) forwards to: the same dispatch, one Python frame fewer
 
 
 def linear(
@@ -25,11 +22,8 @@ def linear(
         raise TypeError(f"x must be a {config.dtype} tensor of shape [..., {config.shape_k}], got {type(x).__name__}")
     needs_grad = (x.requires_grad or (bias is not None and bias.requires_grad)) and is_grad_enabled()
     if out is None:
-        if needs_grad or is_compiling():
-            return gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
-        # The gradient's kernel is written in Python, and costs microseconds even when it has nothing to record.
-        with _AutoDispatchBelowAutograd():
-            return _call_gemm(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
+        operator = gemm if needs_grad else gemm_no_grad
+        return operator(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan)
 
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be None or a {config.dtype} tensor, got {type(out).__name__}")

@@ -91,7 +91,7 @@ def test_a_call_is_one_visible_operator(device):
 
     with Recorder():
         layer(x)
-    assert seen == [torch.ops.humming.gemm.default]
+    assert seen == [torch.ops.humming.gemm.no_grad]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         layer(x)
     assert "humming::gemm" in [event.name for event in profile.events()]

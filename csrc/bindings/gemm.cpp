@@ -128,6 +128,7 @@ void gemm_out(const Tensor& out, const Tensor& x, const Tensor& weight, const Te
 template <class Library>
 void implement(Library& library) {
   library.impl("gemm", TORCH_BOX(&gemm));
+  library.impl("gemm.no_grad", TORCH_BOX(&gemm));
   library.impl("gemm_out", TORCH_BOX(&gemm_out));
 }
 
@@ -136,6 +137,9 @@ void implement(Library& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(humming, library) {
   library.def(
       "gemm(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, int format, int n, int k, int plan=0) -> "
+      "Tensor");
+  library.def(
+      "gemm.no_grad(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, int format, int n, int k, int plan) -> "
       "Tensor");
   library.def(
       "gemm_out(Tensor(a!) out, Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, int format, int n, int k, "

@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <bit>
+
 #include "gemm/cost.h"
 #include "gemm/plan.h"
 
@@ -42,9 +44,29 @@ int64_t plan_code(const py::kwargs& fields) {
   return plan.code();
 }
 
-py::list launches(int64_t format, int m, int n, int k, std::array<int, 3> gpu, int64_t request) {
-  const GemmShape shape{Format::decode(format), m, ceil_div(n, kBlockRows), ceil_div(k, kStepK)};
-  const DeviceProfile device{gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0};
+using Gpu = std::array<int, 3>;
+
+GemmShape make_shape(int64_t format, int m, int n, int k) {
+  return {Format::decode(format), m, ceil_div(n, kBlockRows), ceil_div(k, kStepK)};
+}
+
+DeviceProfile make_profile(Gpu gpu) { return {gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0}; }
+
+// For benchmarks/fit.py: the estimates of some (format, m, n, k, plan) under other values of the model's constants.
+std::vector<float> estimates(const std::vector<std::array<int64_t, 5>>& cases, Gpu gpu,
+                             std::array<float, sizeof(CostModel) / sizeof(float)> constants) {
+  std::vector<float> times;
+  for (const auto& [format, m, n, k, plan] : cases) {
+    const GemmShape shape = make_shape(format, m, n, k);
+    const Launch launch = choose_launch(shape, make_profile(gpu), Plan::decode(plan));
+    times.push_back(estimate_cost(launch, shape, make_profile(gpu), std::bit_cast<CostModel>(constants)).total_us());
+  }
+  return times;
+}
+
+py::list launches(int64_t format, int m, int n, int k, Gpu gpu, int64_t request) {
+  const GemmShape shape = make_shape(format, m, n, k);
+  const DeviceProfile device = make_profile(gpu);
   const auto table = kernel_table();
   py::list result;
   for (const Launch& launch : legal_launches(shape, device, Plan::decode(request))) {
@@ -71,6 +93,7 @@ PYBIND11_MODULE(_planner, module) {
   module.def("built_kernels", built_kernels);
   module.def("plan_code", plan_code);
   module.def("launches", launches);
+  module.def("estimates", estimates);
 }
 
 }  // namespace humming

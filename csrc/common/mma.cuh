@@ -6,11 +6,7 @@
 
 namespace humming::ptx {
 
-// Two or four 8x8 matrices; lane 8i + r gives the address of row r of matrix i.
-HUMMING_DEVICE void load_matrices(uint32_t (&to)[2], uint32_t from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from));
-}
-
+// Four 8x8 matrices; lane 8i + r gives the address of row r of matrix i.
 HUMMING_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

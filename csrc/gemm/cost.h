@@ -16,6 +16,47 @@ struct Cost {
   float total_us() const;
 };
 
-Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device);
+// In cycles of an SM, fitted to an H200's timings of forced plans: benchmarks/fit.py rewrites these values. Other GPUs
+// use the same ones with their own SM count and memory, which ranks their launches but does not predict their times.
+struct CostModel {
+  float memory_rate = 23.3;  // bytes per cycle and SM
+  float weight_rate = 22.4;  // that one SM can take in
+  float l2_rate = 450;
+  float memory_latency = 1830;
+  float l2_latency = 1220;
+  float memory_start = 5130;
+
+  // A fragment on one of the SM's four schedulers, beside its decoding: when other warps fill the gaps, and alone.
+  float wgmma_shared = 14.4;
+  float wgmma_shared_per_token = 0.341;
+  float wgmma_alone = 26.7;
+  float wgmma_alone_per_token = 0.423;
+  float mma_shared = 6.34;
+  float mma_shared_per_token = 1.12;
+  float mma_alone = 34.5;
+  float mma_alone_per_token = 1.53;
+  float per_instruction = 0.898;  // of decoding
+  float per_byte = 0.00184;       // at the power limit, every byte moved slows the clock
+  float crowding = 0.002;         // many small blocks land less evenly
+  float evening_out = 0.642;      // how far handing out blocks as others end levels the SMs
+  float piling_up = 0.653;        // blocks that an SM takes beyond its share, plus a half
+  float piling_up_alone = 0.618;  // if its share is one
+
+  float store_rate = 78.4;  // outputs per cycle
+  float per_k_group = 24.6;
+  float per_exchanged_sum = 0.232;
+  float per_exchange = 81.2;
+
+  float start = 1230;
+  float cold_start = 3810;  // if the previous launch leaves no room
+  float mma_start = 3240;
+  float next_wave = 4330;
+  float multicast_start = 642;
+  float pair_start = 8.61;
+  float cluster_start = 1560;
+};
+
+Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device,
+                   const CostModel& model = {});
 
 }  // namespace humming

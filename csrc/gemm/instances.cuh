@@ -17,7 +17,7 @@ const void* kernel_address() {
     return nullptr;
   } else if constexpr (kEntry.family == Family::kWgmma) {
     return reinterpret_cast<const void*>(
-        wgmma_kernel<Reader, kEntry.tokens, kEntry.registers, batch_of(kCodec, kTile), kEntry.buffers>);
+        wgmma_kernel<Reader, kEntry.tokens, kEntry.registers, batch_of(kCodec, kTile)>);
   } else {
     return reinterpret_cast<const void*>(mma_kernel<Reader, kEntry.tokens, kEntry.registers>);
   }

@@ -38,7 +38,6 @@ struct TileEntry {
   int registers;  // a thread's, at launch. They decide how many teams an SM holds.
   int batch;      // wgmmas committed together
   Rank rank;
-  int buffers = 2;
 };
 
 constexpr TileEntry kTiles[] = {
@@ -68,8 +67,9 @@ constexpr int codec_of(const Format& format) {
   return codec;
 }
 
-// What follows from a wgmma tile's width. Wide tiles stage activations by 64 columns, not 128, to keep the ring deep.
-// The widest needs more registers than a launch can give, and takes them from a whole producer warpgroup.
+// What follows from a wgmma tile's width. The narrowest are bound by instruction issue, so their two rings share one
+// set of barriers. Wide tiles are persistent, and stage activations by 64 columns, not 128, to keep the ring deep. The
+// widest needs more registers than a launch can give, and takes them from a whole producer warpgroup.
 constexpr int kLineBytes = 128;
 HUMMING_HOST_DEVICE constexpr bool shares_barriers(int tokens) { return tokens <= 32; }
 HUMMING_HOST_DEVICE constexpr bool is_wide(int tokens) { return tokens >= 128; }

@@ -70,10 +70,8 @@ class TeamLoader {
 // One k step of one warp. Each load of activations serves both of its row tiles.
 template <class Reader, int kSums>
 HUMMING_DEVICE void multiply_step(float (&sums)[2][kSums], Reader (&readers)[2], uint32_t slot, uint32_t lines) {
-  constexpr int kOctetsPerLoad = kSums > 4 ? 2 : 1;
   const int lane = ptx::lane_index();
-  const uint32_t line =
-      lines + (lane / 16 % kOctetsPerLoad * 8 + lane % 8) * kTokenBytes + 16 * (lane / 8 % 2 ^ lane % 8);
+  const uint32_t line = lines + (lane / 16 * 8 + lane % 8) * kTokenBytes + 16 * (lane / 8 % 2 ^ lane % 8);
 #pragma unroll
   for (auto& reader : readers) reader.load(slot);
 #pragma unroll
@@ -83,11 +81,11 @@ HUMMING_DEVICE void multiply_step(float (&sums)[2][kSums], Reader (&readers)[2],
 #pragma unroll
     for (int i = 0; i < 2; ++i) readers[i].decode(fragment, a[i]);
 #pragma unroll
-    for (int octet = 0; octet < kSums / 4; octet += kOctetsPerLoad) {
-      uint32_t b[2 * kOctetsPerLoad];
+    for (int octet = 0; octet < kSums / 4; octet += 2) {
+      uint32_t b[4];
       ptx::load_matrices(b, (line ^ fragment % 4 * 32) + fragment / 4 * 2 * kHalfK + octet * 8 * kTokenBytes);
 #pragma unroll
-      for (int i = 0; i < 2 * kOctetsPerLoad; ++i) {
+      for (int i = 0; i < 4; ++i) {
         ptx::mma<Reader::kDtype>(sums[i % 2] + 4 * (octet + i / 2), a[i % 2], b + i / 2 * 2);
       }
     }

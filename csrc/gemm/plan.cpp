@@ -133,7 +133,6 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
     plan.family = int(kTiles[tile].family), plan.tokens = kTiles[tile].tokens;
     if (!is_built(codec, tile) || (kTiles[tile].family == Family::kWgmma && !device.has_wgmma())) continue;
     if (!agrees(request.family, plan.family) || !agrees(request.tokens, plan.tokens)) continue;
-    // VARIANT
     const auto each = [&](int Plan::* field, int most, auto body) {
       for (plan.*field = 1; plan.*field <= most; ++(plan.*field)) {
         if (agrees(request.*field, plan.*field)) body();

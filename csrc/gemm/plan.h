@@ -18,7 +18,6 @@ struct Plan {
   int multicast;
   int residency;  // blocks that fit on an SM together, of this launch or the next
   int weight_stages, x_stages;
-  int variant;
 
   int64_t code() const;
   static Plan decode(int64_t code);
@@ -37,7 +36,7 @@ constexpr PlanField kPlanFields[] = {
     {&Plan::row_groups, "row_groups", 4}, {&Plan::k_groups, "k_groups", 4},
     {&Plan::split, "split", 4},           {&Plan::multicast, "multicast", 2},
     {&Plan::residency, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
-    {&Plan::x_stages, "x_stages", 5},     {&Plan::variant, "variant", 3},
+    {&Plan::x_stages, "x_stages", 5},
 };
 
 struct GemmShape {

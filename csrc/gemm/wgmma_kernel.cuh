@@ -2,7 +2,7 @@
 // decoded weights are A, and activations are B, straight from shared memory.
 //
 // A team is a warpgroup. Two more warps keep a ring each filled: one with weights, which need not wait for the previous
-// kernel, and one with activations. Both rings run on from tile to tile, so the next tile loads during the epilogue.
+// kernel, and one with activations. Under wide tiles both run on, so the next tile loads during the epilogue.
 #pragma once
 
 #include <cuda.h>
@@ -77,7 +77,7 @@ HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& 
   }
 }
 
-template <class Reader, int kTokens, int kBatch, int kBuffers>
+template <class Reader, int kTokens, int kBatch>
 HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
   using Writer = RowWriter<Reader::kDtype>;
   constexpr bool kShared = shares_barriers(kTokens);
@@ -92,6 +92,7 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
   ActivationRing<kTokens> activations(p.x_ring);
   Reader reader(p.codec, warp % 4);
 
+  // One lane arrives for its warp.
   const auto release_activations = [&](uint32_t barrier) {
     if (is_wide(kTokens) && p.multicast > 1) {
       if (lane < 2) ptx::arrive_remote(ptx::in_block(barrier, lane));
@@ -111,7 +112,7 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
     float sums[kTokens / 2] = {};
     ptx::pin(sums);
     ptx::wgmma_fence();
-    uint32_t a[kBuffers][kBatch][4];
+    uint32_t a[2][kBatch][4];
     uint32_t draining = 0;  // the empty barrier of the stage that batches in flight may still read
     for (int left = scheduler.end_step() - scheduler.first_step() - team.k_group; left > 0; left -= p.k_groups) {
       weights.wait_until_full();
@@ -119,7 +120,7 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
 #pragma unroll
       for (int first = 0; first < kStepFragments; first += kBatch) {
         const int in_stage = first % kStageFragments;
-        auto& batch = a[first / kBatch % kBuffers];
+        auto& batch = a[first / kBatch % 2];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) reader.decode(first + i, batch[i]);
         if (!kShared && in_stage == 0) activations.wait_until_full();
@@ -133,9 +134,10 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
           ptx::wgmma<Reader::kDtype>(sums, batch[i], b + 2 * ((first + i) % kChunkFragments));
         }
         ptx::wgmma_commit();
+        if (first + kBatch == kStepFragments) __syncwarp();  // every lane has read the slot
         if (!kShared && first + kBatch == kStepFragments && lane == 0) ptx::arrive(weights.empty_barrier());
-        ptx::wgmma_wait<kBuffers - 1>();
-        if (in_stage == (kBuffers - 2) * kBatch && (first > in_stage || draining)) release_activations(draining);
+        ptx::wgmma_wait<1>();
+        if (in_stage == 0 && (first > 0 || draining)) release_activations(draining);
         if (in_stage + kBatch == kStageFragments) {
           draining = kShared ? weights.empty_barrier() : activations.empty_barrier();
           activations.advance();
@@ -160,7 +162,7 @@ HUMMING_DEVICE void consume(const GemmParams& p, uint32_t warp) {
   }
 }
 
-template <class Reader, int kTokens, int kRegisters, int kBatch, int kBuffers>
+template <class Reader, int kTokens, int kRegisters, int kBatch>
 __global__ void __maxnreg__(kRegisters)
     wgmma_kernel(const __grid_constant__ GemmParams p, const __grid_constant__ CUtensorMap x_map) {
   if constexpr (ptx::kArch == 90) {
@@ -175,7 +177,7 @@ __global__ void __maxnreg__(kRegisters)
 
     if (warp < consumers) {
       if constexpr (wgmma_moves_registers(kTokens)) ptx::take_registers<232>();
-      consume<Reader, kTokens, kBatch, kBuffers>(p, warp);
+      consume<Reader, kTokens, kBatch>(p, warp);
     } else {
       if constexpr (wgmma_moves_registers(kTokens)) ptx::give_up_registers<40>();
       if (warp == consumers && ptx::elect_one()) produce_weights<kTokens>(p);

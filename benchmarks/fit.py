@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Fit the constants of the planner's cost model to the timings of sweep.py. Needs scipy, and no GPU."""
+
+import argparse
+import csv
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.optimize import least_squares
+
+from humming import QuantConfig, _planner
+from humming.config import LayerConfig
+from humming.planner import GPUS, Plan
+
+HEADER = Path(__file__).parents[1] / "csrc/gemm/cost.h"
+CONSTANT = re.compile(r"(?<=  float )(\w+) = ([\d.e-]+);")
+
+
+def read_case(row: dict[str, str]) -> tuple[int, ...]:
+    n, k = map(int, row["shape"].split("x"))
+    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:]})
+    layer = LayerConfig(QuantConfig.parse(row["format"]), torch.bfloat16, n, k)
+    return layer.format_code, int(row["m"]), n, k, plan.code
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timings", nargs="+", type=Path)
+    parser.add_argument("--gpu", default="H200", choices=GPUS)
+    parser.add_argument("--write", action="store_true", help="put the result into csrc/gemm/cost.h")
+    args = parser.parse_args()
+
+    rows = [row for path in args.timings for row in csv.DictReader(path.read_text().splitlines())]
+    cases, measured = [read_case(row) for row in rows], np.log([float(row["us"]) for row in rows])
+    by_product: dict[tuple[int, ...], list[int]] = {}
+    for index, case in enumerate(cases):
+        by_product.setdefault(case[:4], []).append(index)
+    cells = [np.array(indices) for indices in by_product.values()]
+    names, values = zip(*CONSTANT.findall(HEADER.read_text()), strict=True)
+    start = np.log([float(value) for value in values])
+
+    def estimated(constants: np.ndarray) -> np.ndarray:
+        return np.log(_planner.estimates(cases, GPUS[args.gpu], np.exp(constants).tolist()))
+
+    def residuals(constants: np.ndarray) -> np.ndarray:
+        """Mostly the ranking within each cell, and there mostly of the plans that are nearly the best."""
+        errors, parts = estimated(constants) - measured, [0.03 * (constants - start)]
+        for cell in cells:
+            weights = 0.25 + np.exp(-8 * (measured[cell] - measured[cell].min()))
+            offset = np.average(errors[cell], weights=weights)
+            parts += [weights * (errors[cell] - offset), np.array([offset])]
+        return np.concatenate(parts)
+
+    def loss(constants: np.ndarray) -> float:
+        times = estimated(constants)
+        return np.exp(np.mean([measured[cell[times[cell].argmin()]] - measured[cell].min() for cell in cells]))
+
+    shift = least_squares(lambda z: residuals(start + z - 1), np.ones_like(start), diff_step=0.01, loss="soft_l1").x
+    fitted = start + shift - 1
+    print(f"The planner's choice over the best time: {loss(start):.3f} before, {loss(fitted):.3f} after.")
+    result = {name: f"{float(f'{value:.3g}'):g}" for name, value in zip(names, np.exp(fitted), strict=True)}
+    print(result)
+    if args.write:
+        HEADER.write_text(CONSTANT.sub(lambda match: f"{match[1]} = {result[match[1]]};", HEADER.read_text()))
+
+
+if __name__ == "__main__":
+    main()
