@@ -11,7 +11,7 @@ from humming.config import GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
 from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES, float8e4m3, float8e8m0
 
 # The packed layout's sizes, as in csrc/quant/layout.h.
-BLOCK_ROWS, STEP_K, ROW_TABLES = 64, 128, 3
+BLOCK_ROWS, STEP_K, ROW_TABLES = 64, 128, 4
 
 _LIBRARY = Path(__file__).with_name("libhumming.so")
 

@@ -95,7 +95,7 @@ class Call {
     const std::optional<int64_t> x_stride = row_stride(x_);
     const void* x = x_stride ? x_.data : copy_of(x_);
     const void* bias = !bias_ ? nullptr : row_stride(*bias_) ? bias_->data : copy_of(*bias_);
-    const GemmProblem problem{weight_, int(m_), x, x_stride.value_or(weight_.shape.k), bias, y, y_stride};
+    const GemmProblem problem{weight_, int(m_), {x, x_stride.value_or(weight_.shape.k)}, bias, y, y_stride};
     if (!x_.device.is_cuda()) return gemm_cpu(problem, parallel_for);
 
     const CudaScope scope(x_);

@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define HUMMING_HOST_DEVICE __host__ __device__ __forceinline__
+#define HUMMING_UNROLL _Pragma("unroll")
 #else
 #define HUMMING_HOST_DEVICE inline __attribute__((always_inline))
+#define HUMMING_UNROLL _Pragma("GCC unroll 64")
 #endif
 
 namespace humming {

@@ -238,7 +238,7 @@ void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row
 
 void widen_token(const GemmProblem& problem, const TokenChunk& chunk, int token) {
   const PackedWeight& weight = problem.weight;
-  const uint16_t* source = static_cast<const uint16_t*>(problem.x) + (chunk.first + token) * problem.x_stride;
+  const uint16_t* source = static_cast<const uint16_t*>(problem.x.data) + (chunk.first + token) * problem.x.stride;
   for (int step = 0; step < weight.shape.k_steps; ++step) {
     const uint16_t* halves = source + step * kStepK;
     uint16_t gathered[kStepK];

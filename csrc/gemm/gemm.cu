@@ -84,8 +84,8 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
   GemmParams p = launch.params;
   p.slots = reinterpret_cast<const char*>(weight.slots);
   p.row_factors = weight.tables + kFactor * shape.padded_n();
-  p.x = static_cast<const uint16_t*>(problem.x);
-  p.x_stride = problem.m > 1 ? problem.x_stride : shape.k;
+  p.x = static_cast<const uint16_t*>(problem.x.data);
+  p.x_stride = problem.m > 1 ? problem.x.stride : shape.k;
   p.x_columns = shape.k;
   p.bias = static_cast<const uint16_t*>(problem.bias);
   p.y = static_cast<uint16_t*>(problem.y);

@@ -1,14 +1,10 @@
 // The GEMM on the current CUDA device. No torch here, and no CUDA header: bindings and benchmarks both call this.
 #pragma once
 
-#include <functional>
-
+#include "common/scratch.h"
 #include "gemm/problem.h"
 
 namespace humming {
-
-// Returns device memory, 256-byte aligned, that stays valid for the work which the call puts on its stream.
-using AllocateScratch = std::function<void*(size_t bytes)>;
 
 // `plan` is 0, or a Plan's code whose non-zero fields are forced. Throws if no legal plan has them.
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate);

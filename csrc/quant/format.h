@@ -14,6 +14,36 @@ enum class SecondScale : uint8_t { kNone, kTensor, kChannel };
 constexpr int64_t kMaxTokens = int64_t{1} << 30;    // M
 constexpr int64_t kMaxFeatures = int64_t{1} << 24;  // N and K
 
+constexpr int kMaxInt8Columns = (1 << 17) - 128;  // K under int8 activations, whose sums must fit in 32 bits
+constexpr int kMaxLog2Hadamard = 9;
+
+enum class InputType : uint8_t { kHalf /* the format's dtype */, kInt8, kE4m3, kE5m2 };
+enum class InputScale : uint8_t {
+  kToken,
+  kTensor,
+  kStatic,
+  kGroup32,
+  kGroup64,
+  kGroup128
+};  // dynamic, but for kStatic
+
+// What happens to activations before the product: they are rotated, then rounded to (code - zero) * scale.
+struct InputFormat {
+  InputType type;
+  InputScale scale;
+  bool power_of_two;  // dynamic scales are rounded up to one
+  bool zero_point;    // with a static scale and int8
+  int log2_hadamard;  // each 2^this columns are multiplied by the orthonormal Sylvester matrix; 0 for none
+
+  HUMMING_HOST_DEVICE constexpr bool is_quantized() const { return type != InputType::kHalf; }
+  HUMMING_HOST_DEVICE constexpr bool is_fp8() const { return type >= InputType::kE4m3; }
+  HUMMING_HOST_DEVICE constexpr int element_bytes() const { return is_quantized() ? 1 : 2; }
+  HUMMING_HOST_DEVICE constexpr int group_size() const {  // or 0
+    return scale < InputScale::kGroup32 ? 0 : 32 << (int(scale) - int(InputScale::kGroup32));
+  }
+  auto operator<=>(const InputFormat&) const = default;
+};
+
 struct Format {
   int bits;                  // of a code, 1 to 8
   int exponent_bits;         // 0 for integers; a minifloat is sign, exponent, mantissa, with bias 2^(e-1) - 1
@@ -24,12 +54,15 @@ struct Format {
   bool reordered;            // packed column j holds source column order[j], or padding (act-order)
   int group_size;            // columns that share a scale: a multiple of 16, or 0 for all of K
   int group_size_n;          // rows that share a scale, or 0 for all of N
+  InputFormat input;
+  bool folded;  // MXFP4 under e4m3 activations: a row's scales span so little that they can go into e4m3 weights
 
   HUMMING_HOST_DEVICE constexpr bool is_float() const { return exponent_bits > 0; }
   auto operator<=>(const Format&) const = default;
 
   // Fields from bit 0 up, with their widths: bits 4, exponent_bits 3, dtype 1, scale_type 3, zero_point 2,
-  // second_scale 2, reordered 1, group_size / 16 in 14, group_size_n 14. humming/config.py writes the same.
+  // second_scale 2, reordered 1, group_size / 16 in 14, group_size_n 14; then the input's type 2, scale 3,
+  // power_of_two 1, zero_point 1, log2_hadamard 4; then folded 1. humming/config.py writes the same.
   // Throws std::invalid_argument, naming the field, for a code that is no supported format.
   static Format decode(int64_t code);
 

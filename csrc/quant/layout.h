@@ -6,6 +6,7 @@
 //
 // A tile is the A operand of eight m16n8k16 MMAs. Lane 4g + t owns the row pair (2g, 2g + 1), which stand in the
 // MMA's rows g and g + 8, and of every 8 columns the two at 2t. Its 64 codes fill 2 * bits words.
+// Under 8-bit activations a tile is the A operand of four m16n8k32 MMAs, and the lane owns the four at 4t of every 16.
 //
 // `weight_scale` is int32 [kRowTables * padded rows + order], the row tables and then any column order.
 #pragma once
@@ -22,7 +23,8 @@ constexpr int kRowPairs = kBlockRows / 2;
 
 // The row tables, fp32 each. A row's group scales are stored relative to its base, the power of two that puts the
 // largest in [1, 2). Without group scales the base is the row's own scale. Kernels read only the factor.
-enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kRowTables };
+// Under an activation zero point they also read the sum of the row's weights.
+enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kWeightSum, kRowTables };
 
 // ---- Codes ----------------------------------------------------------------------------------------------------
 
@@ -39,6 +41,44 @@ HUMMING_HOST_DEVICE constexpr FieldPlace field_place(int field, int octet, int o
   if (field == 8) return {octet, 8 * odd};
   const int per_nibble = 4 / field, at = octet % (2 * per_nibble);
   return {octet / (2 * per_nibble), at / per_nibble * 8 + 4 * odd + at % per_nibble * field};
+}
+
+// The same under 8-bit activations, at columns 16 * quad + 4t (quad 0 to 3). Each next column is 8 bits higher.
+HUMMING_HOST_DEVICE constexpr FieldPlace byte_field_place(int field, int quad, int odd) {
+  if (field == 8) return {2 * quad + odd, 0};
+  const int per_nibble = 4 / field;
+  return {quad / per_nibble, 4 * odd + quad % per_nibble * field};
+}
+
+// How codes are spelled in a stored word. The last three save instructions for popular formats of 4 or 8 bits.
+enum class Coding : uint8_t {
+  kHalves,       // as they are, by field_place
+  kBytes,        // as they are, by byte_field_place, like all that follow
+  kSigned,       // two's complement
+  kSmallFloats,  // 2 * magnitude + 1 if negative, where a negative number's magnitude is stored less one
+  kFolded,       // e2m1 signs stay; the even row's magnitudes move to nibbles 0 to 3, the odd row's to 4 to 7
+};
+
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word swap_bits(Word word, uint32_t mask, int distance) {
+  const Word difference = (word ^ word >> distance) & mask;
+  return word ^ difference ^ difference << distance;
+}
+
+// From a word of plain codes to the stored word, and back. Word may be a vector.
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word encode_word(Coding coding, int bits, Word word) {
+  if (coding == Coding::kSigned) return word ^ (bits == 8 ? 0x80808080 : 0x88888888);
+  if (coding == Coding::kFolded) return swap_bits(swap_bits(word, 0x00700070, 4), 0x00007700, 8);
+  const Word negative = ~word >> 3 & 0x11111111;
+  return coding == Coding::kSmallFloats ? ((word ^ negative * 7) & 0x77777777) << 1 | negative : word;
+}
+
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word decode_word(Coding coding, int bits, Word word) {
+  if (coding == Coding::kSigned) return encode_word(coding, bits, word);
+  if (coding == Coding::kFolded) return swap_bits(swap_bits(word, 0x00007700, 8), 0x00700070, 4);
+  return coding == Coding::kSmallFloats ? (word >> 1 & 0x77777777) ^ (word & 0x11111111) * 15 ^ 0x88888888 : word;
 }
 
 // At 3, 5, 6 and 7 bits only the first `bits` expanded words are stored. The spare top bits of their fields, read
@@ -107,11 +147,21 @@ HUMMING_HOST_DEVICE constexpr ByteScale byte_scale(FloatType dtype, FloatType sc
   return dtype == FloatType::kBfloat16 && scale_type == FloatType::kE4m3 ? ByteScale{4, 0x7000} : ByteScale{7, 0};
 }
 
+// Under 8-bit activations group scales multiply fp32 sums, so they are stored exactly, in this type, and the base is 1.
+HUMMING_HOST_DEVICE constexpr FloatType exact_scale_type(FloatType scale_type) {
+  return scale_type <= FloatType::kFloat32 ? scale_type : FloatType::kBfloat16;
+}
+
+// A folded scale is one byte, log2(scale / base) modulo 256. Unless its group is all zeros that is 0 to kFoldSpan, the
+// room that e4m3's normal numbers leave around e2m1's.
+constexpr int kFoldSpan = 11;
+
 struct SlotLayout {
   int bits;
   int group;        // columns per stored scale: 16, 32, 64 or 128. Other group sizes repeat their scales.
-  int scale_bytes;  // 0 (the row factor has it all), 1 or 2
+  int scale_bytes;  // 0 (the row factor has it all), 1, 2 or 4
   int zero_bytes;   // 0, 1 (an integer) or 2 (a float of the 16-bit type)
+  Coding coding;
 
   HUMMING_HOST_DEVICE constexpr int groups() const { return kStepK / group; }
   HUMMING_HOST_DEVICE constexpr int scales_at() const { return kBlockRows * kStepK / 8 * bits; }
@@ -121,20 +171,37 @@ struct SlotLayout {
   // Byte offsets in the slot. Tables are [group][row], but one-byte scales are [pair][group][odd]: one load a step.
   HUMMING_HOST_DEVICE constexpr int scale_at(int row, int group_index) const {
     if (scale_bytes == 1) return scales_at() + (row / 2 * groups() + group_index) * 2 + row % 2;
-    return scales_at() + (group_index * kBlockRows + row) * 2;
+    return scales_at() + (group_index * kBlockRows + row) * scale_bytes;
   }
   HUMMING_HOST_DEVICE constexpr int zero_at(int row, int group_index) const {
     return zeros_at() + (group_index * kBlockRows + row) * zero_bytes;
   }
 };
 
+// Under 8-bit activations: the columns that tensor cores can add up before a scale of either operand changes.
+HUMMING_HOST_DEVICE constexpr int span_of(const Format& format) {
+  const int size = (format.folded ? 0 : format.group_size) | format.input.group_size() | kStepK;
+  return size & -size;
+}
+
+HUMMING_HOST_DEVICE constexpr Coding coding_of(const Format& format) {
+  if (!format.input.is_quantized()) return Coding::kHalves;
+  if (format.folded) return Coding::kFolded;
+  if (format.is_float() || format.zero_point != ZeroPoint::kNone || span_of(format) < kStepK) return Coding::kBytes;
+  if (format.input.type == InputType::kE4m3 && format.bits == 4) return Coding::kSmallFloats;
+  const bool ungrouped = format.group_size == 0 && format.input.group_size() == 0;
+  const bool is_signed = format.input.type == InputType::kInt8 && (format.bits == 4 || (format.bits == 8 && ungrouped));
+  return is_signed ? Coding::kSigned : Coding::kBytes;
+}
+
 HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
   const int size = format.group_size | kStepK;
   const bool one_byte = format.bits == 4 && format.exponent_bits == 2 &&
                         ((format.scale_type == FloatType::kE4m3 && format.group_size == 16) ||
                          (format.scale_type == FloatType::kE8m0 && format.group_size == 32));
-  const int scale_bytes = format.group_size == 0 ? 0 : one_byte ? 1 : 2;
-  return {format.bits, size & -size, scale_bytes, static_cast<int>(format.zero_point)};
+  int scale_bytes = one_byte ? 1 : 2;
+  if (format.input.is_quantized()) scale_bytes = format.folded ? 1 : format.scale_type == FloatType::kFloat32 ? 4 : 2;
+  return {format.bits, size & -size, format.group_size ? scale_bytes : 0, int(format.zero_point), coding_of(format)};
 }
 
 // ---- A whole weight -------------------------------------------------------------------------------------------

@@ -7,12 +7,6 @@
 
 #include "quant/layout.h"
 
-#ifdef __CUDACC__
-#define HUMMING_UNROLL _Pragma("unroll")
-#else
-#define HUMMING_UNROLL _Pragma("GCC unroll 64")
-#endif
-
 namespace humming {
 
 // Calls body(std::integral_constant<int, value>), for a value from 1 to kLargest.

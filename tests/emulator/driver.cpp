@@ -150,7 +150,8 @@ void check_product(const Layer& layer, int m, const Plan& plan, bool one_hot) {
              y.offset, " by ", y.stride, biased ? ", bias; " : "; ", plan.describe());
 
   std::vector<char> scratch;
-  const GemmProblem problem{layer.packed(), m, x.row(0), x.stride, biased ? bias.row(0) : nullptr, y.row(0), y.stride};
+  const GemmProblem problem{layer.packed(), m,       {x.row(0), x.stride}, biased ? bias.row(0) : nullptr,
+                            y.row(0),       y.stride};
   gemm_cuda(problem, plan.code(), 0, nullptr, [&](size_t bytes) { return scratch.assign(bytes, -1), scratch.data(); });
 
   // A weight is rounded once, or twice with a float zero. Then come the fp32 sum, and the output's rounding.

@@ -1,0 +1,69 @@
+// Activations on their way into a product: an activation function, a rotation and rounding to 8 bits, in that order.
+#pragma once
+
+#include "common/scratch.h"
+#include "quant/activation.h"
+#include "quant/numbers.h"
+
+namespace humming {
+
+// fp32 [rows, groups]. A stride is 0 where one scale serves all rows, or a whole row.
+struct InputScales {
+  const float* data;
+  int64_t row_stride, group_stride;
+};
+
+// The activations of a product.
+struct Inputs {
+  const void* data;    // with adjacent columns; any alignment
+  int64_t stride;      // in elements, 0 or more
+  bool quantized;      // they are already rotated and of the format's 8-bit type; otherwise they are of its dtype
+  InputScales scales;  // if they are quantized, or the scale is static
+  const int32_t* zero_point;  // one value, if the format has it
+};
+
+// One pass over 16-bit rows. Everything between its load and its store is in fp32.
+struct InputPass {
+  InputFormat format;
+  FloatType dtype;
+  Activation activation;
+  int rows, columns;  // of the result; at least 1. A gated x has twice the columns.
+  Inputs x;
+  void* result;  // of the format's type
+  int64_t result_stride;
+  int padded_columns;        // `columns` or more: the rest of a result row gets zero bytes
+  InputScales scales;        // dynamic ones are written here, also for groups of padding
+  const int32_t* used_rows;  // or null. Rows from this count on are neither read nor written.
+};
+
+HUMMING_HOST_DEVICE constexpr float largest_code(InputType type) {
+  return type == InputType::kInt8 ? 127 : type == InputType::kE4m3 ? 448 : 57344;
+}
+
+// `largest` is the bits of the largest magnitude. Compared as integers, a NaN is the largest, and so reaches the
+// result.
+HUMMING_HOST_DEVICE float dynamic_scale(const InputFormat& format, uint32_t largest) {
+  constexpr uint32_t kMantissa = 0x7fffff, kSmallestNormal = 0x800000;
+  uint32_t bits = bit_cast<uint32_t>(bit_cast<float>(largest) / largest_code(format.type)) & kMagnitudeBits;
+  if (bits < kSmallestNormal) bits = kSmallestNormal;  // so that its reciprocal is finite
+  if (format.power_of_two && bits < kInfinityBits) bits = (bits + kMantissa) & ~kMantissa;
+  return bit_cast<float>(bits);
+}
+
+// The byte for `scaled`, which is x * (1 / scale): nearest even, saturating. int8 has no NaN, and takes it as 0.
+HUMMING_HOST_DEVICE uint32_t input_code(InputType type, float scaled, int zero_point) {
+  if (type == InputType::kInt8) {
+    const int code = int(rintf(scaled == scaled ? within(scaled, 256) : 0)) + zero_point;
+    return (code < -128 ? -128 : code > 127 ? 127 : code) & 0xff;
+  }
+  return (type == InputType::kE4m3 ? Minifloat{4, 3} : Minifloat{5, 2}).encode(within(scaled, largest_code(type)));
+}
+
+// The rotation adds and subtracts columns 1, 2, 4, ... apart, and then multiplies by this.
+HUMMING_HOST_DEVICE float hadamard_factor(int log2_size) {
+  return (log2_size % 2 ? 0.70710678f : 1) * bit_cast<float>(uint32_t(127 - log2_size / 2) << 23);
+}
+
+void process_inputs_cuda(const InputPass& pass, int device, void* stream, const AllocateScratch& allocate);
+
+}  // namespace humming
