@@ -1,8 +1,8 @@
-"""What a weight format is: as users state it, as a packed layer has it, and as the operators receive it."""
+"""What a format is: as users state it, as a packed layer has it, and as the operators receive it."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -13,10 +13,15 @@ MAX_FEATURES = 2**24
 GROUP_UNIT = 16  # the columns of one MMA
 MAX_GROUP_SIZE_N = 2**14 - 1
 MAX_GROUP_SIZE = GROUP_UNIT * (2**14 - 1)
+MAX_INT8_COLUMNS = 2**17 - 128  # sums of int8 products must fit in 32 bits
+ACTIVATION_GROUP_SIZES = (32, 64, 128)
+HADAMARD_BLOCK_SIZES = tuple(2**power for power in range(1, 10))
 
 # In the order of the enums in csrc/quant/format.h.
 SCALE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float8e4m3, dtypes.float8e8m0)
 SCALE_2_TYPES = (None, "tensor", "channel")
+ACTIVATIONS = (None, dtypes.int8, dtypes.float8e4m3, dtypes.float8e5m2)
+ACTIVATION_SCALES = (None, "tensor", "static", *ACTIVATION_GROUP_SIZES)
 
 _PRESETS = {
     "nvfp4": "float4e2m1-g16-scale:float8e4m3",
@@ -34,7 +39,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True, init=False)
 class QuantConfig:
-    """A weight format: W = (code - zero) * scale * second scale.
+    """The format of a weight, W = (code - zero) * scale * second scale, and of the activations that it multiplies.
 
     Args:
         weight: "int1" to "int8", or a signed minifloat of 3 to 8 bits such as "float4e2m1".
@@ -46,6 +51,14 @@ class QuantConfig:
         scale_type: "tensor" for one scale in all. "channel", "group" and "block" follow from the sizes.
         scale_2_type: a second, float32 scale per "tensor" or per "channel".
         float_zero_point: zero points have the layer's 16-bit type. Implies `zero_point`.
+        activation: "int8", "float8e4m3" or "float8e5m2". None: activations keep their 16-bit type.
+        activation_group_size: 32, 64 or 128 columns of a token share a scale. None: one scale per token.
+        activation_scale_type: "tensor" for one scale per call, or "static" for the stored `input_scale`.
+            "token" and "group" follow from the size.
+        activation_power_of_two: dynamic scales are rounded up to powers of two.
+        activation_zero_point: static int8 activations have the stored `input_zero_point`.
+        hadamard_block_size: the weight is stored rotated in blocks of 2 to 512 columns, and activations are rotated
+            to match before they are rounded.
     """
 
     weight: DataType
@@ -56,6 +69,12 @@ class QuantConfig:
     scale_type: str | None
     scale_2_type: str | None
     float_zero_point: bool
+    activation: DataType | None
+    activation_group_size: int | None
+    activation_scale_type: str | None
+    activation_power_of_two: bool
+    activation_zero_point: bool
+    hadamard_block_size: int | None
 
     def __init__(
         self,
@@ -67,6 +86,13 @@ class QuantConfig:
         scale_type: str | None = None,
         scale_2_type: str | None = None,
         float_zero_point: bool = False,
+        *,
+        activation: DataType | str | torch.dtype | None = None,
+        activation_group_size: int | None = None,
+        activation_scale_type: str | None = None,
+        activation_power_of_two: bool = False,
+        activation_zero_point: bool = False,
+        hadamard_block_size: int | None = None,
     ) -> None:
         weight = _weight_type(weight)
         _check_size("group_size", group_size, GROUP_UNIT, MAX_GROUP_SIZE)
@@ -77,9 +103,7 @@ class QuantConfig:
             raise _unsupported(f"group_size_n={group_size_n} alone", "a block needs a width", "group_size=128 with it")
 
         for name, flag in (("zero_point", zero_point), ("float_zero_point", float_zero_point)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, got {flag!r}")
-            if flag and weight.is_floating_point_type:
+            if _read_flag(name, flag) and weight.is_floating_point_type:
                 nearest = f"{name}=False, or weight='int{weight.num_bits}'"
                 raise _unsupported(f"{name}=True with weight='{weight}'", "only integers have zero points", nearest)
 
@@ -91,6 +115,8 @@ class QuantConfig:
         if scale_2_type not in SCALE_2_TYPES:
             raise _unsupported(f"scale_2_type={scale_2_type!r}", f"it is one of {SCALE_2_TYPES}", "'channel'")
         scale_dtype = None if scale_dtype is None else _scale_dtype(scale_dtype)
+        _check_choice("activation_group_size", activation_group_size, ACTIVATION_GROUP_SIZES)
+        _check_choice("hadamard_block_size", hadamard_block_size, HADAMARD_BLOCK_SIZES)
 
         # Equal formats get equal fields, so that configs compare and hash by meaning.
         vars(self).update(
@@ -102,7 +128,41 @@ class QuantConfig:
             scale_type="tensor" if scale_type == "tensor" else None,
             scale_2_type=scale_2_type or ("tensor" if scale_dtype == dtypes.float8e4m3 else None),
             float_zero_point=float_zero_point,
+            activation=None if activation is None else _activation_type(activation, weight),
+            activation_group_size=activation_group_size,
+            activation_scale_type=_activation_scale_type(activation_scale_type, activation_group_size),
+            activation_power_of_two=_read_flag("activation_power_of_two", activation_power_of_two),
+            activation_zero_point=_read_flag("activation_zero_point", activation_zero_point),
+            hadamard_block_size=hadamard_block_size,
         )
+        self._check_activation_keys()
+
+    def _check_activation_keys(self) -> None:
+        for name, default in _NO_ACTIVATION.items():
+            if not self.activation and getattr(self, name):
+                nearest = f"{name}={default}, or an 8-bit activation with it"
+                raise _unsupported(f"{name}={getattr(self, name)!r} alone", "16-bit activations have no scale", nearest)
+        is_static = self.activation_scale_type == "static"
+        if self.activation_power_of_two and is_static:
+            reason = "a static scale is used as it is given"
+            raise _unsupported("activation_power_of_two=True", reason, "activation_power_of_two=False")
+        if self.activation_zero_point and not (is_static and self.activation == dtypes.int8):
+            nearest = "activation_zero_point=False, or activation='int8' with activation_scale_type='static'"
+            raise _unsupported("activation_zero_point=True", "only static int8 activations have one", nearest)
+
+    def without_activation(self) -> "QuantConfig":
+        """The same weight under 16-bit activations. A rotation stays, since it is part of the weight."""
+        return replace(self, **_NO_ACTIVATION)
+
+    def prefer_activation(self, activation: DataType | str | torch.dtype | None, **keys: Any) -> "QuantConfig":
+        """States a checkpoint's wish: this weight with `activation` and the other `activation_*` keys.
+
+        A wish that no supported format meets, such as FP4, gives 16-bit activations.
+        """
+        try:
+            return replace(self.without_activation(), activation=activation, **keys)  # type: ignore[arg-type]
+        except ValueError:
+            return self.without_activation()
 
     @staticmethod
     def parse(name: "str | QuantConfig") -> "QuantConfig":
@@ -139,7 +199,17 @@ class QuantConfig:
         if self.scale_2_type and (self.scale_2_type, self.scale_dtype) != ("tensor", dtypes.float8e4m3):
             parts.append(f"scale2:{self.scale_2_type}")
         name = "-".join(parts)
-        return next((preset for preset, spelled in _PRESETS.items() if spelled == name), name)
+        parts = [next((preset for preset, spelled in _PRESETS.items() if spelled == name), name)]
+        if self.activation:
+            parts.append("afp8" if self.activation == dtypes.float8e4m3 else f"a{self.activation}")
+        if self.activation_group_size:
+            parts.append(f"ag{self.activation_group_size}")
+        if self.activation_scale_type:
+            parts.append(f"a{self.activation_scale_type}")
+        parts += ["apow2"] * self.activation_power_of_two + ["azp"] * self.activation_zero_point
+        if self.hadamard_block_size:
+            parts.append(f"h{self.hadamard_block_size}")
+        return "-".join(parts)
 
     def check_dtype(self, dtype: torch.dtype) -> None:
         """Raises unless layers of this format can take activations of `dtype`."""
@@ -148,6 +218,27 @@ class QuantConfig:
         if dtype == torch.float16 and self.weight.exponent_bits >= 5 and self.weight != dtypes.float8e5m2:
             given = f"weight='{self.weight}' with dtype={dtype}"
             raise _unsupported(given, "its values overflow float16", "dtype=torch.bfloat16, or weight='float8e5m2'")
+
+    def check_columns(self, k: int, reordered: bool = False) -> None:
+        """Raises unless activations of this format can have `k` columns, which act-order may reorder."""
+        if k % (block := self.hadamard_block_size or 1):
+            given, nearest = f"hadamard_block_size={block} with in_features={k}", k & -k if k % 2 == 0 else None
+            raise _unsupported(given, "blocks must fill a row", f"hadamard_block_size={nearest}")
+        if self.activation == dtypes.int8 and k > MAX_INT8_COLUMNS:
+            reason = f"32-bit sums hold up to {MAX_INT8_COLUMNS} columns"
+            raise _unsupported(f"activation='int8' with in_features={k}", reason, "activation=None")
+        if reordered and self.activation_group_size:
+            given = f"activation_group_size={self.activation_group_size} with act-order"
+            raise _unsupported(given, "reordering scatters a group's columns", "activation_group_size=None")
+
+
+_NO_ACTIVATION: dict[str, Any] = {
+    "activation": None,
+    "activation_group_size": None,
+    "activation_scale_type": None,
+    "activation_power_of_two": False,
+    "activation_zero_point": False,
+}
 
 
 def _unsupported(given: str, reason: str, nearest: str) -> ValueError:
@@ -187,11 +278,57 @@ def _scale_dtype(value: DataType | str | torch.dtype) -> DataType:
     return given
 
 
-def _check_size(name: str, size: int | None, unit: int, limit: int) -> None:
-    if size is None:
-        return
-    if not isinstance(size, int) or isinstance(size, bool):
+def _nearest_activation(weight: DataType, wanted: DataType) -> DataType | None:
+    """The 8-bit type that is most like `wanted`, among those whose tensor cores hold every value of `weight`."""
+    fp8 = dtypes.float8e5m2 if wanted.exponent_bits >= 5 else dtypes.float8e4m3
+    if not weight.is_floating_point_type:
+        return fp8 if wanted.is_floating_point_type and weight.num_bits <= 4 else dtypes.int8
+    return fp8 if (weight.exponent_bits <= 4 and weight.mantissa_bits <= 3) or weight == dtypes.float8e5m2 else None
+
+
+def _activation_type(value: DataType | str | torch.dtype, weight: DataType) -> DataType:
+    given = _read_type("activation", value)
+    nearest = _nearest_activation(weight, given) if given.num_bits <= 8 else None
+    if given != nearest:
+        reason = (
+            "activations are None (16 bits); int8, with integer weights; or float8e4m3 or float8e5m2, with int1 to "
+            "int4, float8e5m2, or floats of at most 4 exponent and 3 mantissa bits"
+        )
+        raise _unsupported(
+            f"activation='{given}' with weight='{weight}'", reason, f"activation={nearest and str(nearest)!r}"
+        )
+    return given
+
+
+def _activation_scale_type(given: str | None, group_size: int | None) -> str | None:
+    accepted = ("group",) if group_size else ("token", "tensor", "static")
+    if given is not None and given not in accepted:
+        reason = f"with activation_group_size={group_size} it is {' or '.join(map(repr, accepted))}"
+        raise _unsupported(f"activation_scale_type={given!r}", reason, f"activation_scale_type={accepted[0]!r}")
+    return None if given == accepted[0] else given
+
+
+def _read_flag(name: str, flag: bool) -> bool:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, got {flag!r}")
+    return flag
+
+
+def _is_given(name: str, size: int | None) -> TypeGuard[int]:
+    if size is not None and (not isinstance(size, int) or isinstance(size, bool)):
         raise TypeError(f"{name} must be an integer or None, got {size!r}")
+    return size is not None
+
+
+def _check_choice(name: str, size: int | None, choices: tuple[int, ...]) -> None:
+    if _is_given(name, size) and size not in choices:
+        nearest = min(choices, key=lambda choice: abs(choice - size)) if size > 1 else None
+        raise _unsupported(f"{name}={size}", f"it is None or one of {choices}", f"{name}={nearest}")
+
+
+def _check_size(name: str, size: int | None, unit: int, limit: int) -> None:
+    if not _is_given(name, size):
+        return
     nearest = min(max((size + unit // 2) // unit * unit, unit), limit) if size > 0 else None
     if size != nearest:
         accepted = f"a multiple of {unit}" if unit > 1 else "from 1"
@@ -209,9 +346,18 @@ def _parse_option(option: str, name: str) -> dict[str, Any]:
         return {"zero_point": True, "float_zero_point": option == "fzp"}
     if match := re.fullmatch(r"scale(2?):(.+)", option):
         return {"scale_2_type" if match[1] else "scale_dtype": match[2]}
+    if re.fullmatch(r"a(int|fp|float)[0-9].*", option):
+        return {"activation": option[1:]}
+    if match := re.fullmatch(r"(ag|h)([0-9]{1,9})", option):
+        return {"hadamard_block_size" if match[1] == "h" else "activation_group_size": int(match[2])}
+    if option in ("atoken", "atensor", "astatic"):
+        return {"activation_scale_type": option[1:]}
+    if option in ("apow2", "azp"):
+        return {"activation_zero_point" if option == "azp" else "activation_power_of_two": True}
     raise ValueError(
         f"format {name!r} has the unknown option {option!r}; options look like g128, b128x128, block, channel, tensor, "
-        "zp, fzp, scale:float32 and scale2:channel"
+        "zp, fzp, scale:float32 and scale2:channel; for activations afp8, aint8, ag128, atensor, astatic, apow2, azp "
+        "and h128"
     )
 
 
@@ -233,6 +379,12 @@ class Format(NamedTuple):
     reordered: int
     group_units: int  # group size / GROUP_UNIT, or 0 for all of K
     group_size_n: int  # or 0 for all of N
+    activation: int  # an index into ACTIVATIONS
+    activation_scale: int  # an index into ACTIVATION_SCALES
+    activation_power_of_two: int
+    activation_zero_point: int
+    log2_hadamard: int
+    folded: int
 
     def encode(self) -> int:
         code = 0
@@ -249,7 +401,7 @@ class Format(NamedTuple):
         return Format(*values)
 
 
-_FIELD_WIDTHS = Format(4, 3, 1, 3, 2, 2, 1, 14, 14)
+_FIELD_WIDTHS = Format(4, 3, 1, 3, 2, 2, 1, 14, 14, 2, 3, 1, 1, 4, 1)
 
 
 @dataclass(frozen=True)
@@ -263,6 +415,7 @@ class LayerConfig:
         reordered: columns are packed in another order than the source's.
         packed_group_size: with a `g_idx`, the columns of a packed group.
         group_repeats: with a `g_idx`, how many packed groups each source group fills.
+        folded: MXFP4 under e4m3 activations whose scales are close enough, in every row, to go into e4m3 weights.
         format_code: the operators' `format` argument.
     """
 
@@ -274,12 +427,14 @@ class LayerConfig:
     reordered: bool = False
     packed_group_size: int | None = None
     group_repeats: tuple[int, ...] = field(default=(), repr=False)
+    folded: bool = False
     format_code: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         quant = self.quant
         quant.check_dtype(self.dtype)
         check_shape(self.shape_n, self.shape_k)
+        quant.check_columns(self.shape_k, self.reordered)
         scale_dtype = self.scale_dtype or quant.scale_dtype or DataType.from_torch_dtype(self.dtype)
         fields = Format(
             bits=quant.weight.num_bits,
@@ -291,5 +446,11 @@ class LayerConfig:
             reordered=self.reordered,
             group_units=(self.packed_group_size or quant.group_size or 0) // GROUP_UNIT,
             group_size_n=0 if quant.scale_type == "tensor" else quant.group_size_n or 1,
+            activation=ACTIVATIONS.index(quant.activation),
+            activation_scale=ACTIVATION_SCALES.index(quant.activation_group_size or quant.activation_scale_type),
+            activation_power_of_two=quant.activation_power_of_two,
+            activation_zero_point=quant.activation_zero_point,
+            log2_hadamard=(quant.hadamard_block_size or 1).bit_length() - 1,
+            folded=self.folded,
         )
         vars(self).update(scale_dtype=scale_dtype, format_code=fields.encode())

@@ -29,6 +29,11 @@ from humming.config import Format, LayerConfig
         ("fp8", dict(weight=torch.float8_e4m3fn)),
         ("fp8-block", dict(weight="float8e4m3", group_size=128, group_size_n=128)),
         ("fp8-b64x32-scale:fp32", dict(weight="fp8", group_size=32, group_size_n=64, scale_dtype=torch.float32)),
+        ("int8-aint8-atoken", dict(weight="int8", activation=torch.int8)),
+        ("fp8-afp8-atensor", dict(weight="fp8", activation="float8e4m3", activation_scale_type="tensor")),
+        ("int4-afloat8e5m2-ag32", dict(weight="int4", activation=torch.float8_e5m2, activation_group_size=32)),
+        ("fp4-afp8-apow2", dict(weight="fp4", activation="fp8", activation_power_of_two=True)),
+        ("int4-h64", dict(weight="int4", hadamard_block_size=64)),
     ],
 )
 def test_a_name_means_its_keys(name, keys):
@@ -44,6 +49,26 @@ def test_common_formats_print_their_short_name(name):
 @given(configs())
 def test_names_copies_and_pickles_round_trip(config):
     assert QuantConfig.parse(str(config)) == dataclasses.replace(config) == pickle.loads(pickle.dumps(config)) == config
+
+
+def test_a_wish_is_met_or_gives_16_bits():
+    config = QuantConfig.parse("nvfp4-afloat8e5m2-atensor-h16")
+    assert str(config.prefer_activation("fp8", activation_group_size=32)) == "nvfp4-afp8-ag32-h16"
+    for wish in (config.prefer_activation("fp4", activation_group_size=16), config.prefer_activation(None)):
+        assert wish == config.without_activation() == QuantConfig.parse("nvfp4-h16")
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "nearest"),
+    [
+        ("int4-h64", 96, "hadamard_block_size=32"),
+        ("int4-aint8", 2**17 - 127, "activation=None"),
+        ("int4-g32-aint8-ag32", 128, "activation_group_size=None"),
+    ],
+)
+def test_columns_that_activations_cannot_have(name, k, nearest):
+    with pytest.raises(ValueError, match=f"nearest supported is {nearest}"):
+        LayerConfig(QuantConfig.parse(name), torch.float16, 8, k, reordered=True)
 
 
 def test_config_is_frozen():
@@ -73,6 +98,19 @@ def test_config_is_frozen():
         (dict(weight="int4", scale_dtype="float8e5m2"), "scale_dtype='float8e4m3'"),
         (dict(weight="int4", group_size=32, scale_type="tensor"), "scale_type='group'"),
         (dict(weight="int4", scale_2_type="group"), "'channel'"),
+        (dict(weight="int5", activation="fp8"), "activation='int8'"),
+        (dict(weight="int4", activation="int4"), "activation='int8'"),
+        (dict(weight="fp4", activation="fp4"), "activation='float8e4m3'"),
+        (dict(weight="fp8", activation="int8"), "activation='float8e4m3'"),
+        (dict(weight="float8e3m4", activation="fp8"), "activation=None"),
+        (dict(weight="float7e5m1", activation="float8e5m2"), "activation=None"),
+        (dict(weight="int4", activation="bfloat16"), "activation=None"),
+        (dict(weight="int4", activation="int8", activation_group_size=16), "activation_group_size=32"),
+        (dict(weight="int4", activation_group_size=32), "activation_group_size=None, or an 8-bit activation"),
+        (dict(weight="int4", activation="int8", activation_scale_type="row"), "activation_scale_type='token'"),
+        (dict(weight="int4", activation="int8", activation_zero_point=True), "activation_zero_point=False"),
+        (dict(weight="int4", hadamard_block_size=1024), "hadamard_block_size=512"),
+        (dict(weight="int4", hadamard_block_size=0), "hadamard_block_size=None"),
     ],
 )
 def test_a_refusal_names_the_nearest_supported(keys, nearest):
@@ -118,7 +156,11 @@ def test_format_code_has_the_documented_fields():
     config = QuantConfig("int3", 64, 5, float_zero_point=True, scale_dtype="float32", scale_2_type="channel")
     code = LayerConfig(config, torch.bfloat16, 8, 128, reordered=True).format_code
     assert code == 3 | 1 << 7 | 2 << 8 | 2 << 11 | 2 << 13 | 1 << 15 | 4 << 16 | 5 << 30
-    assert Format.decode(code) == (3, 0, 1, 2, 2, 2, 1, 4, 5)
+    assert Format.decode(code) == (3, 0, 1, 2, 2, 2, 1, 4, 5, 0, 0, 0, 0, 0, 0)
+    static = LayerConfig(QuantConfig.parse("int8-aint8-astatic-azp-h8"), torch.float16, 8, 128)
+    assert static.format_code >> 44 == 1 | 2 << 2 | 1 << 6 | 3 << 7
+    folded = LayerConfig(QuantConfig.parse("mxfp4-afp8-ag64-apow2"), torch.float16, 8, 128, folded=True)
+    assert folded.format_code >> 44 == 2 | 4 << 2 | 1 << 5 | 1 << 11
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 namespace humming {
 
 Format Format::decode(int64_t code) {
-  HUMMING_REQUIRE(code >= 0 && code >> 44 == 0, "format must be a code of 44 bits, got ", code);
+  HUMMING_REQUIRE(code >= 0 && code >> 56 == 0, "format must be a code of 56 bits, got ", code);
   int64_t rest = code;
   const auto take = [&rest](int width) {
     const int field = rest & ((1 << width) - 1);
@@ -12,6 +12,10 @@ Format Format::decode(int64_t code) {
   };
   const int bits = take(4), exponent_bits = take(3), dtype = take(1), scale_type = take(3), zero_point = take(2);
   const int second_scale = take(2), reordered = take(1), group_size = take(14) * 16, group_size_n = take(14);
+  const int input_type = take(2), input_scale = take(3), power_of_two = take(1), input_zero_point = take(1);
+  const int log2_hadamard = take(4), folded = take(1);
+  const InputFormat input{InputType(input_type), InputScale(input_scale), power_of_two != 0, input_zero_point != 0,
+                          log2_hadamard};
 
 #define REQUIRE_FIELD(condition, field, ...) \
   HUMMING_REQUIRE(condition, "format ", code, " has " #field " = ", field, ", expected ", __VA_ARGS__)
@@ -26,6 +30,24 @@ Format Format::decode(int64_t code) {
     const bool fits_float16 = exponent_bits < 5 || (exponent_bits == 5 && bits == 8);
     REQUIRE_FIELD(fits_float16 || dtype == 1, dtype, "1 (bfloat16): these weights exceed the range of float16");
   }
+
+  REQUIRE_FIELD(input_scale <= 5, input_scale, "0 to 5 (token, tensor, static, groups of 32, 64 or 128)");
+  REQUIRE_FIELD(input.is_quantized() || input_scale == 0, input_scale, "0 for 16-bit activations");
+  REQUIRE_FIELD(!reordered || !input.group_size(), input_scale, "0 to 2 (token, tensor, static) with a column order");
+  const bool is_static = input.scale == InputScale::kStatic;
+  REQUIRE_FIELD(!power_of_two || (input.is_quantized() && !is_static), power_of_two, "0 without dynamic scales");
+  REQUIRE_FIELD(!input_zero_point || (input.type == InputType::kInt8 && is_static), input_zero_point,
+                "0, except for int8 activations with a static scale");
+  REQUIRE_FIELD(log2_hadamard <= kMaxLog2Hadamard, log2_hadamard, "0 to ", kMaxLog2Hadamard);
+  const int mantissa_bits = bits - 1 - exponent_bits;
+  const bool fits_e4m3 = exponent_bits ? exponent_bits <= 4 && mantissa_bits <= 3 : bits <= 4;
+  REQUIRE_FIELD(input.type != InputType::kInt8 || !exponent_bits, input_type, "no int8 with float weights");
+  REQUIRE_FIELD(!input.is_fp8() || fits_e4m3 || (bits == 8 && exponent_bits == 5), input_type,
+                "no FP8 with weights that FP8 cannot hold");
+  const bool is_mxfp4 =
+      bits == 4 && exponent_bits == 2 && FloatType(scale_type) == FloatType::kE8m0 && group_size == 32;
+  REQUIRE_FIELD(!folded || (is_mxfp4 && input.type == InputType::kE4m3), folded,
+                "0, except for MXFP4 under e4m3 activations");
 #undef REQUIRE_FIELD
   return {bits,
           exponent_bits,
@@ -35,7 +57,9 @@ Format Format::decode(int64_t code) {
           static_cast<SecondScale>(second_scale),
           reordered != 0,
           group_size,
-          group_size_n};
+          group_size_n,
+          input,
+          folded != 0};
 }
 
 std::string Format::describe() const {
@@ -54,7 +78,16 @@ std::string Format::describe() const {
   if (zero_point != ZeroPoint::kNone) text += zero_point == ZeroPoint::kFloat ? ", float zero points" : ", zero points";
   if (second_scale != SecondScale::kNone) text += ", second scale";
   if (reordered) text += ", reordered";
-  return concat(text, ", ", kTypeNames[static_cast<int>(dtype)]);
+  if (folded) text += ", folded";
+  text += concat(", ", kTypeNames[static_cast<int>(dtype)]);
+  if (input.log2_hadamard) text += concat(", rotated in blocks of ", 1 << input.log2_hadamard);
+  if (!input.is_quantized()) return text;
+
+  constexpr const char* kInputNames[] = {"", "int8", "float8e4m3", "float8e5m2"};
+  constexpr const char* kScaleNames[] = {"a scale per token", "one dynamic scale", "a static scale"};
+  return concat(text, ", ", kInputNames[int(input.type)], " activations with ",
+                input.group_size() ? concat("groups of ", input.group_size()) : kScaleNames[int(input.scale)],
+                input.power_of_two ? " (powers of two)" : "", input.zero_point ? " and a zero point" : "");
 }
 
 }  // namespace humming
