@@ -2,16 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from humming.config import GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
+from humming.config import ACTIVATION_SCALES, ACTIVATIONS, GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
 from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES, float8e4m3, float8e8m0
+from humming.hadamard import rotate
 
 # The packed layout's sizes, as in csrc/quant/layout.h.
-BLOCK_ROWS, STEP_K, ROW_TABLES = 64, 128, 4
+BLOCK_ROWS, STEP_K, ROW_TABLES, FOLD_SPAN = 64, 128, 4, 11
 
 _LIBRARY = Path(__file__).with_name("libhumming.so")
 
@@ -27,6 +28,7 @@ except OSError as error:
 repack = torch.ops.humming.repack.default
 unpack = torch.ops.humming.unpack.default
 dequantize = torch.ops.humming.dequantize.default
+quantize_activations = torch.ops.humming.quantize_activations.default
 gemm = torch.ops.humming.gemm.default
 gemm_no_grad = torch.ops.humming.gemm.no_grad
 gemm_out = torch.ops.humming.gemm_out.default
@@ -36,7 +38,10 @@ def _slot_words(fields: Format) -> int:
     group_size = fields.group_units * GROUP_UNIT
     scale_kind = (SCALE_DTYPES[fields.scale_dtype], group_size)
     one_byte = (fields.bits, fields.exponent_bits) == (4, 2) and scale_kind in ((float8e4m3, 16), (float8e8m0, 32))
-    scale_bytes = 0 if not group_size else 1 if one_byte else 2
+    scale_bytes = 1 if one_byte else 2
+    if fields.activation:
+        scale_bytes = 1 if fields.folded else max(scale_kind[0].num_bits // 8, 2)
+    scale_bytes *= group_size > 0
     groups = STEP_K // math.gcd(group_size, STEP_K)
     return BLOCK_ROWS * (STEP_K * fields.bits // 8 + groups * (scale_bytes + fields.zero_point)) // 4
 
@@ -80,16 +85,54 @@ def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, 
     return weight.new_empty(n, k, dtype=torch.float32 if float32 else ACTIVATION_DTYPES[Format.decode(format).dtype])
 
 
+def _input_dtype(fields: Format) -> torch.dtype:
+    """Of activations that are ready for the product."""
+    activation = ACTIVATIONS[fields.activation]
+    return TORCH_DTYPES[activation] if activation else ACTIVATION_DTYPES[fields.dtype]
+
+
+@torch.library.register_fake(quantize_activations)
+def _quantize_activations_fake(
+    x: Tensor,
+    format: int,
+    x_scale: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    function: int = 0,
+    gating: int = 0,
+    limit: float = 0,
+    alpha: float = 0,
+    beta: float = 0,
+) -> tuple[Tensor, Tensor]:
+    fields, k = Format.decode(format), x.shape[-1] // (2 if gating else 1)
+    scale = ACTIVATION_SCALES[fields.activation_scale]
+    shape = [*x.shape[:-1], ceil_div(k, scale) if isinstance(scale, int) else 1]
+    scales = x.new_empty(
+        [0] if not fields.activation else [1] if isinstance(scale, str) else shape, dtype=torch.float32
+    )
+    return x.new_empty(*x.shape[:-1], k, dtype=_input_dtype(fields)), scales
+
+
 @torch.library.register_fake(gemm)
 @torch.library.register_fake(gemm_no_grad)
 def _gemm_fake(
-    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, format: int, n: int, k: int, plan: int = 0
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    format: int,
+    n: int,
+    k: int,
+    plan: int = 0,
+    x_scale: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
 ) -> Tensor:
-    dtype = ACTIVATION_DTYPES[Format.decode(format).dtype]
-    torch._check(x.dtype == dtype, lambda: f"x must be {dtype}, got {x.dtype}")
+    fields = Format.decode(format)
+    dtype = ACTIVATION_DTYPES[fields.dtype]
+    accepted = dict.fromkeys((dtype, _input_dtype(fields)))
+    torch._check(x.dtype in accepted, lambda: f"x must be {' or '.join(map(str, accepted))}, got {x.dtype}")
     torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
     torch._check(x.device == weight.device, lambda: f"x must be on weight's device {weight.device}, got {x.device}")
-    return x.new_empty(*x.shape[:-1], n)
+    return x.new_empty(*x.shape[:-1], n, dtype=dtype)
 
 
 @torch.library.register_fake(gemm_out)
@@ -98,20 +141,33 @@ def _gemm_out_fake(out: Tensor, *arguments: Any, **keywords: Any) -> None:
 
 
 def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weight, weight_scale, _, *ctx.format_and_shape, _ = inputs
+    x, weight, weight_scale, _, *ctx.format_and_shape = inputs[:7]
+    ctx.was_quantized = x.dtype != output.dtype
     ctx.save_for_backward(weight, weight_scale)
 
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen. Its 16-bit form exists only during this call."""
+    """The weight is frozen. Its 16-bit form exists only during this call. Rounding x counts as the identity."""
+    if any(ctx.needs_input_grad[8:9]) or (ctx.was_quantized and ctx.needs_input_grad[0]):
+        _refuse_gradient(ctx)
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         grad_x = grad @ dequantize(*ctx.saved_tensors, *ctx.format_and_shape, False)
+        if log2_hadamard := Format.decode(ctx.format_and_shape[0]).log2_hadamard:
+            grad_x = rotate(grad_x, 2**log2_hadamard).to(grad.dtype)
     if ctx.needs_input_grad[3]:
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
-    return grad_x, None, None, grad_bias, None, None, None, None
+    return grad_x, None, None, grad_bias, None, None, None, None, None, None
 
 
+def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "quantize_activations, 8-bit activations and their scales have no gradient; "
+        "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
+    )
+
+
+torch.library.register_autograd(quantize_activations, _refuse_gradient)
 torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)
 
 # That kernel is written in Python, and costs microseconds even when it has nothing to record. This overload has none.

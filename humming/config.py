@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 
@@ -314,20 +314,21 @@ def _read_flag(name: str, flag: bool) -> bool:
     return flag
 
 
-def _is_given(name: str, size: int | None) -> TypeGuard[int]:
+def _check_integer(name: str, size: int | None) -> None:
     if size is not None and (not isinstance(size, int) or isinstance(size, bool)):
         raise TypeError(f"{name} must be an integer or None, got {size!r}")
-    return size is not None
 
 
 def _check_choice(name: str, size: int | None, choices: tuple[int, ...]) -> None:
-    if _is_given(name, size) and size not in choices:
+    _check_integer(name, size)
+    if size is not None and size not in choices:
         nearest = min(choices, key=lambda choice: abs(choice - size)) if size > 1 else None
         raise _unsupported(f"{name}={size}", f"it is None or one of {choices}", f"{name}={nearest}")
 
 
 def _check_size(name: str, size: int | None, unit: int, limit: int) -> None:
-    if not _is_given(name, size):
+    _check_integer(name, size)
+    if size is None:
         return
     nearest = min(max((size + unit // 2) // unit * unit, unit), limit) if size > 0 else None
     if size != nearest:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from humming import dtypes
 from humming.config import QuantConfig, ceil_div, check_shape
 from humming.dtypes import DataType
+from humming.hadamard import rotate
 from humming.standard import WIDE_FLOATS, Tensors, check_finite, check_tensor, dequantize
 from humming.stream import pack_stream, unpack_stream
 
@@ -29,6 +30,7 @@ def quantize(weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype
 
     `dtype` defaults to the weight's own if that has 16 bits, else to bfloat16 (float16 on a GPU without it).
     int1 always gets float zero points of 0.5, since any integer zero would lose one of the two signs.
+    With a `hadamard_block_size`, the weight is rotated first. A static `input_scale` is the caller's to add.
     """
     config = QuantConfig.parse(config)
     weight = check_tensor("weight", weight, (*WIDE_FLOATS, torch.float64))
@@ -37,6 +39,11 @@ def quantize(weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype
     check_shape(*weight.shape)
     dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
     config.check_dtype(dtype)
+    config.check_columns(weight.shape[1])
+    if config.hadamard_block_size:
+        check_finite("weight", weight)
+        rows = ceil_div(_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK, weight.shape[1])
+        weight = torch.cat([rotate(part, config.hadamard_block_size) for part in weight.split(rows)])
     if config.weight == dtypes.int1:
         config = replace(config, float_zero_point=True)
     return _Quantizer(weight, config, dtype).run()

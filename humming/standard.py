@@ -12,7 +12,8 @@ from humming.stream import unpack_stream
 
 Tensors = dict[str, torch.Tensor]
 
-KEYS = ("weight", "weight_scale", "zero_point", "weight_scale_2", "g_idx", "bias")
+INPUT_KEYS = ("input_scale", "input_zero_point")
+KEYS = ("weight", "weight_scale", "zero_point", "weight_scale_2", *INPUT_KEYS, "g_idx", "bias")
 WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -58,10 +59,14 @@ def normalize(
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     if unknown := given.keys() - set(KEYS):
         raise ValueError(f"tensors has the unknown key {min(unknown)!r}; the standard keys are {', '.join(KEYS)}")
-    required = (True, True, config.zero_point, config.scale_2_type)
+    is_static = config.activation_scale_type == "static"
+    required = (True, True, config.zero_point, config.scale_2_type, is_static, config.activation_zero_point)
     for name, is_required in zip(KEYS, required, strict=False):
         if is_required and name not in given:
             raise ValueError(f"tensors lacks {name!r}, which {config} needs; got {', '.join(given) or 'none'}")
+        if name in INPUT_KEYS and name in given and not is_required:
+            option = "activation_scale_type='static'" if name == "input_scale" else "activation_zero_point=True"
+            raise ValueError(f"tensors has {name!r}, which {config} does not use; drop it, or set {option}")
 
     result = {"weight": _codes(given["weight"], config.weight, n, k)}
     config, result["weight_scale"] = _scales(given["weight_scale"], config, n, k, "g_idx" in given)
@@ -73,6 +78,12 @@ def normalize(
         config = replace(config, scale_2_type=_extent("weight_scale_2", second, n, config.scale_2_type or "tensor"))
         result["weight_scale_2"] = second.flatten().float()
         check_finite("weight_scale_2", second)
+    if is_static:
+        limits = torch.finfo(torch.float32)
+        result["input_scale"] = _single("input_scale", given, WIDE_FLOATS, limits.tiny, limits.max).float()
+    if config.activation_zero_point:
+        integers = (torch.int8, torch.int32, torch.int64)
+        result["input_zero_point"] = _single("input_zero_point", given, integers, -128, 127).int()
     if "g_idx" in given:
         result["g_idx"] = _group_index(given["g_idx"], k, groups)
     if "bias" in given:
@@ -91,6 +102,15 @@ def _extent(name: str, scale: torch.Tensor, n: int, if_ambiguous: str) -> str:
     if scale.shape not in ((), (1,), (1, 1), (n,), (n, 1)):
         raise ValueError(f"{name} must have shape [1] (per tensor) or [{n}] (per channel), got {list(scale.shape)}")
     return if_ambiguous if n == 1 else "tensor" if scale.numel() == 1 else "channel"
+
+
+def _single(name: str, given: Tensors, accepted: Sequence[torch.dtype], low: float, high: float) -> torch.Tensor:
+    tensor = check_tensor(name, given[name], accepted)
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must have shape [1] (one value for all activations), got {list(tensor.shape)}")
+    if not low <= tensor.item() <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {tensor.item()}")
+    return tensor.reshape(1)
 
 
 def _codes(weight: torch.Tensor, weight_type: DataType, n: int, k: int) -> torch.Tensor:
@@ -152,8 +172,9 @@ def _group_index(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor:
 
 
 def dequantize(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig | str, n: int, k: int) -> torch.Tensor:
-    """The float32 weight [n, k] that standard tensors stand for."""
-    config, checked = normalize(tensors, QuantConfig.parse(config), n, k)
+    """The float32 weight [n, k] that standard tensors stand for. A rotated weight stays rotated."""
+    of_weight = {name: tensor for name, tensor in tensors.items() if name not in INPUT_KEYS}
+    config, checked = normalize(of_weight, QuantConfig.parse(config).without_activation(), n, k)
     bits, device = config.weight.num_bits, checked["weight"].device
     group = checked.get("g_idx", torch.arange(k, device=device) // (config.group_size or k))
     codes = unpack_stream(checked["weight"], bits, k)

@@ -5,24 +5,35 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from humming import _ops, dtypes, standard
 from humming.config import GROUP_UNIT, LayerConfig, QuantConfig, ceil_div
+from humming.dtypes import DataType
 from humming.standard import Tensors
+
+_MXFP4_GROUP = 32
 
 
 def repack(
-    tensors: Mapping[str, torch.Tensor | None], config: QuantConfig | str, n: int, k: int, dtype: torch.dtype
+    tensors: Mapping[str, torch.Tensor | None],
+    config: QuantConfig | str,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    fold: bool = True,
 ) -> tuple[LayerConfig, Tensors]:
     """Checks the standard tensors of an [n, k] weight and packs them, on their device, for activations of `dtype`.
 
-    The result has the opaque `weight` and `weight_scale`, and a plain `bias` if one was given.
+    The result has the opaque `weight` and `weight_scale`, and plain copies of any `bias`, `input_scale` and
+    `input_zero_point`. With `fold`, the weight is folded if `can_fold` allows it.
     """
     config, checked = standard.normalize(tensors, QuantConfig.parse(config), n, k)
     scale, zero = checked["weight_scale"], checked.get("zero_point")
     layer_config = LayerConfig(config, dtype, n, k, standard.scale_dtype_of(scale))
     if dtypes.default_dtype(scale.device, dtype) != dtype:
         raise ValueError(f"dtype={dtype} needs compute capability 8.0, which {scale.device} lacks; use torch.float16")
+    check_device(config, scale.device)
 
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
@@ -35,11 +46,14 @@ def repack(
             packed_k = k if order is None else len(order)
             source = _source_groups(layer_config, packed_k, scale.device)
             scale, zero = scale[:, source], None if zero is None else zero[:, source]
+    if fold and not layer_config.group_repeats and _fits_fold(checked, config, k):
+        layer_config = replace(layer_config, folded=True)
 
     weight, weight_scale = _ops.repack(
         checked["weight"], scale, zero, checked.get("weight_scale_2"), order, layer_config.format_code, n, k
     )
     packed = {"weight": weight, "weight_scale": weight_scale}
+    packed |= {name: checked[name].clone() for name in standard.INPUT_KEYS if name in checked}
     if "bias" in checked:
         packed["bias"] = _cast("bias", checked["bias"], dtype)
     wait_for_writes(weight)
@@ -61,6 +75,7 @@ def unpack(layer_config: LayerConfig, packed: Mapping[str, torch.Tensor | None])
         tensors["weight_scale"] = tensors["weight_scale"].view(torch.float8_e4m3fn)
     if config.scale_2_type:
         tensors["weight_scale_2"] = second
+    tensors |= {name: value.clone() for name in standard.INPUT_KEYS if (value := packed.get(name)) is not None}
     if (bias := packed.get("bias")) is not None:
         tensors["bias"] = bias.detach()
     return tensors
@@ -76,6 +91,88 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     result = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
     standard.check_finite(name, result)
     return result
+
+
+# ---- 8-bit activations ----
+
+
+def can_run(config: QuantConfig, device: torch.device) -> bool:
+    """Whether `device` has tensor cores for the config's activations. The CPU runs everything."""
+    needs_fp8 = config.activation is not None and config.activation.is_floating_point_type
+    return not needs_fp8 or device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def check_device(config: QuantConfig, device: torch.device) -> None:
+    if not can_run(config, device):
+        raise ValueError(
+            f"activation='{config.activation}' needs compute capability 8.9, which {device} lacks. The nearest "
+            "supported is activation=None; a checkpoint loaded with activation='auto' falls back to that."
+        )
+
+
+def select_activation(
+    tensors: Mapping[str, torch.Tensor | None],
+    config: QuantConfig,
+    k: int,
+    device: torch.device,
+    activation: DataType | str | torch.dtype | None,
+) -> tuple[dict[str, torch.Tensor | None], QuantConfig]:
+    """The standard tensors and config to pack, given what the source asks for and what the user does.
+
+    `activation` is "config" for exactly the config's; "auto" for the same where it can run, and else 16 bits; None for
+    16 bits; or a type, which gets a scale per token unless it is the config's. Packing refuses what cannot run.
+    """
+    if activation == "config":
+        return dict(tensors), config
+    if activation == "auto":
+        if not (can_run(config, device) and _allows_columns(config, k, tensors.get("g_idx"))):
+            config = config.without_activation()
+    elif activation is None or dtypes.activation_dtype(activation):
+        config = config.without_activation()
+    elif (named := replace(config.without_activation(), activation=activation)).activation != config.activation:  # type: ignore[arg-type]
+        config = named
+    used = {"input_scale": config.activation_scale_type == "static", "input_zero_point": config.activation_zero_point}
+    return {name: tensor for name, tensor in tensors.items() if used.get(name, True)}, config
+
+
+def _allows_columns(config: QuantConfig, k: int, g_idx: object) -> bool:
+    reordered = False
+    if isinstance(g_idx, torch.Tensor) and config.group_size and config.activation_group_size:
+        reordered = not torch.equal(g_idx, torch.arange(g_idx.numel(), device=g_idx.device) // config.group_size)
+    try:
+        config.check_columns(k, reordered)
+    except ValueError:
+        return False
+    return True
+
+
+def can_fold(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig | str, n: int, k: int) -> bool:
+    """Whether this is MXFP4 under e4m3 activations, with each row's scales close enough to go into e4m3 weights.
+
+    Weights that must share a LayerConfig are packed with `fold=all(can_fold(...) for each)`.
+    """
+    config = QuantConfig.parse(config)
+    if not _has_folded_form(config) or tensors.get("g_idx") is not None:
+        return False
+    return _fits_fold(standard.normalize(tensors, config, n, k)[1], config, k)
+
+
+def _has_folded_form(config: QuantConfig) -> bool:
+    wanted = (dtypes.float4e2m1, _MXFP4_GROUP, dtypes.float8e8m0, dtypes.float8e4m3)
+    return (config.weight, config.group_size, config.scale_dtype, config.activation) == wanted
+
+
+def _fits_fold(checked: Tensors, config: QuantConfig, k: int) -> bool:
+    if not _has_folded_form(config) or checked["weight_scale"].dtype != torch.uint8:
+        return False
+    magnitudes = checked["weight"] & 0x77777777
+    if k % 8:
+        magnitudes[:, -1] &= 16 ** (k % 8) - 1
+    words = _MXFP4_GROUP // 8
+    is_zero = ~F.pad(magnitudes != 0, (0, -magnitudes.shape[1] % words)).unflatten(1, (-1, words)).any(2)
+    exponents = checked["weight_scale"][torch.arange(len(is_zero), device=is_zero.device) // (config.group_size_n or 1)]
+    span = exponents.masked_fill(is_zero, 0).amax(1).int() - exponents.masked_fill(is_zero, 255).amin(1).int()
+    return bool(span.max() <= _ops.FOLD_SPAN)
 
 
 # ---- Act-order ----

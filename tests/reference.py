@@ -18,6 +18,9 @@ MMA_SYNC, WGMMA = 1, 2
 INTEGERS = [f"int{bits}" for bits in range(1, 9)]
 MINIFLOATS = [f"float{bits}e{e}m{bits - 1 - e}" for bits in range(3, 9) for e in range(1, bits)]
 SCALE_DTYPES = ["float16", "bfloat16", "float32", "float8e4m3", "float8e8m0"]
+LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}
+INPUT_DTYPES = dict(zip(("int8", "float8e4m3", "float8e5m2"), LARGEST_CODES, strict=True))
+FP8_WEIGHTS = [*INTEGERS[:4], *(f for f in MINIFLOATS if int(f[-3]) <= 4 and int(f[-1]) <= 3), "float8e5m2"]
 
 
 def needs_bfloat16(weight_type):
@@ -25,16 +28,25 @@ def needs_bfloat16(weight_type):
 
 
 @st.composite
-def configs(draw):
-    """Any format that runs in both 16-bit types."""
-    weight = draw(st.sampled_from(INTEGERS) | st.sampled_from([f for f in MINIFLOATS if not needs_bfloat16(f)]))
+def configs(draw, activations=(None,), rotations=(None,)):
+    """Any format that runs in both 16-bit types, with one of these activation types and Hadamard block sizes."""
+    activation, rotation = (draw(st.sampled_from(c)) if len(c) > 1 else c[0] for c in (list(activations), rotations))
+    if activation is None:
+        weight = draw(st.sampled_from(INTEGERS) | st.sampled_from([f for f in MINIFLOATS if not needs_bfloat16(f)]))
+    else:
+        weight = draw(st.sampled_from(INTEGERS if activation == "int8" else FP8_WEIGHTS))
     options = [
         ["", "-tensor", "-g16", "-g32", "-g48", "-g64", "-g128", "-g256", "-b3x32", "-b128x128"],
         ["", "-zp", "-fzp"] if weight in INTEGERS else [""],
         ["", *(f"-scale:{name}" for name in SCALE_DTYPES)],
         ["", "-scale2:tensor", "-scale2:channel"],
     ]
-    return humming.QuantConfig.parse(weight + "".join(draw(st.sampled_from(choices)) for choices in options))
+    if activation:
+        dynamic = ["", "-ag32", "-ag64", "-ag128", "-atensor", "-apow2", "-ag32-apow2", "-atensor-apow2"]
+        static = ["-astatic", "-astatic-azp"] if activation == "int8" else ["-astatic"]
+        options.append([f"-a{activation}{scale}" for scale in dynamic + static])
+    name = weight + "".join(draw(st.sampled_from(choices)) for choices in options)
+    return humming.QuantConfig.parse(name + f"-h{rotation}" * bool(rotation))
 
 
 def families(device):
@@ -44,7 +56,10 @@ def families(device):
     return [MMA_SYNC, WGMMA] if torch.cuda.get_device_capability(device) == (9, 0) else [MMA_SYNC]
 
 
-def skip_if_unsupported(dtype, device):
+def skip_if_unsupported(dtype, device, config=None):
+    is_fp8 = config is not None and "float" in str(humming.QuantConfig.parse(config).activation)
+    if is_fp8 and torch.device(device).type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
     if dtype == torch.bfloat16 and torch.device(device).type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bfloat16")
 
@@ -76,10 +91,11 @@ def minifloat_values(weight_type):
 def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None):
     """Standard tensors with every code, and scales of both signs and several binades; and their float64 weight.
 
-    Group scales are rounded to the precision of `dtype` in that weight, as packing rounds them.
+    Under 16-bit activations, group scales are rounded to the precision of `dtype` in that weight, as packing rounds
+    them. A static activation scale clips inputs beyond about 3.
     """
     config = humming.QuantConfig.parse(config)
-    skip_if_unsupported(dtype, device)
+    skip_if_unsupported(dtype, device, config)
     generator = torch.Generator(device).manual_seed(seed)
     bits = config.weight.num_bits
 
@@ -119,22 +135,74 @@ def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None)
         stored = {"None": dtype, "float8e4m3": torch.float8_e4m3fn}.get(str(config.scale_dtype))
         tensors["weight_scale"] = scale.float().to(stored or getattr(torch, str(config.scale_dtype)))
         scale = tensors["weight_scale"].float().double()
-    if config.group_size:
+    if config.group_size and not config.activation:
         mantissa, exponent = torch.frexp(scale)
         scale = mantissa.to(dtype).double() * torch.exp2(exponent.double())
     scale = scale.repeat_interleave(block_rows, 0)[:n]
     if config.scale_2_type:
         second = (uniform(0.25, 1, n if config.scale_2_type == "channel" else 1) / largest).float()
         tensors["weight_scale_2"], scale = second, scale * second.double()[:, None]
+    if config.activation_scale_type == "static":
+        tensors["input_scale"] = (uniform(2.5, 3.5, 1) / LARGEST_CODES[INPUT_DTYPES[str(config.activation)]]).float()
+    if config.activation_zero_point:
+        tensors["input_zero_point"] = (integers(40, 1) * 2 - 39).int()
     return tensors, values * scale[:, group]
 
 
-def random_layer(config, n, k, dtype, device, seed=0, bias=False, g_idx=None, groups=None):
-    """A layer of `random_tensors`, and its float64 weight on the same device."""
+def random_layer(config, n, k, dtype, device, seed=0, bias=False, g_idx=None, groups=None, fold=True):
+    """A layer of `random_tensors`, and its float64 weight on the same device. MXFP4 can always be folded."""
     tensors, weight = random_tensors(config, n, k, dtype, device, seed, g_idx, groups)
     if bias:
         tensors["bias"] = torch.randn(n, generator=torch.Generator(device).manual_seed(seed), device=device).to(dtype)
+    if not fold:
+        return humming.Linear(*humming.transform.repack(tensors, config, n, k, dtype, fold=False)), weight
     return humming.Linear.from_quantized(tensors, config, k, dtype), weight
+
+
+# ---- Activations ----
+
+
+def rotated(x, config):
+    """x in float32, after any rotation: sums and differences of columns 1, 2, 4, ... apart, and then one product."""
+    values, size = x.detach().float(), config.hadamard_block_size or 1
+    column = torch.arange(x.shape[-1], device=x.device)
+    for power in range(size.bit_length() - 1):
+        partner = values[..., column ^ 2**power]
+        values = torch.where(column & 2**power == 0, values + partner, partner - values)
+    return values * torch.tensor(size**-0.5, dtype=torch.float32, device=x.device)
+
+
+def quantize_inputs(x, config, scale=None, zero_point=None):
+    """The codes and float32 scales of x, to the bit. `scale` and `zero_point` are the static ones."""
+    values, k, dtype = rotated(x, config), x.shape[-1], INPUT_DTYPES[str(config.activation)]
+    top, width = LARGEST_CODES[dtype], config.activation_group_size or k
+    if config.activation_scale_type != "static":
+        peak = F.pad(values.abs(), (0, -k % width)).unflatten(-1, (-1, width)).amax(-1)
+        if config.activation_scale_type == "tensor":
+            peak = F.pad(peak.flatten(), (0, 1)).amax(0, keepdim=True)
+        scale = (peak.double() / torch.full_like(peak, top)).float().clamp_min(2.0**-126)
+        if config.activation_power_of_two:
+            mantissa = torch.frexp(scale).mantissa
+            scale = torch.where(scale.isfinite() & (mantissa != 0.5), scale / mantissa, scale)
+    scaled = values * by_column(scale.double().reciprocal().float(), config, k)
+    if dtype == torch.int8:
+        return (scaled.nan_to_num(0).round() + (0 if zero_point is None else zero_point)).clamp(-128, 127).to(
+            dtype
+        ), scale
+    return scaled.clamp(-top, top).to(dtype), scale
+
+
+def by_column(scale, config, k):
+    return scale.repeat_interleave(config.activation_group_size, -1)[..., :k] if config.activation_group_size else scale
+
+
+def input_values(codes, config, scale, zero_point=None):
+    """What quantized activations stand for, in float64."""
+    values = codes.float().double() - (0 if zero_point is None else zero_point)
+    return values * by_column(scale.double(), config, codes.shape[-1])
+
+
+# ---- Comparing ----
 
 
 def assert_within(actual, expected, bound):
@@ -186,9 +254,82 @@ def assert_product(y, x, weight, bias=None, weight_roundings=1):
     assert_within(y.detach(), expected, bound)
 
 
+def fp8_sum_error(x, weight, chunk=32):
+    """Bounds what FP8 tensor cores lose of x [M, K] weight^T, for columns in packed order.
+
+    They add `chunk` products and the running sum at once. Each of those, and the result, is cut to 13 bits below the
+    leading bit of the largest. The running sum starts from zero at least every 128 columns, so it is the sum of some
+    run of chunks there. The 8-norm of a chunk's products stands in for their largest, and is at most 1.55 times that.
+    """
+    x, weight = (F.pad(t, (0, -t.shape[1] % 128)).unflatten(1, (-1, chunk)).transpose(0, 1) for t in (x, weight))
+    error = x.new_zeros(x.shape[1], weight.shape[1])
+    for x_step, weight_step in zip(x.split(128 // chunk), weight.split(128 // chunk), strict=True):
+        highest = lowest = torch.zeros_like(error)  # of the running sums that are possible
+        for total, largest in zip(x_step @ weight_step.mT, (x_step**8 @ weight_step.mT**8) ** 0.125, strict=True):
+            error += (chunk + 1) * torch.maximum(largest, torch.maximum(highest, -lowest))
+            highest, lowest = (highest + total).clamp_min(0), (lowest + total).clamp_max(0)
+            error += torch.maximum(highest, -lowest)
+    return error * 2.0**-13 * 1.04  # the running sums carry the errors of up to 7 chunks before them
+
+
+def assert_quantized_product(y, x, weight, bias=None, x_offset=0, weight_offset=0, sum_error=0):
+    """Compares every element of y with x weight^T + bias, for the float64 values x of 8-bit activations.
+
+    No weight is rounded. Besides `sum_error`, the bound adds:
+    - Roundings to fp32: up to 128 in a CPU's sum of one step, two for each 16 columns as scaled sums join the total,
+      and 8 for scales, factors and the bias. Zero points may be subtracted after summing, so the terms may be larger by
+      the two offsets.
+    - The output is rounded once, perhaps to a subnormal.
+    """
+    info, (n, k) = torch.finfo(y.dtype), weight.shape
+    weight = weight.double()
+    bias = weight.new_zeros(n) if bias is None else bias.detach().double()
+    expected = F.linear(x, weight, bias)
+    magnitude = F.linear(x.abs() + 2 * x_offset, weight.abs() + 2 * weight_offset, bias.abs())
+    bound = sum_error + (min(k, 128) + k / 8 + 8) * 2.0**-24 * magnitude
+    bound += info.eps / 2 * (expected.abs() + bound + info.smallest_normal)
+    assert_within(y.detach(), expected, bound)
+
+
+def zero_point_reach(layer):
+    """[N, K]: no zero point of a weight's group is further than this from any code, once scaled."""
+    config, state, n, k = layer.config, layer.state_dict(), layer.out_features, layer.in_features
+    scale = state["weight_scale"]
+    scale = torch.exp2(scale - 127.0) if scale.dtype == torch.uint8 else scale.float()
+    scale = scale.double().view(len(scale), -1)
+    row, column = (torch.arange(size, device=scale.device) for size in (n, k))
+    scale = scale[row // (n if config.scale_type == "tensor" else config.group_size_n or 1)]
+    scale = scale[:, state.get("g_idx", column // (config.group_size or k))]
+    return (2**config.weight.num_bits + 1) * (scale * state.get("weight_scale_2", scale.new_ones(1))[:, None]).abs()
+
+
+def assert_output(y, layer, x, weight):
+    """Checks that y is layer(x), in any format. `weight` is as stored, so it is rotated if the format says so."""
+    config, layer_config, (n, k) = layer.config, layer.layer_config, weight.shape
+    if not config.activation:
+        x = rotated(x, config).to(x.dtype)
+        return assert_product(y, x, weight, layer.bias, 1 + config.float_zero_point)
+
+    assert y.dtype == x.dtype and y.device == x.device and y.shape == (*x.shape[:-1], n)
+    codes, scale = quantize_inputs(x.reshape(-1, k), config, layer.input_scale, layer.input_zero_point)
+    x, weight = input_values(codes, config, scale, layer.input_zero_point), weight.double()
+    x_offset = (layer.input_zero_point * scale).abs() if config.activation_zero_point else 0
+    weight_offset, sum_error = zero_point_reach(layer) if config.zero_point else 0, 0
+    if y.is_cuda and codes.is_floating_point():
+        order = torch.arange(k, device=y.device)
+        if layer_config.reordered:  # padding is -1, which picks a column of zeros
+            order = torch.ops.humming.unpack(layer.weight, layer.weight_scale, layer_config.format_code, n, k)[4]
+        chunk = math.gcd(layer_config.packed_group_size or config.group_size or 0, 32)
+        operands = [(x, weight)]
+        if config.float_zero_point:  # FP8 cannot hold these differences: codes and zero points are summed apart
+            operands += [(x, weight_offset)] * 2
+        sum_error = sum(fp8_sum_error(*(F.pad(t, (0, 1))[:, order] for t in pair), chunk) for pair in operands)
+    assert_quantized_product(y.reshape(-1, n), x, weight, layer.bias, x_offset, weight_offset, sum_error)
+
+
 def assert_layer(layer, x, weight):
     """Runs the layer in every kernel family of its device."""
     for plan in families(x.device):
         layer.plan = plan
-        assert_product(layer(x), x, weight, layer.bias, 1 + layer.config.float_zero_point)
+        assert_output(layer(x), layer, x, weight)
     layer.plan = 0

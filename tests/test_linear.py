@@ -62,10 +62,9 @@ def test_repr():
     )
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [("float8e4m3", None), ("float16", torch.bfloat16)])
-def test_from_checkpoint_refuses_other_activations(tmp_path, activation, dtype):
-    with pytest.raises(ValueError, match=f"activation='{activation}'.* nearest supported is activation=None"):
-        Linear.from_checkpoint(tmp_path, "layer", dtype, activation=activation)
+def test_from_checkpoint_refuses_two_16_bit_types(tmp_path):
+    with pytest.raises(ValueError, match=r"activation='float16'.* nearest supported is activation=None"):
+        Linear.from_checkpoint(tmp_path, "layer", torch.bfloat16, activation="float16")
 
 
 def test_import_and_first_call_stay_light():

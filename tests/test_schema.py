@@ -240,8 +240,8 @@ def test_quantized_activations_run_in_16_bits(tmp_path):
     write_layer(tmp_path, *scheme("ct-fp8-block")[:2])
     assert "dtype=torch.float16" in repr(humming.Linear.from_checkpoint(tmp_path, MODULE))
     assert humming.Linear.from_checkpoint(tmp_path, MODULE, activation="bfloat16").dtype == torch.bfloat16
-    with pytest.raises(ValueError, match=r"activation='float8e4m3'.* not supported"):
-        humming.Linear.from_checkpoint(tmp_path, MODULE, activation="float8e4m3")
+    with pytest.raises(ValueError, match=r"activation='int8'.* not supported"):
+        humming.Linear.from_checkpoint(tmp_path, MODULE, activation="int8")
 
 
 def as_people_save_it(value):

@@ -14,19 +14,6 @@ extern "C" __attribute__((weak, visibility("default"))) AOTITorchError aoti_torc
 namespace humming {
 namespace {
 
-std::string describe_dtype(int32_t dtype) {
-  const std::pair<int32_t, const char*> names[] = {
-      {aoti_torch_dtype_float16(), "float16"}, {aoti_torch_dtype_bfloat16(), "bfloat16"},
-      {aoti_torch_dtype_float32(), "float32"}, {aoti_torch_dtype_float64(), "float64"},
-      {aoti_torch_dtype_uint8(), "uint8"},     {aoti_torch_dtype_int8(), "int8"},
-      {aoti_torch_dtype_int16(), "int16"},     {aoti_torch_dtype_int32(), "int32"},
-      {aoti_torch_dtype_int64(), "int64"},     {aoti_torch_dtype_bool(), "bool"}};
-  for (const auto& [known, name] : names) {
-    if (known == dtype) return name;
-  }
-  return torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(dtype));
-}
-
 std::string describe(Device device) {
   if (device.is_cuda()) return concat("cuda:", device.index);
   return device.type == aoti_torch_device_type_cpu() ? "cpu" : concat("a device of type ", device.type);
@@ -65,6 +52,25 @@ std::string describe(Sizes sizes) {
   return concat("[", text, "]");
 }
 
+std::string describe_dtype(int32_t dtype) {
+  const std::pair<int32_t, const char*> names[] = {{aoti_torch_dtype_float16(), "float16"},
+                                                   {aoti_torch_dtype_bfloat16(), "bfloat16"},
+                                                   {aoti_torch_dtype_float32(), "float32"},
+                                                   {aoti_torch_dtype_float64(), "float64"},
+                                                   {aoti_torch_dtype_uint8(), "uint8"},
+                                                   {aoti_torch_dtype_int8(), "int8"},
+                                                   {aoti_torch_dtype_int16(), "int16"},
+                                                   {aoti_torch_dtype_int32(), "int32"},
+                                                   {aoti_torch_dtype_int64(), "int64"},
+                                                   {aoti_torch_dtype_bool(), "bool"},
+                                                   {aoti_torch_dtype_float8_e4m3fn(), "float8_e4m3fn"},
+                                                   {aoti_torch_dtype_float8_e5m2(), "float8_e5m2"}};
+  for (const auto& [known, name] : names) {
+    if (known == dtype) return name;
+  }
+  return torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(dtype));
+}
+
 Argument::Argument(const char* name, const Tensor& tensor, Access access) : name(name), handle(tensor.get()) {
   HUMMING_REQUIRE(tensor.defined(), name, " must be a tensor, got None");
   const auto tensor_sizes = tensor.sizes();
@@ -97,6 +103,20 @@ void Argument::require(int32_t expected_dtype, Sizes expected_sizes, const Argum
                   ", got ", describe(sizes), " (format: ", format.describe(), ")");
 }
 
+std::optional<int64_t> leading_stride(const Argument& tensor) {
+  int64_t stride = tensor.sizes.back(), rows = 1;
+  for (size_t dim = tensor.sizes.size() - 1; dim-- > 0; rows *= tensor.sizes[dim]) {
+    if (tensor.sizes[dim] == 1) continue;
+    if (rows == 1) stride = tensor.strides[dim];
+    if (tensor.strides[dim] != stride * rows) return std::nullopt;
+  }
+  return stride;
+}
+
+std::optional<int64_t> row_stride(const Argument& tensor) {
+  return tensor.sizes.back() == 1 || tensor.strides.back() == 1 ? leading_stride(tensor) : std::nullopt;
+}
+
 Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t dim = sizes.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
@@ -119,16 +139,24 @@ Tensor contiguous_copy(const Argument& source, Device device) {
   return result;
 }
 
-PackedShape checked_shape(int64_t n, int64_t k) {
-  HUMMING_REQUIRE(n >= 1 && n <= kMaxFeatures, "n must be from 1 to ", kMaxFeatures, ", got ", n);
+void check_columns(const InputFormat& format, int64_t k) {
   HUMMING_REQUIRE(k >= 1 && k <= kMaxFeatures, "k must be from 1 to ", kMaxFeatures, ", got ", k);
+  const int block = 1 << format.log2_hadamard;
+  HUMMING_REQUIRE(k % block == 0, "k must be a multiple of the Hadamard block, ", block, ", got ", k);
+}
+
+PackedShape checked_shape(const Format& format, int64_t n, int64_t k) {
+  HUMMING_REQUIRE(n >= 1 && n <= kMaxFeatures, "n must be from 1 to ", kMaxFeatures, ", got ", n);
+  check_columns(format.input, k);
+  HUMMING_REQUIRE(format.input.type != InputType::kInt8 || k <= kMaxInt8Columns, "k must be at most ", kMaxInt8Columns,
+                  " under int8 activations, whose sums have 32 bits, got ", k);
   return {int(n), int(k), int(ceil_div(k, kStepK))};
 }
 
 PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format_code, int64_t n,
                                    int64_t k) {
   const Format format = Format::decode(format_code);
-  PackedShape shape = checked_shape(n, k);
+  PackedShape shape = checked_shape(format, n, k);
   if (format.reordered && weight.sizes.size() == 3) {
     shape.k_steps = std::clamp<int64_t>(weight.sizes[1], shape.k_steps, kMaxFeatures / kStepK);
   }

@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "cpu/parallel.h"
 #include "quant/layout.h"
@@ -53,6 +54,11 @@ struct Argument {
 };
 
 std::string describe(Sizes sizes);
+std::string describe_dtype(int32_t dtype);
+
+// The stride between rows, if all dimensions but the last merge into one. The second also wants adjacent columns.
+std::optional<int64_t> leading_stride(const Argument& tensor);
+std::optional<int64_t> row_stride(const Argument& tensor);
 
 Tensor allocate(Sizes sizes, int32_t dtype, Device device);
 inline Tensor allocate(std::initializer_list<int64_t> sizes, int32_t dtype, Device device) {
@@ -61,8 +67,25 @@ inline Tensor allocate(std::initializer_list<int64_t> sizes, int32_t dtype, Devi
 Tensor contiguous_copy(const Argument& source, Device device);
 void copy(AtenTensorHandle destination, AtenTensorHandle source);
 
-// Checks n and k against the limits. `k_steps` is that of a weight with no column order.
-PackedShape checked_shape(int64_t n, int64_t k);
+// Memory that lasts for one call. torch's allocator reuses it only for later work on the same stream.
+class Temporaries {
+ public:
+  explicit Temporaries(Device device) : device_(device) {}
+
+  void* bytes(size_t count) { return keep(allocate({int64_t(count)}, aoti_torch_dtype_uint8(), device_)); }
+  void* copy_of(const Argument& tensor) { return keep(contiguous_copy(tensor, device_)); }
+
+ private:
+  void* keep(Tensor tensor) { return tensors_.emplace_back(std::move(tensor)).mutable_data_ptr(); }
+
+  Device device_;
+  std::vector<Tensor> tensors_;
+};
+
+void check_columns(const InputFormat& format, int64_t k);  // against the limit and the Hadamard block
+
+// Checks n and k against the format's limits. `k_steps` is that of a weight with no column order.
+PackedShape checked_shape(const Format& format, int64_t n, int64_t k);
 
 // The size of the packed `weight_scale`.
 inline int table_words(const Format& format, const PackedShape& shape) {

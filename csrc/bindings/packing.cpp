@@ -51,12 +51,23 @@ int check_column_order(const Argument& order, const Argument& weight, const Form
   return length / kStepK;
 }
 
+// Packing marks a row that it could not fold with a base of zero.
+void check_folded(const Argument& tables, const PackedShape& shape) {
+  const Tensor on_host = contiguous_copy(tables, {aoti_torch_device_type_cpu(), -1});
+  const float* bases = static_cast<const float*>(on_host.const_data_ptr()) + kBase * shape.padded_n();
+  for (int row = 0; row < shape.n; ++row) {
+    HUMMING_REQUIRE(bases[row] != 0, "weight_scale must span at most 2^", kFoldSpan,
+                    " over a row's non-zero groups to be folded, got more in row ", row,
+                    "; clear the format's folded bit");
+  }
+}
+
 std::tuple<Tensor, Tensor> repack(const Tensor& weight, const Tensor& weight_scale,
                                   const std::optional<Tensor>& zero_point, const std::optional<Tensor>& weight_scale_2,
                                   const std::optional<Tensor>& column_order, int64_t format_code, int64_t n,
                                   int64_t k) {
   const Format format = Format::decode(format_code);
-  PackedShape shape = checked_shape(n, k);
+  PackedShape shape = checked_shape(format, n, k);
   const Argument codes("weight", weight), scales("weight_scale", weight_scale);
   const auto zeros = present_if(format.zero_point != ZeroPoint::kNone, "zero_point", zero_point, format);
   const auto second = present_if(format.second_scale != SecondScale::kNone, "weight_scale_2", weight_scale_2, format);
@@ -79,6 +90,7 @@ std::tuple<Tensor, Tensor> repack(const Tensor& weight, const Tensor& weight_sca
   run(Repack{{as_matrix(codes), as_matrix(scales), or_absent(zeros), or_absent(second), or_absent(order)},
              checked_packed_weight({"weight", slots}, {"weight_scale", tables}, format_code, n, k)},
       codes);
+  if (format.folded) check_folded({"weight_scale", tables}, shape);
   return {slots, tables};
 }
 

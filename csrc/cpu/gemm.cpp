@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 
+#include "cpu/inputs.h"
 #include "cpu/kernel.h"
 
 namespace humming {
@@ -27,9 +28,7 @@ const CpuKernel& select_kernel() {
   return baseline_kernel;
 }
 
-}  // namespace
-
-void gemm_cpu(const GemmProblem& problem, ParallelFor parallel_for) {
+void multiply(const GemmProblem& problem, ParallelFor parallel_for) {
   static const CpuKernel& kernel = select_kernel();
   const int64_t padded_k = problem.weight.shape.padded_k(), row_blocks = problem.weight.shape.row_blocks();
   const int pass_tokens = std::max<int64_t>(kPassFloats / padded_k / kChunkTokens, 1) * kChunkTokens;
@@ -51,6 +50,18 @@ void gemm_cpu(const GemmProblem& problem, ParallelFor parallel_for) {
       for (int64_t at = begin; at < end; ++at) kernel.multiply_block(problem, chunk(at / row_blocks), at % row_blocks);
     });
   }
+}
+
+}  // namespace
+
+void gemm_cpu(const GemmProblem& problem, ParallelFor parallel_for) {
+  const Format& format = problem.weight.format;
+  if (problem.x.quantized || format.input == InputFormat{}) return multiply(problem, parallel_for);
+  const ProcessedInputs processed(format.input, format.dtype, {}, problem.m, problem.weight.shape.k, problem.x,
+                                  parallel_for);
+  GemmProblem ready = problem;
+  ready.x = processed.inputs();
+  multiply(ready, parallel_for);
 }
 
 }  // namespace humming

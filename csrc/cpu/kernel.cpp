@@ -30,6 +30,7 @@ using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
+using Bytes = uint8_t __attribute__((vector_size(kWidth)));
 using Strip = Floats[2];  // even rows, odd rows
 
 template <class Vector>
@@ -77,12 +78,16 @@ struct StripGroups {
 
 template <int kGroups>
 void load_byte_scales(const Format& format, const uint8_t* records, Words (&pairs)[kMaxGroups]) {
+  // A folded scale becomes a bfloat16. That of a group of zeros may be any byte, and must only stay finite.
+  const auto widen = [&](Words byte) {
+    return format.folded ? ((byte & 15) + 127) << 7 : widen_byte_scale(format, byte);
+  };
   Words words[kGroups / 2];
   memcpy(words, records, sizeof(words));
   transpose(words);
   for (int group = 0; group < kGroups; ++group) {
     const Words bytes = words[group / 2] >> (group % 2 * 16);
-    pairs[group] = widen_byte_scale(format, bytes & 0xff) | widen_byte_scale(format, bytes >> 8 & 0xff) << 16;
+    pairs[group] = widen(bytes & 0xff) | widen(bytes >> 8 & 0xff) << 16;
   }
 }
 
@@ -99,12 +104,20 @@ void decode_groups(const Format& format, const uint32_t* slot, int first_pair, S
   const float unscale = power_of_two(1 - scale_exponent(format));
   for (int group = 0; group < layout.groups(); ++group) {
     if (layout.scale_bytes == 2) scale_pairs[group] = load<Words>(bytes + layout.scale_at(row, group));
+    if (layout.scale_bytes == 4) {
+      Words words[2];
+      memcpy(words, bytes + layout.scale_at(row, group), sizeof(words));
+      transpose(words);
+      memcpy(groups.scales[group], words, sizeof(words));
+    }
     for (int odd = 0; odd < 2; ++odd) {
       Floats &scale = groups.scales[group][odd], &zero = groups.zeros[group][odd];
       if (layout.scale_bytes == 0) {
         scale = Floats{} + 1;
-      } else {
+      } else if (!format.input.is_quantized()) {
         scale = decode_half<Floats>(format.dtype, scale_pairs[group] >> 16 * odd) * unscale * 0.5f;
+      } else if (layout.scale_bytes != 4) {
+        scale = decode_half<Floats>(exact_scale_type(format.scale_type), scale_pairs[group] >> 16 * odd);
       }
       const uint8_t* zeros = bytes + layout.zero_at(row, group);
       if (format.zero_point == ZeroPoint::kNone) {
@@ -134,7 +147,7 @@ void load_piece(const uint32_t* slot, int first_pair, int first_word, Words (&la
   for (int at = 0; at < kRecord; ++at) lanes[at / kPieceWords][first_word + at % kPieceWords] = vectors[at];
 }
 
-template <int kBits, bool kFloat>
+template <int kBits, bool kFloat, bool kBytes>
 __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t* slot, int first_pair,
                                            const StripGroups& groups, Strip* __restrict panel) {
   Words lanes[4][2 * kBits];
@@ -143,21 +156,21 @@ __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t*
 
   const Minifloat minifloat{format.exponent_bits, kBits - 1 - format.exponent_bits};
   const int group_shift = __builtin_ctz(slot_layout(format).group);
+  const Coding coding = kBytes && (kBits == 4 || kBits == 8) ? coding_of(format) : Coding::kBytes;
   for (int half = 0; half < 2; ++half) {
     for (int t = 0; t < 4; ++t) {
       Words words[field_bits(kBits)] = {};
       HUMMING_UNROLL
-      for (int word = 0; word < kBits; ++word) words[word] = lanes[t][half * kBits + word];
+      for (int word = 0; word < kBits; ++word) words[word] = decode_word(coding, kBits, lanes[t][half * kBits + word]);
       expand_words<kBits>(words);
       HUMMING_UNROLL
       for (int at = 0; at < 32; ++at) {
-        const int octet = at / 4, next = at / 2 % 2, odd = at % 2;
-        const int group = (half * kHalfK + octet / 2 * 16) >> group_shift;
-        const FieldPlace field = field_place(field_bits(kBits), octet, odd);
-        const Words code = words[field.word] >> (field.shift + 16 * next);
+        const int index = at / 2, odd = at % 2, group = (half * kHalfK + index / 4 * 16) >> group_shift;
+        const CodePlace field = code_place(kBytes, field_bits(kBits), lane_column(kBytes, 0, index), odd);
+        const Words code = words[field.word] >> field.shift;
         const Floats value =
             kFloat ? minifloat.decode<Floats>(code) : to_floats(code & ((1u << kBits) - 1)) - groups.zeros[group][odd];
-        panel[half * kHalfK + 8 * octet + 2 * t + next][odd] = value * groups.scales[group][odd];
+        panel[half * kHalfK + lane_column(kBytes, t, index)][odd] = value * groups.scales[group][odd];
       }
     }
   }
@@ -198,6 +211,11 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
         sums[2 * (strip * kWidth + pair) + 1] = totals[strip][token][1][pair];
       }
     }
+    const InputFormat& input = problem.weight.format.input;
+    if (input.is_quantized() && !input.group_size()) {
+      const float scale = problem.x.scales.data[(chunk.first + token) * problem.x.scales.row_stride];
+      for (float& sum : sums) sum *= scale;
+    }
     uint16_t outputs[kBlockRows];
     for (int row = 0; row < kBlockRows; ++row) outputs[row] = encode_half(kDtype, sums[row] * factors[row] + bias[row]);
     memcpy(static_cast<uint16_t*>(problem.y) + (chunk.first + token) * problem.y_stride + first_row, outputs, 2 * rows);
@@ -207,10 +225,11 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
 void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row_block) {
   const Format& format = problem.weight.format;
   const int k_steps = problem.weight.shape.k_steps, slot_words = slot_layout(format).bytes() / 4;
-  auto decode = decode_strip<1, false>;
-  with_constant<8>(format.bits, [&](auto bits) {
+  auto decode = decode_strip<1, false, false>;
+  with_code_layout(format, [&](auto bits, auto bytes) {
     constexpr int kBits = decltype(bits)::value;
-    decode = format.is_float() ? decode_strip<kBits, kBits >= 3> : decode_strip<kBits, false>;
+    constexpr bool kBytes = decltype(bytes)::value;
+    decode = format.is_float() ? decode_strip<kBits, kBits >= 3, kBytes> : decode_strip<kBits, false, kBytes>;
   });
 
   BlockTotals totals;
@@ -236,8 +255,37 @@ void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row
   write(problem, chunk, row_block * kBlockRows, totals);
 }
 
+// Scales of groups are applied here. A scale of the whole token waits for its sums, which are then often exact.
+void widen_codes(const GemmProblem& problem, const TokenChunk& chunk, int token) {
+  const PackedWeight& weight = problem.weight;
+  const InputFormat& input = weight.format.input;
+  const InputScales& scales = problem.x.scales;
+  const int64_t row = chunk.first + token;
+  const uint8_t* source = static_cast<const uint8_t*>(problem.x.data) + row * problem.x.stride;
+  const Minifloat minifloat = input.type == InputType::kE4m3 ? Minifloat{4, 3} : Minifloat{5, 2};
+  const float zero = input.zero_point ? *problem.x.zero_point : 0;
+  for (int first = 0; first < weight.shape.padded_k(); first += kWidth) {
+    Words codes{}, present = ~Words{};
+    if (weight.order || first + kWidth > weight.shape.k) {
+      for (int at = 0; at < kWidth; ++at) {
+        const int column = weight.order ? weight.order[first + at] : first + at;
+        column >= 0 && column < weight.shape.k ? codes[at] = source[column] : present[at] = 0;
+      }
+    } else {
+      codes = __builtin_convertvector(load<Bytes>(source + first), Words);
+    }
+    Floats values = input.is_fp8() ? minifloat.decode<Floats>(codes) : to_floats(codes ^ 0x80) - (128 + zero);
+    if (input.group_size() && first < weight.shape.k) {
+      values *= scales.data[row * scales.row_stride + first / input.group_size() * scales.group_stride];
+    }
+    const Words bits = bit_cast<Words>(values) & present;
+    memcpy(chunk.x + (int64_t{first / kStepK} * chunk.count + token) * kStepK + first % kStepK, &bits, sizeof(bits));
+  }
+}
+
 void widen_token(const GemmProblem& problem, const TokenChunk& chunk, int token) {
   const PackedWeight& weight = problem.weight;
+  if (weight.format.input.is_quantized()) return widen_codes(problem, chunk, token);
   const uint16_t* source = static_cast<const uint16_t*>(problem.x.data) + (chunk.first + token) * problem.x.stride;
   for (int step = 0; step < weight.shape.k_steps; ++step) {
     const uint16_t* halves = source + step * kStepK;

@@ -14,7 +14,7 @@ struct TokenChunk {
 };
 
 struct CpuKernel {
-  // Fills in the activations of the chunk's token `token`.
+  // Fills in the activations of the chunk's token `token`, which are already rotated and quantized.
   void (*widen_token)(const GemmProblem& problem, const TokenChunk& chunk, int token);
   // Writes the chunk's outputs for 64 rows of the weight.
   void (*multiply_block)(const GemmProblem& problem, const TokenChunk& chunk, int row_block);

@@ -41,6 +41,12 @@ struct InputFormat {
   HUMMING_HOST_DEVICE constexpr int group_size() const {  // or 0
     return scale < InputScale::kGroup32 ? 0 : 32 << (int(scale) - int(InputScale::kGroup32));
   }
+  HUMMING_HOST_DEVICE constexpr int groups(int columns) const {
+    return group_size() ? ceil_div(columns, group_size()) : 1;
+  }
+  HUMMING_HOST_DEVICE constexpr bool has_one_scale() const {
+    return scale == InputScale::kTensor || scale == InputScale::kStatic;
+  }
   auto operator<=>(const InputFormat&) const = default;
 };
 

@@ -50,6 +50,21 @@ HUMMING_HOST_DEVICE constexpr FieldPlace byte_field_place(int field, int quad, i
   return {quad / per_nibble, 4 * odd + quad % per_nibble * field};
 }
 
+// Both of those by column of the half step: the lane t that holds it, and where.
+struct CodePlace {
+  int t, word, shift;
+};
+
+HUMMING_HOST_DEVICE constexpr CodePlace code_place(bool bytes, int field, int column, int odd) {
+  const FieldPlace first = bytes ? byte_field_place(field, column / 16, odd) : field_place(field, column / 8, odd);
+  return {column / (bytes ? 4 : 2) % 4, first.word, first.shift + (bytes ? column % 4 * 8 : column % 2 * 16)};
+}
+
+// The column of a row's code `index` (0 to 15) in lane t. Each four lie in the same 16 columns.
+HUMMING_HOST_DEVICE constexpr int lane_column(bool bytes, int t, int index) {
+  return bytes ? index / 4 * 16 + 4 * t + index % 4 : index / 2 * 8 + 2 * t + index % 2;
+}
+
 // How codes are spelled in a stored word. The last three save instructions for popular formats of 4 or 8 bits.
 enum class Coding : uint8_t {
   kHalves,       // as they are, by field_place
@@ -206,7 +221,7 @@ HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
 
 // ---- A whole weight -------------------------------------------------------------------------------------------
 
-// Padding holds code 0, scale 0 and row factor 0, and meets activations of zero.
+// Padding holds the plain code 0, scale 0 and row factor 0, and meets activations of zero.
 struct PackedShape {
   int n, k;
   int k_steps;  // ceil(k / 128), or as many as the column order fills

@@ -16,6 +16,14 @@ inline void with_constant(int value, Body body) {
   if constexpr (kLargest > 1) with_constant<kLargest - 1>(value, body);
 }
 
+// Calls body(bits, bytes) with two constants: the code width, and whether codes are placed for 8-bit activations.
+template <class Body>
+inline void with_code_layout(const Format& format, Body body) {
+  with_constant<8>(format.bits, [&](auto bits) {
+    format.input.is_quantized() ? body(bits, std::true_type{}) : body(bits, std::false_type{});
+  });
+}
+
 template <class To, class From>
 HUMMING_HOST_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -85,12 +93,17 @@ HUMMING_HOST_DEVICE uint32_t encode_half(FloatType dtype, float value) {
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// The e8m0 byte of a power of two, and back.
+HUMMING_HOST_DEVICE uint8_t encode_e8m0(float value) { return uint8_t(bit_cast<uint32_t>(value) >> 23); }
+HUMMING_HOST_DEVICE float decode_e8m0(uint8_t byte) {
+  return byte == 0xff ? quiet_nan() : bit_cast<float>(byte ? uint32_t{byte} << 23 : 1u << 22);
+}
+
 HUMMING_HOST_DEVICE float load_float(FloatType type, const void* data, int64_t index) {
   if (type == FloatType::kFloat32) return static_cast<const float*>(data)[index];
   if (type < FloatType::kFloat32) return decode_half(type, uint32_t{static_cast<const uint16_t*>(data)[index]});
   const uint32_t byte = static_cast<const uint8_t*>(data)[index];
-  if (type == FloatType::kE4m3) return Minifloat{4, 3}.decode(byte);
-  return byte == 0xff ? quiet_nan() : bit_cast<float>(byte ? byte << 23 : 1u << 22);
+  return type == FloatType::kE4m3 ? Minifloat{4, 3}.decode(byte) : decode_e8m0(byte);
 }
 
 // e8m0 takes powers of two. It has no zero, which becomes its smallest value.
@@ -100,9 +113,15 @@ HUMMING_HOST_DEVICE void store_float(FloatType type, void* data, int64_t index, 
   } else if (type < FloatType::kFloat32) {
     static_cast<uint16_t*>(data)[index] = encode_half(type, value);
   } else {
-    const uint32_t byte = type == FloatType::kE4m3 ? Minifloat{4, 3}.encode(value) : bit_cast<uint32_t>(value) >> 23;
+    const uint32_t byte = type == FloatType::kE4m3 ? Minifloat{4, 3}.encode(value) : encode_e8m0(value);
     static_cast<uint8_t*>(data)[index] = byte;
   }
+}
+
+// The zero point that is stored as `bits`, or the format's own if it stores none.
+HUMMING_HOST_DEVICE float zero_value(const Format& format, uint32_t bits) {
+  if (format.zero_point == ZeroPoint::kNone) return format.is_float() ? 0 : 1 << (format.bits - 1);
+  return format.zero_point == ZeroPoint::kFloat ? decode_half(format.dtype, bits) : float(bits);
 }
 
 // The 16-bit scale that a one-byte scale stands for.

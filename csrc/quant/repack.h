@@ -1,6 +1,8 @@
 // Standard tensors to the packed layout. Each pass is a function of an item's index, for the CPU and the GPU alike.
 #pragma once
 
+#include <cmath>
+
 #include "quant/numbers.h"
 #include "quant/packing.h"
 
@@ -15,6 +17,21 @@ struct RepackPass : Repack {
     const float scale = load_float(result.format.scale_type, source.scales.data, source.scales.index(scale_row, group));
     return scale != scale ? quiet_nan() : scale;
   }
+
+  HUMMING_HOST_DEVICE uint32_t source_zero(int row, int group) const {
+    if (result.format.zero_point == ZeroPoint::kFloat) return source.zeros.at<uint16_t>(row, group);
+    return stream_code(result.format.bits, row, [&](int word) { return source.zeros.at<uint32_t>(word, group); });
+  }
+
+  // Calls visit(code) for `count` packed columns of a row from `first` on, but not for padding.
+  template <class Visit>
+  HUMMING_HOST_DEVICE void for_each_code(int row, int first, int count, Visit visit) const {
+    for (int column = first; column < first + count; ++column) {
+      const int from = result.order ? result.order[column] : column;
+      if (from < 0 || from >= result.shape.k) continue;
+      visit(stream_code(result.format.bits, from, [&](int word) { return source.codes.at<uint32_t>(row, word); }));
+    }
+  }
 };
 
 // Item: an entry of the column order.
@@ -24,7 +41,7 @@ struct CopyOrder : RepackPass {
   }
 };
 
-// Item: a padded row.
+// Item: a padded row. Needs the column order.
 struct PackRowTables : RepackPass {
   // The power of two that puts `largest` in [1, 2) once it is rounded to the 16-bit type.
   HUMMING_HOST_DEVICE float base_of(float largest) const {
@@ -37,10 +54,41 @@ struct PackRowTables : RepackPass {
     return float(power_of_two(exponent + (rounds_up && exponent < last_binade)));
   }
 
+  // The smallest scale of a group that is not all zeros, or 0 if the largest is too far above it.
+  HUMMING_HOST_DEVICE float folded_base(int row) const {
+    constexpr int kGroup = 32, kNan = 0xff;
+    int lowest = kNan, highest = 0;
+    for (int group = 0; group < standard.groups; ++group) {
+      const int exponent = encode_e8m0(source_scale(row, group));
+      if (exponent == kNan || (exponent >= lowest && exponent <= highest)) continue;
+      uint32_t any = 0;
+      for_each_code(row, group * kGroup, kGroup, [&](uint32_t code) { any |= code; });
+      if ((any & 7) == 0) continue;
+      lowest = exponent < lowest ? exponent : lowest;
+      highest = exponent > highest ? exponent : highest;
+    }
+    return lowest == kNan ? 1 : highest - lowest <= kFoldSpan ? decode_e8m0(lowest) : 0;
+  }
+
+  // Of integer weights, without the second scale. Every product is exact or fused, so all devices give the same bits.
+  HUMMING_HOST_DEVICE double weight_sum(int row) const {
+    const Format& format = result.format;
+    const int span = slot_layout(format).group;
+    double total = 0;
+    for (int column = 0; column < standard.columns; column += span) {
+      const int group = format.group_size ? column / format.group_size : 0;
+      int sum = 0, count = 0;
+      for_each_code(row, column, span, [&](uint32_t code) { sum += code, ++count; });
+      const double zero = zero_value(format, format.zero_point == ZeroPoint::kNone ? 0 : source_zero(row, group));
+      total = fma(sum - count * zero, double{source_scale(row, group)}, total);
+    }
+    return total;
+  }
+
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
     const Format& format = result.format;
     const int row = int(item);
-    float base = 0, second = 0;
+    float base = 0, second = 0, sum = 0;
     bool finite = true;
     if (row < result.shape.n) {
       float largest = 0;
@@ -49,14 +97,20 @@ struct PackRowTables : RepackPass {
         finite &= is_finite(scale);
         if (is_finite(scale) && magnitude > largest) largest = magnitude;
       }
-      base = format.group_size ? base_of(largest) : source_scale(row, 0);
+      if (format.group_size == 0) {
+        base = source_scale(row, 0);
+      } else {
+        base = format.folded ? folded_base(row) : format.input.is_quantized() ? 1 : base_of(largest);
+      }
       const int second_row = format.second_scale == SecondScale::kChannel ? row : 0;
       second = format.second_scale == SecondScale::kNone ? 1 : source.second_scales.at<float>(second_row, 0);
+      if (format.input.zero_point) sum = float(weight_sum(row) * second);
     }
     float* tables = const_cast<float*>(result.tables) + row;
     tables[kFactor * result.shape.padded_n()] = finite && is_finite(second) ? base * second : quiet_nan();
     tables[kBase * result.shape.padded_n()] = base;
     tables[kSecond * result.shape.padded_n()] = second;
+    tables[kWeightSum * result.shape.padded_n()] = sum != sum ? quiet_nan() : sum;
   }
 };
 
@@ -76,7 +130,7 @@ struct SlotPair {
 
 // Scales and zero points. Needs the row tables.
 struct PackGroups : RepackPass {
-  HUMMING_HOST_DEVICE uint32_t stored_scale(float scale, double inverse_base) const {
+  HUMMING_HOST_DEVICE uint32_t relative_scale(float scale, double inverse_base) const {
     const FloatType dtype = result.format.dtype;
     if (!is_finite(scale)) return encode_half(dtype, scale);
     const int exponent = scale_exponent(result.format);
@@ -86,32 +140,39 @@ struct PackGroups : RepackPass {
     return (bits & 0x7fff) > limit ? (bits & 0x8000) | limit : bits;
   }
 
-  HUMMING_HOST_DEVICE uint32_t source_zero(int row, int group) const {
-    if (result.format.zero_point == ZeroPoint::kFloat) return source.zeros.at<uint16_t>(row, group);
-    return stream_code(result.format.bits, row, [&](int word) { return source.zeros.at<uint32_t>(word, group); });
+  HUMMING_HOST_DEVICE uint32_t stored_scale(float scale, float base, double inverse_base, int bytes) const {
+    const Format& format = result.format;
+    if (format.folded) return encode_e8m0(scale) - encode_e8m0(base);
+    if (bytes == 4) return bit_cast<uint32_t>(scale);
+    if (format.input.is_quantized()) return encode_half(exact_scale_type(format.scale_type), scale);
+    const uint32_t bits = relative_scale(scale, inverse_base);
+    if (bytes == 2) return bits;
+    const ByteScale cut = byte_scale(format.dtype, format.scale_type);
+    return bits & 0x7fff ? ((bits & 0x7fff) - cut.offset) >> cut.shift : 0;
   }
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
     const Format& format = result.format;
     const SlotLayout layout = slot_layout(format);
-    const ByteScale cut = byte_scale(format.dtype, format.scale_type);
     const SlotPair place(result, item);
     const auto store = [&](int at, int bytes, uint32_t value) {
       if (bytes == 1) reinterpret_cast<uint8_t*>(place.slot)[at] = value;
       if (bytes == 2) reinterpret_cast<uint16_t*>(place.slot)[at / 2] = value;
+      if (bytes == 4) place.slot[at / 4] = value;
     };
     for (int odd = 0; odd < 2; ++odd) {
       const int row = place.row + odd;
-      const double inverse_base = 1.0 / result.tables[kBase * result.shape.padded_n() + row];
+      const float base = result.tables[kBase * result.shape.padded_n() + row];
+      const double inverse_base = 1.0 / base;
       for (int index = 0; index < layout.groups(); ++index) {
         const int column = place.column + index * layout.group;
         uint32_t scale = 0, zero = 0;
         if (row < result.shape.n && column < standard.columns) {
           const int group = format.group_size ? column / format.group_size : 0;
-          if (layout.scale_bytes) scale = stored_scale(source_scale(row, group), inverse_base);
+          if (layout.scale_bytes)
+            scale = stored_scale(source_scale(row, group), base, inverse_base, layout.scale_bytes);
           if (layout.zero_bytes) zero = source_zero(row, group);
         }
-        if (layout.scale_bytes == 1) scale = scale & 0x7fff ? ((scale & 0x7fff) - cut.offset) >> cut.shift : 0;
         store(layout.scale_at(2 * place.pair + odd, index), layout.scale_bytes, scale);
         store(layout.zero_at(2 * place.pair + odd, index), layout.zero_bytes, zero);
       }
@@ -120,13 +181,14 @@ struct PackGroups : RepackPass {
 };
 
 // Needs the column order.
-template <int kBits>
+template <int kBits, bool kBytes>
 struct PackCodes : RepackPass {
   static constexpr int kField = field_bits(kBits), kStreamWords = kHalfK * kBits / 32;
 
   // One-byte scales have no sign, so an e2m1 code takes that of its NVFP4 scale.
   HUMMING_HOST_DEVICE bool flips_sign(int row, int column) const {
-    if (kBits != 4 || result.format.scale_type != FloatType::kE4m3 || slot_layout(result.format).scale_bytes != 1) {
+    if (kBits != 4 || kBytes || result.format.scale_type != FloatType::kE4m3 ||
+        slot_layout(result.format).scale_bytes != 1) {
       return false;
     }
     return bit_cast<uint32_t>(source_scale(row, column / 16)) >> 31;
@@ -155,17 +217,19 @@ struct PackCodes : RepackPass {
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
     const SlotPair place(result, item);
+    const Coding coding = kBytes ? coding_of(result.format) : Coding::kHalves;
     for (int half = 0; half < 2; ++half) {
       uint32_t lanes[4][kField] = {};
+      HUMMING_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
         uint32_t stream[kStreamWords];
         read_stream(place.row + odd, place.column + half * kHalfK, stream);
         HUMMING_UNROLL
         for (int at = 0; at < kHalfK; at += 2) {
           const uint32_t two = stream_code(2 * kBits, at / 2, [&](int word) { return stream[word]; });
-          const uint32_t spread = (two | two << (16 - kBits)) & ((1u << kBits) - 1) * 0x10001;
-          const FieldPlace field = field_place(kField, at / 8, odd);
-          lanes[at / 2 % 4][field.word] |= spread << field.shift;
+          const uint32_t spread = (two & ((1u << kBits) - 1)) | two >> kBits << (kBytes ? 8 : 16);
+          const CodePlace field = code_place(kBytes, kField, at, odd);
+          lanes[field.t][field.word] |= spread << field.shift;
         }
       }
       HUMMING_UNROLL
@@ -174,7 +238,7 @@ struct PackCodes : RepackPass {
         HUMMING_UNROLL
         for (int word = 0; word < kBits; ++word) {
           place.slot[code_word_index(kBits, place.pair / 8, place.pair % 8 * 4 + t, half * kBits + word)] =
-              lanes[t][word];
+              encode_word(coding, kBits, lanes[t][word]);
         }
       }
     }
@@ -190,8 +254,9 @@ void run_passes(const Repack& job, ForEach for_each) {
   if (job.result.order) for_each(shape.padded_k(), CopyOrder{pass});
   for_each(shape.padded_n(), PackRowTables{pass});
   for_each(slot_pairs, PackGroups{pass});
-  with_constant<8>(job.result.format.bits,
-                   [&](auto bits) { for_each(slot_pairs, PackCodes<decltype(bits)::value>{pass}); });
+  with_code_layout(job.result.format, [&](auto bits, auto bytes) {
+    for_each(slot_pairs, PackCodes<decltype(bits)::value, decltype(bytes)::value>{pass});
+  });
 }
 
 }  // namespace humming

@@ -17,6 +17,7 @@ struct PackedSource : PackedWeight {
   }
   HUMMING_HOST_DEVICE float table(RowTable which, int row) const { return tables[which * shape.padded_n() + row]; }
   HUMMING_HOST_DEVICE uint32_t load(const uint32_t* slot, int at, int bytes) const {
+    if (bytes == 4) return slot[at / 4];
     return bytes == 1 ? reinterpret_cast<const uint8_t*>(slot)[at] : reinterpret_cast<const uint16_t*>(slot)[at / 2];
   }
 
@@ -25,6 +26,9 @@ struct PackedSource : PackedWeight {
     if (layout.scale_bytes == 0) return table(kBase, row);
     const int at = layout.scale_at(row % kBlockRows, column % kStepK / layout.group);
     uint32_t bits = load(slot(row, column), at, layout.scale_bytes);
+    if (format.folded) return decode_e8m0(bits + encode_e8m0(table(kBase, row)));
+    if (layout.scale_bytes == 4) return bit_cast<float>(bits);
+    if (format.input.is_quantized()) return decode_half(exact_scale_type(format.scale_type), bits);
     if (layout.scale_bytes == 1) bits = widen_byte_scale(format, bits);
     return float(decode_half(format.dtype, bits) * power_of_two(-scale_exponent(format)) * table(kBase, row));
   }
@@ -34,13 +38,11 @@ struct PackedSource : PackedWeight {
   }
 
   HUMMING_HOST_DEVICE float zero(int row, int column) const {
-    if (format.zero_point == ZeroPoint::kNone) return format.is_float() ? 0 : 1 << (format.bits - 1);
-    const uint32_t bits = zero_bits(row, column);
-    return format.zero_point == ZeroPoint::kFloat ? decode_half(format.dtype, bits) : float(bits);
+    return zero_value(format, layout.zero_bytes ? zero_bits(row, column) : 0);
   }
 
-  // The 16 codes that lane `t` holds of a row, in the half step around `column`: two for each octet.
-  template <int kBits>
+  // The 16 codes that lane `t` holds of a row, in the half step around `column`.
+  template <int kBits, bool kBytes>
   struct LaneCodes {
     uint32_t words[field_bits(kBits)] = {};
     int odd;
@@ -48,15 +50,19 @@ struct PackedSource : PackedWeight {
     HUMMING_HOST_DEVICE LaneCodes(const PackedSource& weight, int row, int column, int t) : odd(row % 2) {
       const uint32_t* slot = weight.slot(row, column);
       const int tile = row % kBlockRows / kTileRows, lane = row % kTileRows / 2 * 4 + t, half = column / kHalfK % 2;
+      const Coding coding = kBytes ? weight.layout.coding : Coding::kHalves;
       HUMMING_UNROLL
-      for (int word = 0; word < kBits; ++word)
-        words[word] = slot[code_word_index(kBits, tile, lane, half * kBits + word)];
+      for (int word = 0; word < kBits; ++word) {
+        words[word] = decode_word(coding, kBits, slot[code_word_index(kBits, tile, lane, half * kBits + word)]);
+      }
       expand_words<kBits>(words);
     }
 
-    HUMMING_HOST_DEVICE uint32_t code(int octet, int next) const {
-      const FieldPlace field = field_place(field_bits(kBits), octet, odd);
-      return words[field.word] >> (field.shift + 16 * next) & ((1u << kBits) - 1);
+    // All lanes place their codes alike, so `column` may be the same code's column in any of them.
+    HUMMING_HOST_DEVICE uint32_t code(int column) const {
+      const CodePlace even = code_place(kBytes, field_bits(kBits), column, 0);
+      const CodePlace other = code_place(kBytes, field_bits(kBits), column, 1);
+      return (odd ? words[other.word] >> other.shift : words[even.word] >> even.shift) & ((1u << kBits) - 1);
     }
   };
 };
@@ -108,15 +114,15 @@ struct UnpackZeros : UnpackPass {
 };
 
 // Item: 64 source columns of a row. Needs the positions.
-template <int kBits>
+template <int kBits, bool kBytes>
 struct UnpackCodes : UnpackPass {
-  using Lane = PackedSource::LaneCodes<kBits>;
+  using Lane = PackedSource::LaneCodes<kBits, kBytes>;
 
   // A column that a damaged order leaves out has no position.
   HUMMING_HOST_DEVICE uint32_t reordered_code(int row, int column) const {
     const int at = positions[column];
     if (at < 0 || at >= source.shape.padded_k() || source.order[at] != column) return 0;
-    return Lane(source, row, at, at / 2 % 4).code(at / 8 % 8, at % 2);
+    return Lane(source, row, at, code_place(kBytes, field_bits(kBits), at % kHalfK, 0).t).code(at % kHalfK);
   }
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
@@ -129,7 +135,7 @@ struct UnpackCodes : UnpackPass {
       for (int t = 0; t < 4; ++t) {
         const Lane lane(source, row, column, t);
         HUMMING_UNROLL
-        for (int at = 0; at < 16; ++at) codes[at / 2 * 8 + 2 * t + at % 2] = lane.code(at / 2, at % 2);
+        for (int at = 0; at < 16; ++at) codes[lane_column(kBytes, t, at)] = lane.code(lane_column(kBytes, 0, at));
       }
     }
     for (int word = 0; word < 2 * kBits && first_word + word < standard.code_words; ++word) {
@@ -149,15 +155,16 @@ void run_passes(const Unpack& job, ForEach for_each) {
   if (format.second_scale != SecondScale::kNone) for_each(standard.second_scales, UnpackSecondScales{pass});
   if (format.zero_point != ZeroPoint::kNone) for_each(int64_t{standard.zero_rows} * standard.groups, UnpackZeros{pass});
   for_each(int64_t{standard.scale_rows} * standard.groups, UnpackScales{pass});
-  with_constant<8>(format.bits, [&](auto bits) {
-    for_each(int64_t{shape.n} * ceil_div(shape.k, kHalfK), UnpackCodes<decltype(bits)::value>{pass});
+  with_code_layout(format, [&](auto bits, auto bytes) {
+    for_each(int64_t{shape.n} * ceil_div(shape.k, kHalfK),
+             UnpackCodes<decltype(bits)::value, decltype(bytes)::value>{pass});
   });
 }
 
 // ---- Dequantize -----------------------------------------------------------------------------------------------
 
 // Item: one lane's share of a row's half step, so that a warp's stores lie close together.
-template <int kBits>
+template <int kBits, bool kBytes>
 struct DequantizeCodes {
   PackedSource source;
   void* result;
@@ -167,21 +174,21 @@ struct DequantizeCodes {
     const Format& format = source.format;
     const int lanes = source.shape.k_steps * 8, row = int(item / lanes), t = int(item % 4);
     const int first = int(item % lanes) / 4 * kHalfK;
-    const PackedSource::LaneCodes<kBits> lane(source, row, first, t);
+    const PackedSource::LaneCodes<kBits, kBytes> lane(source, row, first, t);
     const float factor = source.table(kFactor, row), second = factor != factor ? factor : source.table(kSecond, row);
     float scale = 0, zero = 0;
     HUMMING_UNROLL
-    for (int octet = 0; octet < 8; ++octet) {
-      if (octet % 2 == 0 && (octet * 8 & (source.layout.group - 1)) == 0) {
-        scale = source.scale(row, first + octet * 8);
-        zero = source.zero(row, first + octet * 8);
+    for (int quad = 0; quad < 4; ++quad) {
+      if ((quad * 16 & (source.layout.group - 1)) == 0) {
+        scale = source.scale(row, first + quad * 16);
+        zero = source.zero(row, first + quad * 16);
       }
       HUMMING_UNROLL
-      for (int next = 0; next < 2; ++next) {
-        const int packed_column = first + octet * 8 + 2 * t + next;
+      for (int next = 0; next < 4; ++next) {
+        const int packed_column = first + lane_column(kBytes, t, 4 * quad + next);
         const int column = source.order ? source.order[packed_column] : packed_column;
         if (column < 0 || column >= source.shape.k) continue;
-        const uint32_t code = lane.code(octet, next);
+        const uint32_t code = lane.code(lane_column(kBytes, 0, 4 * quad + next));
         const float value = (format.is_float() ? weight_minifloat(format).decode(code) : code - zero) * scale * second;
         const int64_t at = int64_t{row} * source.shape.k + column;
         if (result_type == FloatType::kFloat32) {
@@ -197,9 +204,9 @@ struct DequantizeCodes {
 template <class ForEach>
 void run_passes(const Dequantize& job, ForEach for_each) {
   const PackedShape& shape = job.source.shape;
-  with_constant<8>(job.source.format.bits, [&](auto bits) {
-    for_each(int64_t{shape.n} * shape.k_steps * 8,
-             DequantizeCodes<decltype(bits)::value>{PackedSource(job.source), job.result, job.result_type});
+  with_code_layout(job.source.format, [&](auto bits, auto bytes) {
+    for_each(int64_t{shape.n} * shape.k_steps * 8, DequantizeCodes<decltype(bits)::value, decltype(bytes)::value>{
+                                                       PackedSource(job.source), job.result, job.result_type});
   });
 }
 

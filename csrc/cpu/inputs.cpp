@@ -1,0 +1,128 @@
+#include "cpu/inputs.h"
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace humming {
+namespace {
+
+constexpr int64_t kGrainElements = 1 << 13;  // less is not worth waking a thread for
+
+using Row = std::span<float>;
+
+template <FloatType kDtype>
+void load_row(const InputPass& pass, int64_t row, Row values) {
+  const uint16_t* x = static_cast<const uint16_t*>(pass.x.data) + row * pass.x.stride;
+  const auto at = [x](int column) { return decode_half(kDtype, uint32_t{x[column]}); };
+  const Activation& activation = pass.activation;
+  const int columns = pass.columns;
+  if (activation.kind == ActivationKind::kIdentity && activation.gating == Gating::kNone) {
+    for (int column = 0; column < columns; ++column) values[column] = at(column);
+    return;
+  }
+  const bool interleaved = activation.gating == Gating::kInterleaved;
+  for (int column = 0; column < columns; ++column) {
+    float a[] = {at(column << interleaved)};
+    const float b[] = {activation.gating == Gating::kNone ? 1 : at(interleaved ? 2 * column + 1 : columns + column)};
+    activate(activation, a, b);
+    values[column] = a[0];
+  }
+}
+
+void rotate(Row values, int log2_size) {
+  if (log2_size == 0) return;
+  for (size_t distance = 1; distance < size_t{1} << log2_size; distance *= 2) {
+    for (size_t first = 0; first < values.size(); first += 2 * distance) {
+      for (size_t at = first; at < first + distance; ++at) {
+        const float a = values[at], b = values[at + distance];
+        values[at] = a + b;
+        values[at + distance] = a - b;
+      }
+    }
+  }
+  const float factor = hadamard_factor(log2_size);
+  for (float& value : values) value *= factor;
+}
+
+// Calls body(row, values) with each row as it is before rounding.
+template <class Body>
+void for_each_row(const InputPass& pass, int rows, ParallelFor parallel_for, Body body) {
+  const auto load = pass.dtype == FloatType::kFloat16 ? load_row<FloatType::kFloat16> : load_row<FloatType::kBfloat16>;
+  parallel_for(rows, ceil_div(kGrainElements, pass.columns), [&](int64_t begin, int64_t end) {
+    std::vector<float> values(pass.columns);
+    for (int64_t row = begin; row < end; ++row) {
+      load(pass, row, values);
+      rotate(values, pass.format.log2_hadamard);
+      body(row, Row(values));
+    }
+  });
+}
+
+uint32_t largest_bits(Row values) {
+  uint32_t largest = 0;
+  for (const float value : values) largest = std::max(largest, bit_cast<uint32_t>(value) & kMagnitudeBits);
+  return largest;
+}
+
+template <InputType kType>
+void round_to(Row values, float scale, int zero_point, uint8_t* __restrict codes) {
+  const float inverse = 1 / scale;
+  for (size_t at = 0; at < values.size(); ++at) codes[at] = input_code(kType, values[at] * inverse, zero_point);
+}
+
+// `shared_scale` serves where the format has one scale for all rows.
+void quantize_row(const InputPass& pass, int64_t row, Row values, float shared_scale, uint8_t* codes) {
+  const InputFormat& format = pass.format;
+  const auto round = format.type == InputType::kInt8   ? round_to<InputType::kInt8>
+                     : format.type == InputType::kE4m3 ? round_to<InputType::kE4m3>
+                                                       : round_to<InputType::kE5m2>;
+  if (format.has_one_scale()) return round(values, shared_scale, format.zero_point ? *pass.x.zero_point : 0, codes);
+
+  float* scales = const_cast<float*>(pass.scales.data) + row * pass.scales.row_stride;
+  const int width = format.group_size() ? format.group_size() : pass.padded_columns;
+  for (int group = 0; group * width < pass.padded_columns; ++group) {
+    const int first = std::min(group * width, pass.columns);
+    const Row part = values.subspan(first, std::min(width, pass.columns - first));
+    const float scale = scales[group * pass.scales.group_stride] = dynamic_scale(format, largest_bits(part));
+    round(part, scale, 0, codes + first);
+  }
+}
+
+}  // namespace
+
+void process_inputs_cpu(const InputPass& pass, ParallelFor parallel_for) {
+  const InputFormat& format = pass.format;
+  const int rows = pass.used_rows ? std::clamp(*pass.used_rows, 0, pass.rows) : pass.rows;
+  float shared_scale = format.scale == InputScale::kStatic ? *pass.x.scales.data : 0;
+  if (format.scale == InputScale::kTensor) {
+    std::vector<uint32_t> largest(rows + 1);
+    for_each_row(pass, rows, parallel_for, [&](int64_t row, Row values) { largest[row] = largest_bits(values); });
+    shared_scale = *const_cast<float*>(pass.scales.data) = dynamic_scale(format, std::ranges::max(largest));
+  }
+  for_each_row(pass, rows, parallel_for, [&](int64_t row, Row values) {
+    const int bytes = format.element_bytes();
+    uint8_t* result = static_cast<uint8_t*>(pass.result) + row * pass.result_stride * bytes;
+    if (format.is_quantized()) {
+      quantize_row(pass, row, values, shared_scale, result);
+    } else {
+      for (int at = 0; at < pass.columns; ++at) store_float(pass.dtype, result, at, values[at]);
+    }
+    std::fill(result + pass.columns * bytes, result + pass.padded_columns * bytes, 0);
+  });
+}
+
+ProcessedInputs::ProcessedInputs(const InputFormat& format, FloatType dtype, const Activation& activation, int rows,
+                                 int columns, const Inputs& x, ParallelFor parallel_for)
+    : data_(new char[int64_t{rows} * columns * format.element_bytes()]),
+      inputs_{data_.get(), columns, true, x.scales, x.zero_point} {
+  if (format.is_quantized() && format.scale != InputScale::kStatic) {
+    const int64_t row_stride = format.has_one_scale() ? 0 : format.groups(columns);
+    scales_.reset(new float[std::max<int64_t>(rows * row_stride, 1)]);
+    inputs_.scales = {scales_.get(), row_stride, format.group_size() != 0};
+  }
+  process_inputs_cpu({format, dtype, activation, rows, columns, x, data_.get(), columns, columns, inputs_.scales},
+                     parallel_for);
+}
+
+}  // namespace humming
