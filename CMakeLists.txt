@@ -50,7 +50,7 @@ endif()
 
 if(HUMMING_TORCH_DIR)
   add_library(humming MODULE csrc/bindings/arguments.cpp csrc/bindings/gemm.cpp csrc/bindings/inputs.cpp
-                             csrc/bindings/packing.cpp)
+                             csrc/bindings/moe.cpp csrc/bindings/packing.cpp)
   target_compile_definitions(humming PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
   target_include_directories(humming SYSTEM PRIVATE "${HUMMING_TORCH_DIR}/include")
   # We use no symbol of libtorch itself, but through it the loader finds libtorch_cuda where there is one.

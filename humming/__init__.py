@@ -4,14 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from humming import dtypes
+from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.linear import Linear
+from humming.moe import MoE, MoEConfig
 
 if TYPE_CHECKING:
     from humming.model import load_model
     from humming.planner import explain
 
-__all__ = ["Linear", "QuantConfig", "dtypes", "explain", "load_model"]
+__all__ = ["Activation", "Linear", "MoE", "MoEConfig", "QuantConfig", "dtypes", "explain", "load_model"]
 
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
 _LAZY = {"explain": "humming.planner", "load_model": "humming.model"}

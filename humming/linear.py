@@ -1,8 +1,7 @@
 """The linear layer: a thin owner of a LayerConfig and its packed tensors."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,25 +11,12 @@ from humming import _ops, dtypes, standard, transform
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.forward import linear
+from humming.module import PackedModule, named_dtype
 from humming.quantize import quantize
 from humming.standard import Tensors
 
-_BUFFERS = ("weight", "weight_scale", *standard.INPUT_KEYS)
-_WEIGHT_KEYS = tuple(key for key in standard.KEYS if key != "bias")
 
-
-def _named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | None:
-    """The layer's 16-bit type, which `activation` may name too."""
-    named = dtypes.activation_dtype(activation)
-    if named and dtype not in (None, named):
-        raise ValueError(
-            f"activation={activation!r} with dtype={dtype} is not supported: 16-bit activations have the layer's "
-            "type. The nearest supported is activation=None."
-        )
-    return named or dtype
-
-
-class Linear(nn.Module):
+class Linear(PackedModule):
     """y = x W^T + bias with a frozen, quantized W. Make one with `from_float`, `from_quantized` or `from_checkpoint`.
 
     Attributes:
@@ -42,22 +28,14 @@ class Linear(nn.Module):
         plan: 0 lets the planner choose the GPU kernel; another plan's code forces it.
     """
 
-    weight: Tensor
-    weight_scale: Tensor
-    input_scale: Tensor | None
-    input_zero_point: Tensor | None
     bias: nn.Parameter | None
 
     def __init__(self, layer_config: LayerConfig, packed: Mapping[str, Tensor]) -> None:
         """Takes the result of `transform.repack`."""
-        super().__init__()
         if not isinstance(layer_config, LayerConfig):
             raise TypeError(f"layer_config must be a LayerConfig, got {layer_config!r}; see Linear.from_float")
-        self.layer_config = layer_config
+        super().__init__(layer_config, packed)
         self.plan = 0
-        self.may_fall_back = False
-        for name in _BUFFERS:
-            self.register_buffer(name, packed.get(name), persistent=False)
         self.register_parameter("bias", nn.Parameter(packed["bias"], requires_grad=False) if "bias" in packed else None)
 
     @classmethod
@@ -102,7 +80,7 @@ class Linear(nn.Module):
             device: defaults to that of `tensors["weight"]`.
             activation: "config" for exactly the config's activations, or as in `from_checkpoint`.
         """
-        config, dtype = QuantConfig.parse(config), _named_dtype(activation, dtype)
+        config, dtype = QuantConfig.parse(config), named_dtype(activation, dtype)
         if not isinstance(tensors, Mapping):
             raise TypeError(f"tensors must be a dict with keys among {standard.KEYS}, got {type(tensors).__name__}")
         weight = standard.check_tensor("weight", tensors.get("weight"), [torch.int32]).to(device)
@@ -137,7 +115,7 @@ class Linear(nn.Module):
         """
         from humming.schema import read_linear  # only checkpoints need the readers and safetensors
 
-        dtype = _named_dtype(activation, dtype)
+        dtype = named_dtype(activation, dtype)
         stored = read_linear(path, prefix)
         device = torch.get_default_device() if device is None else torch.device(device)
         dtype = dtype or dtypes.default_dtype(device, stored.dtype, stored.tensors["weight_scale"].dtype)
@@ -145,14 +123,6 @@ class Linear(nn.Module):
             return cls.from_quantized(stored.tensors, stored.config, stored.shape_k, dtype, device, activation)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, module {prefix}: {error}") from error
-
-    @property
-    def config(self) -> QuantConfig:
-        return self.layer_config.quant
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.layer_config.dtype
 
     @property
     def in_features(self) -> int:
@@ -199,96 +169,11 @@ class Linear(nn.Module):
         )
         return text + ", act_order=True" * self.layer_config.reordered + f", plan={self.plan}" * bool(self.plan)
 
-    # ---- Moving, casting, saving and loading. Whatever leaves the process holds standard tensors. ----
-
     def _unpack(self) -> Tensors:
         return transform.unpack(self.layer_config, self._buffers)
 
-    def _repack(
-        self, tensors: Mapping[str, Tensor | None], dtype: torch.dtype, device: torch.device
+    def _pack(
+        self, tensors: Mapping[str, Any], config: QuantConfig, dtype: torch.dtype, device: torch.device
     ) -> tuple[LayerConfig, Tensors]:
-        """Packs where the tensors are, for a layer that will run on `device`."""
-        activation, k = "auto" if self.may_fall_back else "config", self.in_features
-        tensors, config = transform.select_activation(tensors, self.config, k, device, activation)
-        return transform.repack(tensors, config, self.out_features, k, dtype, self.layer_config.folded)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """Repacks for the other 16-bit type, or to fall back. Casts to any further type keep the layer's own."""
-        target = fn(self.weight.new_empty(0, dtype=self.dtype))
-        dtype = target.dtype if target.dtype in dtypes.ACTIVATION_DTYPES else self.dtype
-        if self.weight.is_meta or not self.may_fall_back:
-            transform.check_device(self.config, target.device)
-        if self.weight.is_meta:
-            self.layer_config = replace(self.layer_config, dtype=dtype)
-        elif dtype != self.dtype or not transform.can_run(self.config, target.device):
-            self.layer_config, packed = self._repack({**self._unpack(), "bias": self.bias}, dtype, target.device)
-            self._buffers.update({name: packed.get(name) for name in _BUFFERS})
-
-        def convert(tensor: Tensor) -> Tensor:
-            wanted = dtype if tensor.is_floating_point() and tensor is not self.input_scale else tensor.dtype
-            result = fn(tensor)
-            return result if result.dtype == wanted else tensor.to(result.device, wanted)
-
-        super()._apply(convert, recurse)
-        transform.wait_for_writes(self.weight)
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._unpack().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        others = dict(state_dict)
-        tensors = {name: others.pop(prefix + name) for name in _WEIGHT_KEYS if prefix + name in others}
-        if not tensors:
-            missing_keys.extend(prefix + name for name in self._unpack())
-        else:
-            try:
-                bias = None if self.bias is None else others.get(prefix + "bias")
-                self._load({**tensors, "bias": bias}, local_metadata.get("assign_to_params_buffers", False))
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"While loading {prefix}weight: {error}")
-                return
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-
-    def _load(self, tensors: dict[str, Any], assign: bool) -> None:
-        """Replaces the weight, or raises and changes nothing. Unless assigning, a captured graph sees the new one."""
-        weight = standard.check_tensor("weight", tensors.get("weight"), [torch.int32])
-        weight = weight if assign else weight.to(self.weight)
-        new, packed = self._repack({**tensors, "weight": weight}, self.dtype, weight.device)
-        if assign:
-            self._buffers.update({name: packed.get(name) for name in _BUFFERS})
-        else:
-            # Packed scales have one type whatever the source's was, except for groups under 8-bit activations.
-            keeps_type = new.quant.activation and new.quant.group_size
-            same_kernel = replace(new, scale_dtype=(new if keeps_type else self.layer_config).scale_dtype).format_code
-            if same_kernel != self.layer_config.format_code or packed["weight"].shape != self.weight.shape:
-                raise ValueError(
-                    f"these tensors need {new}, but the layer has {self.layer_config}; "
-                    "pass assign=True, or make a new layer with Linear.from_quantized"
-                )
-            for name in packed.keys() & _BUFFERS:
-                self.get_buffer(name).copy_(packed[name])
-            transform.wait_for_writes(self.weight)
-        self.layer_config = new
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        if self.weight.is_meta:
-            return state
-        return {**state, "_buffers": {**self._buffers, **dict.fromkeys(_BUFFERS)}, "standard_tensors": self._unpack()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        tensors = state.pop("standard_tensors", None)
-        super().__setstate__(state)
-        if tensors is not None:
-            self._load(tensors, assign=True)
+        tensors = {**tensors, "weight": tensors["weight"].to(device)}
+        return transform.repack(tensors, config, self.out_features, self.in_features, dtype, self.layer_config.folded)

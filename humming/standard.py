@@ -85,7 +85,7 @@ def normalize(
         integers = (torch.int8, torch.int32, torch.int64)
         result["input_zero_point"] = _single("input_zero_point", given, integers, -128, 127).int()
     if "g_idx" in given:
-        result["g_idx"] = _group_index(given["g_idx"], k, groups)
+        result["g_idx"] = group_index(given["g_idx"], k, groups)
     if "bias" in given:
         result["bias"] = check_tensor("bias", given["bias"], (*WIDE_FLOATS, torch.float64))
         _check_size("bias", result["bias"], (n,), "one value per output channel")
@@ -162,7 +162,7 @@ def _zero_points(zero: torch.Tensor, config: QuantConfig, n: int, groups: int) -
     return config, zero
 
 
-def _group_index(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor:
+def group_index(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor:
     g_idx = check_tensor("g_idx", g_idx, (torch.int32, torch.int64))
     _check_size("g_idx", g_idx, (k,), "the group of each column")
     for value in torch.stack([g_idx.min(), g_idx.max()]).tolist():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,14 @@ from humming.standard import Tensors
 _MXFP4_GROUP = 32
 
 
+class Arrangement(NamedTuple):
+    """How columns with a `g_idx` are packed. The experts of a layer share one."""
+
+    group_size: int
+    packed_k: int
+    reordered: bool
+
+
 def repack(
     tensors: Mapping[str, torch.Tensor | None],
     config: QuantConfig | str,
@@ -22,6 +31,7 @@ def repack(
     k: int,
     dtype: torch.dtype,
     fold: bool = True,
+    arrangement: Arrangement | None = None,
 ) -> tuple[LayerConfig, Tensors]:
     """Checks the standard tensors of an [n, k] weight and packs them, on their device, for activations of `dtype`.
 
@@ -41,7 +51,7 @@ def repack(
         zero = _cast("zero_point", checked["zero_point"], dtype)
     order = None
     if "g_idx" in checked and config.group_size:
-        layer_config, order = _arrange_columns(layer_config, checked["g_idx"], scale.shape[1])
+        layer_config, order = _arrange_columns(layer_config, checked["g_idx"], scale.shape[1], arrangement)
         if layer_config.group_repeats:
             packed_k = k if order is None else len(order)
             source = _source_groups(layer_config, packed_k, scale.device)
@@ -138,7 +148,9 @@ def select_activation(
 def _allows_columns(config: QuantConfig, k: int, g_idx: object) -> bool:
     reordered = False
     if isinstance(g_idx, torch.Tensor) and config.group_size and config.activation_group_size:
-        reordered = not torch.equal(g_idx, torch.arange(g_idx.numel(), device=g_idx.device) // config.group_size)
+        reordered = g_idx.shape[-1:] != (k,) or bool(
+            (g_idx != torch.arange(k, device=g_idx.device) // config.group_size).any()
+        )
     try:
         config.check_columns(k, reordered)
     except ValueError:
@@ -181,33 +193,42 @@ def _fits_fold(checked: Tensors, config: QuantConfig, k: int) -> bool:
 # has groups of any length: each is padded to a whole number of smaller packed groups, which repeat its scale.
 
 
+def _places(g_idx: torch.Tensor, groups: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For sorted group indices [weights, K]: each group's packed groups, and each sorted column's place."""
+    counts = g_idx.new_zeros(len(g_idx), groups).scatter_add_(1, g_idx, torch.ones_like(g_idx))
+    repeats = (counts + size - 1) // size
+    padding = repeats * size - counts
+    return repeats, torch.arange(g_idx.shape[1], device="cpu") + (padding.cumsum(1) - padding).gather(1, g_idx)
+
+
+def choose_arrangement(config: QuantConfig, g_idx: torch.Tensor, groups: int) -> Arrangement | None:
+    """The smallest that suits each row of `g_idx` [weights, K], or None if they say no more than the config does."""
+    assert config.group_size is not None
+    g_idx, k = g_idx.cpu().long(), g_idx.shape[1]
+    if groups == ceil_div(k, config.group_size) and (g_idx == torch.arange(k, device="cpu") // config.group_size).all():
+        return None
+    group, source = g_idx.sort(stable=True)
+
+    def arranged(size: int) -> Arrangement:
+        place = _places(group, groups, size)[1]
+        packed_k = ceil_div(int(place.max()) + 1, _ops.STEP_K) * _ops.STEP_K
+        return Arrangement(size, packed_k, reordered=not torch.equal(place, source))
+
+    def bits_per_row(choice: Arrangement) -> float:
+        return choice.packed_k * (config.weight.num_bits + 16 / math.gcd(choice.group_size, _ops.STEP_K))
+
+    return min(map(arranged, (config.group_size, 2 * GROUP_UNIT, GROUP_UNIT)), key=bits_per_row)
+
+
 def _arrange_columns(
-    layer_config: LayerConfig, g_idx: torch.Tensor, groups: int
+    layer_config: LayerConfig, g_idx: torch.Tensor, groups: int, arrangement: Arrangement | None
 ) -> tuple[LayerConfig, torch.Tensor | None]:
     """The config that records the arrangement and, if any column moves, each packed one's source (-1: padding)."""
-    config, k = layer_config.quant, layer_config.shape_k
-    assert config.group_size is not None
-    group, source = g_idx.cpu().long().sort(stable=True)
-    columns = torch.arange(k, device="cpu")
-    in_order = torch.equal(source, columns)
-    if in_order and groups == ceil_div(k, config.group_size) and torch.equal(group, columns // config.group_size):
+    if not (arrangement := arrangement or choose_arrangement(layer_config.quant, g_idx[None], groups)):
         return layer_config, None
-
-    counts = group.bincount(minlength=groups)
-
-    def arranged(size: int) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """Each group's packed groups, each sorted column's place, and the packed width."""
-        repeats = (counts + size - 1) // size
-        padding = repeats * size - counts
-        place = columns + (padding.cumsum(0) - padding)[group]
-        return repeats, place, ceil_div(int(place[-1]) + 1, _ops.STEP_K) * _ops.STEP_K
-
-    def bits_per_row(size: int) -> float:
-        return arranged(size)[2] * (config.weight.num_bits + 16 / math.gcd(size, _ops.STEP_K))
-
-    size = min((config.group_size, 2 * GROUP_UNIT, GROUP_UNIT), key=bits_per_row)
-    repeats, place, packed_k = arranged(size)
-    reordered = not torch.equal(place, source)
+    size, packed_k, reordered = arrangement
+    group, source = g_idx.cpu().long().sort(stable=True)
+    (repeats,), (place,) = _places(group[None], groups, size)
     layer_config = replace(
         layer_config, reordered=reordered, packed_group_size=size, group_repeats=tuple(repeats.tolist())
     )

@@ -117,6 +117,29 @@ std::optional<int64_t> row_stride(const Argument& tensor) {
   return tensor.sizes.back() == 1 || tensor.strides.back() == 1 ? leading_stride(tensor) : std::nullopt;
 }
 
+bool may_overlap_itself(const Argument& tensor) {
+  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
+    int64_t covered = 0;
+    for (size_t other = 0; other < tensor.sizes.size(); ++other) {
+      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
+        covered += (tensor.sizes[other] - 1) * tensor.strides[other];
+      }
+    }
+    if (tensor.sizes[dim] > 1 && tensor.strides[dim] <= covered) return true;
+  }
+  return false;
+}
+
+bool may_overlap(const Argument& out, const Argument& input) {
+  if (out.data >= input.data + input.extent || input.data >= out.data + out.extent) return false;
+  constexpr int64_t kElementBytes = 2;
+  // Different columns of one buffer interleave without touching.
+  const std::optional<int64_t> stride = row_stride(out);
+  if (input.dtype != out.dtype || !stride || stride != row_stride(input)) return true;
+  const int64_t pitch = *stride * kElementBytes, offset = ((out.data - input.data) % pitch + pitch) % pitch;
+  return offset < input.sizes.back() * kElementBytes || offset + out.sizes.back() * kElementBytes > pitch;
+}
+
 Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t dim = sizes.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
@@ -154,15 +177,17 @@ PackedShape checked_shape(const Format& format, int64_t n, int64_t k) {
 }
 
 PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format_code, int64_t n,
-                                   int64_t k) {
+                                   int64_t k, int64_t experts) {
   const Format format = Format::decode(format_code);
   PackedShape shape = checked_shape(format, n, k);
-  if (format.reordered && weight.sizes.size() == 3) {
-    shape.k_steps = std::clamp<int64_t>(weight.sizes[1], shape.k_steps, kMaxFeatures / kStepK);
+  if (format.reordered && weight.sizes.size() >= 3) {
+    shape.k_steps = std::clamp<int64_t>(weight.sizes.end()[-2], shape.k_steps, kMaxFeatures / kStepK);
   }
   const int32_t int32 = aoti_torch_dtype_int32();
-  weight.require(int32, {shape.row_blocks(), shape.k_steps, slot_layout(format).bytes() / 4}, weight, format);
-  weight_scale.require(int32, {table_words(format, shape)}, weight, format);
+  const int64_t slot_sizes[] = {experts, shape.row_blocks(), shape.k_steps, slot_layout(format).bytes() / 4};
+  const int64_t table_sizes[] = {experts, table_words(format, shape)};
+  weight.require(int32, Sizes(slot_sizes).subspan(!experts), weight, format);
+  weight_scale.require(int32, Sizes(table_sizes).subspan(!experts), weight, format);
   require_packed_memory(weight);
   require_packed_memory(weight_scale);
   const auto* tables = reinterpret_cast<const float*>(weight_scale.data);

@@ -60,6 +60,10 @@ std::string describe_dtype(int32_t dtype);
 std::optional<int64_t> leading_stride(const Argument& tensor);
 std::optional<int64_t> row_stride(const Argument& tensor);
 
+// True unless each dimension steps over everything that those with smaller strides cover.
+bool may_overlap_itself(const Argument& tensor);
+bool may_overlap(const Argument& out, const Argument& input);  // `out` has a 16-bit type
+
 Tensor allocate(Sizes sizes, int32_t dtype, Device device);
 inline Tensor allocate(std::initializer_list<int64_t> sizes, int32_t dtype, Device device) {
   return allocate(Sizes(sizes.begin(), sizes.size()), dtype, device);
@@ -73,7 +77,12 @@ class Temporaries {
   explicit Temporaries(Device device) : device_(device) {}
 
   void* bytes(size_t count) { return keep(allocate({int64_t(count)}, aoti_torch_dtype_uint8(), device_)); }
-  void* copy_of(const Argument& tensor) { return keep(contiguous_copy(tensor, device_)); }
+  void* copy_of(const Argument& tensor) { return copy_of(tensor, tensor.dtype); }
+  void* copy_of(const Argument& tensor, int32_t dtype) {
+    Tensor result = allocate(tensor.sizes, dtype, device_);
+    copy(result.get(), tensor.handle);
+    return keep(std::move(result));
+  }
 
  private:
   void* keep(Tensor tensor) { return tensors_.emplace_back(std::move(tensor)).mutable_data_ptr(); }
@@ -92,9 +101,9 @@ inline int table_words(const Format& format, const PackedShape& shape) {
   return kRowTables * shape.padded_n() + (format.reordered ? shape.padded_k() : 0);
 }
 
-// Checks that the two tensors are what repack returns for this format and shape.
+// Checks that the two tensors are what repack returns for this format and shape, or a stack of `experts` such.
 PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format, int64_t n,
-                                   int64_t k);
+                                   int64_t k, int64_t experts = 0);
 
 // Makes a tensor's GPU the current one while it lives. Refuses it in a build without kernels.
 class CudaScope {

@@ -11,31 +11,6 @@
 namespace humming {
 namespace {
 
-constexpr int64_t kElementBytes = 2;
-
-// True unless each dimension steps over everything that those with smaller strides cover.
-bool may_overlap_itself(const Argument& tensor) {
-  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
-    int64_t covered = 0;
-    for (size_t other = 0; other < tensor.sizes.size(); ++other) {
-      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
-        covered += (tensor.sizes[other] - 1) * tensor.strides[other];
-      }
-    }
-    if (tensor.sizes[dim] > 1 && tensor.strides[dim] <= covered) return true;
-  }
-  return false;
-}
-
-bool may_overlap(const Argument& out, const Argument& input) {
-  if (out.data >= input.data + input.extent || input.data >= out.data + out.extent) return false;
-  // Different columns of one buffer interleave without touching.
-  const std::optional<int64_t> stride = row_stride(out);
-  if (input.dtype != out.dtype || !stride || stride != row_stride(input)) return true;
-  const int64_t pitch = *stride * kElementBytes, offset = ((out.data - input.data) % pitch + pitch) % pitch;
-  return offset < input.sizes.back() * kElementBytes || offset + out.sizes.back() * kElementBytes > pitch;
-}
-
 // The checked inputs of one call.
 class Call {
  public:

@@ -218,7 +218,13 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
     }
     uint16_t outputs[kBlockRows];
     for (int row = 0; row < kBlockRows; ++row) outputs[row] = encode_half(kDtype, sums[row] * factors[row] + bias[row]);
-    memcpy(static_cast<uint16_t*>(problem.y) + (chunk.first + token) * problem.y_stride + first_row, outputs, 2 * rows);
+    const int64_t at = (chunk.first + token) * problem.y_stride + first_row;
+    if (problem.y_is_float32) {
+      for (int row = 0; row < rows; ++row)
+        static_cast<float*>(problem.y)[at + row] = sums[row] * factors[row] + bias[row];
+    } else {
+      memcpy(static_cast<uint16_t*>(problem.y) + at, outputs, 2 * rows);
+    }
   }
 }
 

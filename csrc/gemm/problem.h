@@ -12,6 +12,7 @@ struct GemmProblem {
   const void* bias;  // [n], or null
   void* y;           // [m, n], with adjacent columns; any alignment
   int64_t y_stride;
+  bool y_is_float32;  // and so not rounded. Only the CPU back end takes this.
 };
 
 }  // namespace humming

@@ -1,0 +1,335 @@
+"""The mixture of experts: the whole layer as a module, and a single expert product for engines."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+
+from humming import _moe_ops, dtypes, standard, transform
+from humming.activation import Activation
+from humming.config import QuantConfig
+from humming.dtypes import DataType
+from humming.experts import (
+    MAX_EXPERTS,
+    ExpertsConfig,
+    dequantize_experts,
+    quantize_experts,
+    repack_experts,
+    shard_experts,
+    unpack_experts,
+)
+from humming.module import PackedModule, named_dtype
+from humming.standard import Tensors
+
+
+@dataclass(frozen=True, init=False)
+class MoEConfig:
+    """Describes an MoE layer, all but its sizes.
+
+    Args:
+        w13: the format of the gate and up projections.
+        w2: that of the down projection. None: the same.
+        activation: the function between them, or its name.
+        weight_on_input: router weights multiply an expert's input, not its output.
+    """
+
+    w13: QuantConfig
+    w2: QuantConfig
+    activation: Activation
+    weight_on_input: bool
+
+    def __init__(
+        self,
+        w13: QuantConfig | str,
+        w2: QuantConfig | str | None = None,
+        activation: Activation | str = "silu",
+        weight_on_input: bool = False,
+    ) -> None:
+        if not isinstance(weight_on_input, bool):
+            raise TypeError(f"weight_on_input must be True or False, got {weight_on_input!r}")
+        vars(self).update(
+            w13=QuantConfig.parse(w13),
+            w2=QuantConfig.parse(w13 if w2 is None else w2),
+            activation=Activation.parse(activation),
+            weight_on_input=weight_on_input,
+        )
+
+
+def _as_config(config: MoEConfig | QuantConfig | str) -> MoEConfig:
+    return config if isinstance(config, MoEConfig) else MoEConfig(config)
+
+
+def _static_tensors(index: int, input_scale: Sequence[Any], input_zero_point: Sequence[Any]) -> Tensors:
+    tensors = {}
+    for name, pair, dtype in (
+        ("input_scale", input_scale, torch.float32),
+        ("input_zero_point", input_zero_point, None),
+    ):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair, for the inputs of w13 and of w2, got {pair!r}")
+        if pair[index] is not None:
+            tensors[name] = torch.as_tensor(pair[index], dtype=dtype)
+    return tensors
+
+
+@contextmanager
+def _naming(projection: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{projection}: {error}") from None
+
+
+class Projection(PackedModule):
+    """One projection of every expert. Its buffers are packed; its `state_dict()` has standard tensors."""
+
+    _PACKED = (*PackedModule._PACKED, "bias")
+    layer_config: ExpertsConfig
+    bias: Tensor | None
+
+    def _unpack(self) -> Tensors:
+        return unpack_experts(self.layer_config, self._buffers)
+
+    def _pack(
+        self, tensors: Mapping[str, Any], config: QuantConfig, dtype: torch.dtype, device: torch.device
+    ) -> tuple[ExpertsConfig, Tensors]:
+        old = self.layer_config
+        new, packed = repack_experts(tensors, config, old.shape_k, dtype, device, old.gated, fold=old.folded)
+        if (new.num_experts, new.shape_n) != (old.num_experts, old.shape_n):
+            expected, got = f"{old.num_experts} experts of {old.shape_n} rows", f"{new.num_experts} of {new.shape_n}"
+            raise ValueError(f"weight must have {expected}, got {got}")
+        return new, packed
+
+    def extra_repr(self) -> str:
+        config = self.layer_config
+        text = f"{config.shape_n} x {config.shape_k}, bias={self.bias is not None}, format={config.quant}"
+        return text + ", act_order=True" * config.reordered
+
+
+class MoE(nn.Module):
+    """y = the sum over a token's experts of topk_weights * (w2 f(w13 x + bias13) + bias2), with frozen weights.
+
+    Make one with `from_float` or `from_quantized`.
+
+    Attributes:
+        w13, w2: the packed projections. Opaque; `state_dict()` and `dequantize()` read them.
+        plan: 0 lets the planner choose the GPU kernels; another plan's code forces them.
+    """
+
+    def __init__(
+        self,
+        w13: tuple[ExpertsConfig, Tensors],
+        w2: tuple[ExpertsConfig, Tensors],
+        activation: Activation | str = "silu",
+        weight_on_input: bool = False,
+    ) -> None:
+        """Takes two results of `experts.repack_experts`."""
+        super().__init__()
+        if not all(isinstance(pair, tuple) and isinstance(pair[0], ExpertsConfig) for pair in (w13, w2)):
+            raise TypeError("w13 and w2 must be results of repack_experts; see MoE.from_float")
+        up, down = w13[0], w2[0]
+        config = MoEConfig(up.quant, down.quant, activation, weight_on_input)
+        gated = config.activation.gated
+        _check_sizes(*([each.num_experts, each.shape_n, each.shape_k] for each in (up, down)), gated)
+        if (up.gated, down.gated, up.dtype) != (gated, False, down.dtype):
+            raise ValueError(f"w13 must have gated={gated} and w2 gated=False, with one dtype; got {up} and {down}")
+        self.w13, self.w2 = Projection(*w13), Projection(*w2)
+        self.activation, self.weight_on_input, self.plan = config.activation, weight_on_input, 0
+
+    @classmethod
+    def from_float(
+        cls,
+        w13: Tensor,
+        w2: Tensor,
+        config: MoEConfig | QuantConfig | str,
+        activation: Activation | str | None = None,
+        *,
+        w13_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        interleaved: bool = False,
+        dtype: torch.dtype | None = None,
+        input_scale: Sequence[Tensor | float | None] = (None, None),
+        input_zero_point: Sequence[Tensor | int | None] = (None, None),
+    ) -> "MoE":
+        """Quantizes `w13` [E, 2I, H], or [E, I, H] if not gated, and `w2` [E, H, I], keeping their device and type.
+
+        Args:
+            activation: replaces that of `config`, which for a plain format is gated SiLU.
+            interleaved: rows of `w13` and `w13_bias` are gate and up in turn, instead of all gate rows first.
+            input_scale, input_zero_point: for static activations, of the inputs of `w13` and of `w2`.
+        """
+        config = _as_config(config)
+        config = config if activation is None else replace(config, activation=Activation.parse(activation))
+        statics = [_static_tensors(index, input_scale, input_zero_point) for index in (0, 1)]
+        gated, accepted = config.activation.gated, (*standard.WIDE_FLOATS, torch.float64)
+        w13, w2 = standard.check_tensor("w13", w13, accepted), standard.check_tensor("w2", w2, accepted)
+        _check_sizes(list(w13.shape), list(w2.shape), gated)
+        if w13.device != w2.device:
+            raise ValueError(f"w13 and w2 must be on one device, got {w13.device} and {w2.device}")
+        dtype = dtype or dtypes.default_dtype(w13.device, w13.dtype, w2.dtype)
+        with _naming("w13"):
+            up = quantize_experts(w13, config.w13, dtype, gated, interleaved, bias=w13_bias, **statics[0])
+        with _naming("w2"):
+            down = quantize_experts(w2, config.w2, dtype, False, False, bias=w2_bias, **statics[1])
+        return cls(up, down, config.activation, config.weight_on_input)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        tensors: Mapping[str, Tensor | None],
+        config: MoEConfig | QuantConfig | str,
+        *,
+        interleaved: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        activation: DataType | str | torch.dtype | None = "config",
+    ) -> "MoE":
+        """Packs standard tensors with a leading E, named as in `state_dict()`: "w13.weight", "w2.bias" and so on.
+
+        Args:
+            interleaved: as in `from_float`.
+            dtype: defaults to the 16-bit type of the biases, zero points or scales, in that order, else to bfloat16.
+            device: defaults to that of "w13.weight". Tensors move there a few experts at a time.
+            activation: the number type of activations, as in `Linear.from_quantized`. Their function is in `config`.
+        """
+        config, dtype = _as_config(config), named_dtype(activation, dtype)
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"tensors must be a dict with keys such as 'w13.weight', got {type(tensors).__name__}")
+        parts: dict[str, dict[str, Any]] = {"w13": {}, "w2": {}}
+        for key, tensor in tensors.items():
+            projection, _, name = str(key).partition(".")
+            if projection not in parts:
+                raise ValueError(f"tensors has the unknown key {key!r}; keys start with 'w13.' or 'w2.'")
+            parts[projection][name] = tensor
+        w13, w2 = (standard.check_tensor(f"{name}.weight", parts[name].get("weight"), [torch.int32]) for name in parts)
+        if w13.dim() != 3 or w2.dim() != 3 or len(w13) != len(w2):
+            shapes = f"{list(w13.shape)} and {list(w2.shape)}"
+            raise ValueError(
+                f"w13.weight and w2.weight must be [experts, rows, words] for the same experts, got {shapes}"
+            )
+
+        gated = config.activation.gated
+        device = w13.device if device is None else torch.device(device)
+        hints = (part.get(name) for name in ("bias", "zero_point", "weight_scale") for part in parts.values())
+        dtype = dtype or dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
+        hidden, intermediate = w2.shape[1], w13.shape[1] >> gated
+        with _naming("w13"):
+            chosen = transform.select_activation(parts["w13"], config.w13, hidden, device, activation)
+            up = repack_experts(*chosen, hidden, dtype, device, gated, interleaved)
+        with _naming("w2"):
+            chosen = transform.select_activation(parts["w2"], config.w2, intermediate, device, activation)
+            down = repack_experts(*chosen, intermediate, dtype, device)
+        layer = cls(up, down, config.activation, config.weight_on_input)
+        layer.w13.may_fall_back = layer.w2.may_fall_back = activation == "auto"
+        return layer
+
+    @property
+    def config(self) -> MoEConfig:
+        return MoEConfig(self.w13.config, self.w2.config, self.activation, self.weight_on_input)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.w2.dtype
+
+    @property
+    def num_experts(self) -> int:
+        return self.w2.layer_config.num_experts
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w2.layer_config.shape_n
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.w2.layer_config.shape_k
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None = None,
+        out: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> Tensor:
+        """From x [..., H] and routing [..., top_k] to [..., H]. A slot whose id names no local expert adds nothing.
+
+        `input_scale` has the scales of an x that already has 8 bits.
+        """
+        if not (isinstance(x, Tensor) and isinstance(topk_weights, Tensor) and isinstance(topk_ids, Tensor)):
+            given = ", ".join(type(value).__name__ for value in (x, topk_weights, topk_ids))
+            raise TypeError(f"x, topk_weights and topk_ids must be tensors, got {given}")
+        if isinstance(expert_map, Tensor) and expert_map.dtype == torch.int64:
+            expert_map = expert_map.clamp(-1, MAX_EXPERTS).int()
+        # Attributes would reach these dicts only after a failed lookup and a call of Module.__getattr__.
+        modules: dict[str, Any] = self._modules
+        w13, w2 = modules["w13"], modules["w2"]
+        up, down, sizes = w13._buffers, w2._buffers, w2.layer_config
+        arguments = (
+            *(x, topk_weights, topk_ids, expert_map),
+            *(up["weight"], up["weight_scale"], up["bias"], down["weight"], down["weight_scale"], down["bias"]),
+            *(w13.layer_config.format_code, sizes.format_code, sizes.shape_n, sizes.shape_k),
+            *self.activation.arguments,
+            *(self.weight_on_input, self.plan, up["input_scale"] if input_scale is None else input_scale),
+            *(up["input_zero_point"], down["input_scale"], down["input_zero_point"]),
+        )
+        if out is not None:
+            _moe_ops.fused_moe_out(out, *arguments)
+            return out
+        needs_grad = is_grad_enabled() and (
+            x.requires_grad or topk_weights.requires_grad or getattr(input_scale, "requires_grad", False)
+        )
+        return (_moe_ops.fused_moe if needs_grad else _moe_ops.fused_moe_no_grad)(*arguments)
+
+    def dequantize(self) -> tuple[Tensor, Tensor]:
+        """`w13`, with all gate rows first, and `w2` as float32, read back from the packed form."""
+        w13, w2 = (
+            dequantize_experts(part.layer_config, part.weight, part.weight_scale) for part in (self.w13, self.w2)
+        )
+        return w13, w2
+
+    def shard(self, rank: int, ranks: int) -> "MoE":
+        """Part `rank` of the intermediate size, cut `ranks` ways. The parts' outputs sum to this layer's."""
+        size = self.intermediate_size
+        if not (isinstance(rank, int) and isinstance(ranks, int) and 0 <= rank < ranks and size % ranks == 0):
+            raise ValueError(f"ranks must divide the intermediate size {size}, and exceed rank; got {rank} of {ranks}")
+        start, end = size // ranks * rank, size // ranks * (rank + 1)
+        with _naming("w2"):
+            packed = {**self.w2._buffers, "bias": None} if rank else self.w2._buffers
+            down = shard_experts(self.w2.layer_config, packed, "columns", start, end)
+        up = shard_experts(self.w13.layer_config, self.w13._buffers, "rows", start, end)
+        layer = type(self)(up, down, self.activation, self.weight_on_input)
+        layer.w13.may_fall_back, layer.w2.may_fall_back = self.w13.may_fall_back, self.w2.may_fall_back
+        return layer
+
+    def extra_repr(self) -> str:
+        text = f"num_experts={self.num_experts}, activation={self.activation}, dtype={self.dtype}"
+        return text + ", weight_on_input=True" * self.weight_on_input + f", plan={self.plan}" * bool(self.plan)
+
+
+def _check_sizes(w13: list[int], w2: list[int], gated: bool) -> None:
+    if len(w2) != 3 or w13 != [w2[0], w2[2] << gated, w2[1]]:
+        expected = (
+            f"[E, {'2I' if gated else 'I'}, H] and [E, H, I] for {'a gated' if gated else 'an ungated'} activation"
+        )
+        raise ValueError(f"w13 and w2 must have shapes {expected}, got {w13} and {w2}")
+
+
+def moe_gemm(
+    config: ExpertsConfig,
+    x: Tensor,
+    out: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
+    **routing: Any,
+) -> Tensor:
+    """Multiplies rows of `x` by their experts, from `repack_experts`, into `out`. Keywords go to the operator."""
+    operands = (out, x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k)
+    _moe_ops.moe_gemm(*operands, x_scale=input_scale, x_zero_point=input_zero_point, **routing)
+    return out
