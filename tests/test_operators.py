@@ -333,6 +333,9 @@ def test_cpu_narrower_instruction_sets(capability):
             test_every_weight_type("cpu", bits)
         test_one_byte_scales("cpu", NVFP4, BF16)
         test_one_byte_scales("cpu", MXFP4, FP16)
+        from test_activations import check_layer
+        for name in ("mxfp4-afp8-ag32", "int4-g128-afp8", "int8-aint8", "int3-g32-zp-scale:float32-aint8"):
+            check_layer(name, 3, 67, 203, FP16, "cpu")
     """
     env = os.environ | {
         "ATEN_CPU_CAPABILITY": capability,
