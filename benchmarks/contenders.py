@@ -5,7 +5,6 @@ return bfloat16, so quantizing activations, routing and the top-k sum are all in
 vLLM's kernels get random bits in their own layouts: they are timed here, not checked. Ours is.
 """
 
-import inspect
 import json
 import os
 import sys
@@ -106,8 +105,6 @@ class Ours(Contender):
     def lacks(self, fmt: str, shape: str) -> str | None:
         if shape in MOE_MODELS and not hasattr(self.lib, "MoE"):
             return "MoE layers"
-        if "activation" in FORMATS[fmt] and "activation" not in inspect.signature(self.lib.QuantConfig).parameters:
-            return "8-bit activations"
         return None
 
     def dense(self, fmt: str, n: int, k: int) -> Layer:
