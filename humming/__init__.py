@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from humming import dtypes
+from humming._import_hook import import_after
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.linear import Linear
@@ -17,6 +18,8 @@ __all__ = ["Activation", "Linear", "MoE", "MoEConfig", "QuantConfig", "dtypes", 
 
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
 _LAZY = {"explain": "humming.planner", "load_model": "humming.model"}
+
+import_after("transformers.quantizers.auto", "humming._transformers")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,24 +12,52 @@ import torch
 from humming.config import QuantConfig
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model import build_empty_model, find_folder, load_model
+from humming.model import load_model
+from humming.model.build import build_empty_model, choose_device, choose_dtype, find_folder, require_transformers
+from humming.model.formats import EVERYTHING, Rules, first_match, parse_formats
+from humming.model.load import head_name
+from humming.model.save import parse_size
+from humming.moe import MoE
 from humming.schema import Checkpoint
+from humming.schema.files import as_path
+from humming.summary import format_size, format_table, list_layers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-EXAMPLES = """examples:
-  humming generate "What is the capital of France?"
-  humming generate --quantize nvfp4 --max-tokens 64 "Write a haiku about rain."
-  humming generate --model ./my-gptq-model "Hello"
-"""
+# What a saved model takes along from its source.
+COPIED_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "LICENSE*", "NOTICE*")
+EXAMPLES = {
+    "generate": [
+        '"What is the capital of France?"',
+        '--quantize nvfp4 --max-tokens 64 "Write a haiku about rain."',
+        '--model ./my-gptq-model "Hello"',
+    ],
+    "quantize": [
+        f"{DEFAULT_MODEL} ./smol-int4",
+        "./my-moe ./my-moe-mixed --quantize experts=int3-g64-zp --quantize int8",
+    ],
+    "inspect": ["./my-gptq-model"],
+}
 
 
 def default_format(checkpoint: Checkpoint) -> QuantConfig:
     """int4 with zero points, in the largest usual group that divides the model's widths."""
-    widths = [checkpoint.text_config.get(key) for key in ("hidden_size", "intermediate_size")]
+    widths = [checkpoint.text_config.get(key) for key in ("hidden_size", "intermediate_size", "moe_intermediate_size")]
     fitting = (size for size in (128, 64) if all(width % size == 0 for width in widths if isinstance(width, int)))
     return QuantConfig(weight="int4", group_size=next(fitting, 32), zero_point=True)
+
+
+def read_formats(options: Sequence[str]) -> Rules:
+    """Each option is FORMAT, or PATTERN=FORMAT where FORMAT may be "none". A bare format takes what patterns leave."""
+    rules: Rules = {}
+    for option in sorted(options, key=lambda option: "=" not in option):
+        pattern, _, name = option.rpartition("=")
+        added = parse_formats({pattern: None if name.strip().lower() == "none" else name} if pattern else name)
+        if repeated := added.keys() & rules.keys():
+            raise ValueError(f"--quantize gives {min(repeated)!r} two formats; give each pattern one")
+        rules |= added
+    return rules
 
 
 def load_tokenizer(model: Any) -> Any:
@@ -54,7 +82,7 @@ def describe_memory(model: Any, checkpoint: Checkpoint) -> str:
         sum(tensor.nbytes for tensor in itertools.chain(each.parameters(), each.buffers())) / 2**20
         for each in (model, build_empty_model(checkpoint, model.dtype))
     )
-    layers = sum(isinstance(module, Linear) for module in model.modules())
+    layers = sum(isinstance(module, Linear | MoE) for module in model.modules())
     change = f"{1 - used / plain:.0%} saved" if used <= plain else f"{used / plain - 1:.0%} more"
     return f"{layers} quantized layers; weights take {used:.0f} MiB instead of {plain:.0f} MiB in 16 bits ({change})"
 
@@ -86,17 +114,18 @@ def generate(args: argparse.Namespace) -> None:
         raise ValueError(f"--max-tokens is {args.max_tokens}; expected 1 or more")
     if not (args.temperature == 0 or 0.01 <= args.temperature <= 100):
         raise ValueError(f"--temperature is {args.temperature}; accepted: 0, or 0.01 to 100")
-    quantize = None if args.quantize is None else QuantConfig.parse(args.quantize)
+    rules = read_formats(args.quantize)
+    require_transformers()
     checkpoint = Checkpoint(find_folder(args.model))
     if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
         raise ValueError(f"{checkpoint.folder}: has no tokenizer; expected one of {', '.join(TOKENIZER_FILES)}")
-    if quantize is None and not checkpoint.quantization:
-        quantize = default_format(checkpoint)
+    if not rules and not checkpoint.quantization:
+        rules = {EVERYTHING: default_format(checkpoint)}
 
     from transformers.utils import logging
 
     logging.set_verbosity_error()  # its hints on generation settings would land in the middle of the text
-    model = load_model(checkpoint.folder, args.device, activation_dtype(args.dtype), quantize)
+    model = load_model(checkpoint.folder, args.device, activation_dtype(args.dtype), rules or None)
     tokenizer = load_tokenizer(model)
     prompt = encode(tokenizer, args.prompt)
     length, context = prompt.shape[1], getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
@@ -110,22 +139,77 @@ def generate(args: argparse.Namespace) -> None:
     print(describe_memory(model, checkpoint), file=sys.stderr)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    style: dict[str, Any] = {"epilog": EXAMPLES, "formatter_class": argparse.RawDescriptionHelpFormatter}
-    parser = argparse.ArgumentParser(prog="humming", description="Run language models on quantized kernels.", **style)
-    summary = "stream text from a quantized checkpoint, or from a float model quantized while loading"
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "generate", help=summary, description=summary, **style
+def quantize(args: argparse.Namespace) -> None:
+    rules, out = read_formats(args.quantize), as_path(args.out)
+    parse_size(args.max_shard_size)  # a mistake in it should not wait for the loading
+    require_transformers()
+    checkpoint = Checkpoint(find_folder(args.model))
+    if out.exists() and (not out.is_dir() or out.samefile(checkpoint.folder)):
+        raise ValueError(f"OUT is {args.out!r}; expected a folder other than the model's own, or a name for a new one")
+    device = choose_device(args.device)
+    dtype = choose_dtype(activation_dtype(args.dtype), checkpoint.dtype, device)
+    if not rules and not checkpoint.quantization:
+        rules = {EVERYTHING: default_format(checkpoint)}
+    if EVERYTHING in rules:  # vLLM reads no quantized head, so only a pattern of its own rounds it
+        head = head_name(build_empty_model(checkpoint, dtype))
+        if head and first_match(rules, head) == EVERYTHING:
+            rules = {head: None} | rules
+
+    model = load_model(checkpoint.folder, device, dtype, rules or None)
+    if not any(isinstance(module, Linear | MoE) for module in model.modules()):
+        raise ValueError(f"{checkpoint.folder}: no layer is quantized, so there is nothing to save")
+    copied = {path for pattern in COPIED_FILES for path in checkpoint.folder.glob(pattern) if path.is_file()}
+    model.save_pretrained(out, max_shard_size=args.max_shard_size, extra_files=copied)
+    before, after = (
+        sum(path.stat().st_size for path in {*each.files.paths.values()}) for each in (checkpoint, Checkpoint(out))
     )
-    command.set_defaults(run=generate)
-    add = command.add_argument
+    print(f"{out}: {format_size(after)} of weights, from {format_size(before)}")
+
+
+def inspect(args: argparse.Namespace) -> None:
+    checkpoint, device = Checkpoint(find_folder(args.path)), choose_device(args.device)
+    if checkpoint.quantization:
+        checkpoint.family()
+    layers = list_layers(checkpoint, device)
+    print(format_table(layers, device))
+    if failed := [layer.name for layer in layers if not layer.weights]:
+        raise ValueError(f"{len(failed)} of {len(layers)} layers cannot run; the first is {failed[0]}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    def style(*commands: str) -> dict[str, Any]:
+        lines = [f"  humming {command} {example}" for command in commands for example in EXAMPLES[command]]
+        return {"epilog": "\n".join(["examples:", *lines]), "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+    summary = "Run language models on quantized kernels."
+    parser = argparse.ArgumentParser(prog="humming", description=summary, **style(*EXAMPLES))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(run: Callable[[argparse.Namespace], None], summary: str, loads: bool) -> Callable[..., Any]:
+        command = commands.add_parser(run.__name__, help=summary, description=summary, **style(run.__name__))
+        command.set_defaults(run=run)
+        add = command.add_argument
+        add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+        if loads:
+            add("--dtype", choices=["float16", "bfloat16"], help="of activations (default: the model's)")
+            formats = "for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups); repeat it with patterns"
+            add("--quantize", action="append", default=[], metavar="[PATTERN=]FORMAT", help=formats)
+        return add
+
+    source = "a folder, or a name on the Hugging Face Hub"
+    add = add_command(generate, "stream text from a quantized checkpoint, or a float model quantized on load", True)
     add("prompt", nargs="?", default=DEFAULT_PROMPT, help="goes through the model's chat template, if it has one")
-    add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face Hub (default: %(default)s)")
-    add("--quantize", metavar="FORMAT", help="for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups)")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    add("--dtype", choices=["float16", "bfloat16"], help="of activations (default: the model's)")
+    add("--model", default=DEFAULT_MODEL, help=f"{source} (default: %(default)s)")
     add("--max-tokens", type=int, default=128, metavar="N", help="stop after N new tokens (default: %(default)s)")
     add("--temperature", type=float, default=0.0, metavar="T", help="above 0, sample instead of taking the likeliest")
+
+    add = add_command(quantize, "quantize a float model, or convert a quantized checkpoint, and save it", True)
+    add("model", metavar="MODEL", help=source)
+    add("out", metavar="OUT", help="the folder to write; a model that is there is replaced")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file of weights (default: %(default)s)")
+
+    add = add_command(inspect, "list each layer's format, bits per weight and size, and how it runs here", False)
+    add("path", metavar="PATH", help=source)
     return parser
 
 

@@ -139,11 +139,10 @@ class PackedModule(nn.Module):
         state: dict[str, Any] = super().__getstate__()
         if self.weight.is_meta:
             return state
-        return {
-            **state,
-            "_buffers": {**self._buffers, **dict.fromkeys(self._PACKED)},
-            "standard_tensors": self._unpack(),
-        }
+        tensors = self._unpack()
+        if tensors["weight_scale"].element_size() == 1:  # plain pickle cannot read torch's float8 types back
+            tensors["weight_scale"] = tensors["weight_scale"].view(torch.uint8)
+        return {**state, "_buffers": {**self._buffers, **dict.fromkeys(self._PACKED)}, "standard_tensors": tensors}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tensors = state.pop("standard_tensors", None)

@@ -1,5 +1,6 @@
 """The mixture of experts: the whole layer as a module, and a single expert product for engines."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -112,7 +113,7 @@ class Projection(PackedModule):
 class MoE(nn.Module):
     """y = the sum over a token's experts of topk_weights * (w2 f(w13 x + bias13) + bias2), with frozen weights.
 
-    Make one with `from_float` or `from_quantized`.
+    Make one with `from_float`, `from_quantized` or `from_checkpoint`.
 
     Attributes:
         w13, w2: the packed projections. Opaque; `state_dict()` and `dequantize()` read them.
@@ -225,6 +226,30 @@ class MoE(nn.Module):
         layer = cls(up, down, config.activation, config.weight_on_input)
         layer.w13.may_fall_back = layer.w2.may_fall_back = activation == "auto"
         return layer
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | os.PathLike[str],
+        prefix: str,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        activation: DataType | str | torch.dtype | None = "auto",
+    ) -> "MoE":
+        """Loads the experts `prefix`, such as "model.layers.0.mlp.experts", from the model folder `path`.
+
+        Their function is the one in config.json. The other arguments are as in `Linear.from_checkpoint`.
+        """
+        from humming.schema import read_experts  # only checkpoints need the readers and safetensors
+
+        dtype, stored = named_dtype(activation, dtype), read_experts(path, prefix)
+        device = torch.get_default_device() if device is None else torch.device(device)
+        dtype = dtype or dtypes.default_dtype(device, stored.w2.dtype, stored.w2.tensors["weight_scale"].dtype)
+        config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
+        try:
+            return cls.from_quantized(stored.tensors, config, dtype=dtype, device=device, activation=activation)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}, module {prefix}: {error}") from error
 
     @property
     def config(self) -> MoEConfig:

@@ -1,74 +1,32 @@
-"""Whole models: load_model and `humming generate`. The references are transformers' own loader and layers."""
+"""Whole models: load_model. The references are transformers' own loader and layers."""
 
-import copy
 import importlib.util
 import json
 import os
 import re
+import weakref
 
 import pytest
 import torch
 import writers
 from safetensors.torch import load_file
+from tiny import (
+    MOE_KINDS,
+    TOKENS,
+    assert_logits_match,
+    dequantized,
+    edit_config,
+    expert_layers,
+    quantize_files,
+    quantized_layers,
+    save_tiny,
+    transformers,
+)
 
 import humming
 from humming import cli
-from humming.model import choose_dtype, find_folder
+from humming.model.build import choose_dtype, find_folder
 from humming.schema import Checkpoint, CheckpointError
-
-transformers = pytest.importorskip("transformers")
-
-VOCABULARY = 96
-TINY = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-TINY |= {"bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 64}
-GATED = {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
-TOKENS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
-
-
-def save_tiny(folder, kind="llama", shard="1GB", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **TINY | ({} if kind == "gpt2" else GATED) | options)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
-    for parameter in model.parameters():  # biases start at 0 and norms at 1, which would hide their loss
-        parameter.data += torch.randn_like(parameter) * 0.05
-    model.save_pretrained(folder, max_shard_size=shard)
-    return folder
-
-
-def edit_config(folder, **changes):
-    writers.write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | changes)
-
-
-def quantized_layers(model):
-    return {name: module for name, module in model.named_modules() if isinstance(module, humming.Linear)}
-
-
-def float_twin(folder, weights, dtype, device):
-    """transformers' own model of `folder` in float32, holding `weights`; and a copy with 16-bit parameters."""
-    exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    exact.to(device)
-    for name, weight in weights.items():
-        module = exact.get_submodule(name)
-        weight = (weight if isinstance(module, torch.nn.Linear) else weight.t()).to(module.weight)
-        module.weight = torch.nn.Parameter(weight, requires_grad=False)  # a new one, as a head's may be the embedding
-    plain = copy.deepcopy(exact)
-    for parameter in plain.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return exact, plain
-
-
-def assert_logits_match(model, folder, weights, tokens=TOKENS):
-    """No formula bounds rounding through a network, so the unit is the error of torch's own 16-bit layers.
-
-    Ours round as often, but not to the same values; the largest of such errors varies by well under a factor of 3.
-    """
-    exact, plain = float_twin(folder, weights, model.dtype, model.device)
-    expected, rounded, actual = (each(tokens.to(model.device)).logits.float() for each in (exact, plain, model))
-    torch.testing.assert_close(actual, expected, rtol=0, atol=3 * (rounded - expected).abs().max().item())
-
-
-def dequantized(model):
-    return {name: layer.dequantize() for name, layer in quantized_layers(model).items()}
 
 
 # A plain 16-bit run of this model is off by about this share of a token's largest logit.
@@ -128,25 +86,12 @@ def test_quantizing_while_loading(tmp_path, device, kind, options):
     assert_logits_match(model, tmp_path, weights)
 
 
-def quantize_files(source, folder, scheme):
-    """Copy a tiny model with random quantized projections in place of its own. Returns their values."""
-    tensors, values = load_file(source / "model.safetensors"), {}
-    for seed, name in enumerate(name.removesuffix(".weight") for name in list(tensors) if "_proj.weight" in name):
-        n, k = tensors.pop(f"{name}.weight").shape
-        config, stored, values[name] = writers.scheme(scheme, n, k, seed)
-        tensors |= writers.named(name, stored)
-    writers.write_tensors(folder / "model.safetensors", tensors)
-    content = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
-    (folder / "config.json").write_text(json.dumps(content), encoding="utf-8-sig")
-    return values
-
-
 @pytest.mark.parametrize("scheme", ["gptq", "awq", "ct-packed", "fp8-block", "modelopt-nvfp4", "bitnet"])
 def test_quantized_checkpoint(tmp_path, device, scheme):
     source = save_tiny(tmp_path / "source", attention_bias=True)
     values = quantize_files(source, tmp_path, scheme)
     writers.write_json(tmp_path / "generation_config.json", {"eos_token_id": [2, 7], "repetition_penalty": 1.5})
-    model = humming.load_model(tmp_path, device)
+    model = humming.load_model(tmp_path, device, activation=None)
     assert set(quantized_layers(model)) == set(values)
     assert model.dtype == torch.float16
     assert (model.generation_config.eos_token_id, model.generation_config.repetition_penalty) == ([2, 7], 1.5)
@@ -199,7 +144,8 @@ def test_config_cannot_bring_in_code(tmp_path):
         ({"attention_bias": True}, "model.safetensors: .*q_proj: the tensor bias is missing"),
         ({"hidden_size": "wide"}, "config.json: transformers cannot build"),
         ({"model_type": "custom"}, "config.json: model_type 'custom'"),
-        ({"model_type": "mixtral"}, "config.json: mixtral is a mixture-of-experts model"),
+        ({"num_local_experts": 10**9}, "config.json: num_local_experts is 1000000000"),
+        ({"head_dim": 2**32}, r"config.json: its sizes imply \d+ bytes"),
         ({"quantization_config": {"quant_method": "hqq"}}, "config.json: quant_method 'hqq' is not supported"),
         ({"quantization_config": None}, "q_proj.weight is missing; its module has .*qweight"),
     ],
@@ -218,6 +164,7 @@ def test_config_that_contradicts_the_files(tmp_path, change, message):
         ({"device": "cuda:99"}, ValueError, "device is 'cuda:99'; accepted on this machine: cpu"),
         ({"dtype": torch.float32}, ValueError, "dtype is torch.float32; accepted .*float16"),
         ({"quantize": 4}, TypeError, "must be a QuantConfig or a name"),
+        ({"quantize": {}}, ValueError, "expected name patterns as keys"),
         ({"quantize": "int4"}, ValueError, "already quantized"),
     ],
 )
@@ -240,54 +187,154 @@ def test_without_transformers(tmp_path, monkeypatch):
         humming.load_model(tmp_path, "cpu")
 
 
-@pytest.fixture
-def chatty(tmp_path):
-    """A tiny model that never stops by itself, whose tokens are the words w0, w1, ..."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+def test_activations_follow_the_checkpoint(tmp_path):
+    quantize_files(save_tiny(tmp_path / "source", "qwen3_moe"), tmp_path, "modelopt-fp8")
+    for activation, expected in (("auto", "fp8-afp8-astatic"), (None, "fp8"), ("float8e5m2", "fp8-afloat8e5m2")):
+        model = humming.load_model(tmp_path, "cpu", activation=activation)
+        layer = model.model.layers[0]
+        configs = layer.self_attn.q_proj.config, layer.mlp.experts.moe.config.w13, layer.mlp.experts.moe.config.w2
+        assert set(configs) == {humming.QuantConfig.parse(f"{expected}-tensor")}
+        assert model(TOKENS).logits.isfinite().all()
+    with pytest.raises(ValueError, match="activation is 'int8', but .* is not quantized"):
+        humming.load_model(tmp_path / "source", "cpu", quantize="int4", activation="int8")
 
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    return save_tiny(tmp_path, eos_token_id=None)
+
+def test_float_weights_do_not_pile_up(tmp_path, monkeypatch):
+    sources, from_float = [], humming.Linear.from_float
+
+    def watched(weight, *arguments):
+        assert sum(source() is not None for source in sources) <= 1
+        sources.append(weakref.ref(weight))
+        return from_float(weight, *arguments)
+
+    monkeypatch.setattr(humming.Linear, "from_float", watched)
+    humming.load_model(save_tiny(tmp_path), "cpu", quantize="int4")
+    assert len(sources) == 15
 
 
-@pytest.mark.parametrize(("template", "prompt"), [(None, [5, 6]), ("w9 {{ messages[0].content }} w8", [9, 5, 6, 8])])
-def test_generate_command(chatty, device, capsys, template, prompt):
-    if template:
-        (chatty / "chat_template.jinja").write_text(template)
-    command = ["generate", "w5 w6", "--model", str(chatty), "--device", str(device), "--max-tokens", "7"]
-    assert cli.main([*command, "--quantize", "int4-g32"]) == 0
-    text, report = capsys.readouterr()
+# ---- Mixtures of experts ----
 
-    model = humming.load_model(chatty, device, quantize="int4-g32")
-    expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=7)[0, len(prompt) :]
-    assert text.split() == [f"w{token}" for token in expected.tolist()]
-    assert re.search(rf"7 tokens on {device}.* tokens/s\n15 quantized layers; .*% saved", report)
+
+# The errors of transformers' own 16-bit layers on this model's exactly decoded weights.
+@pytest.mark.parametrize(("dtype", "plain_error"), [(torch.float16, 0.0027), (torch.bfloat16, 0.013)], ids=str)
+def test_moe_model_gives_its_stored_logits(fixtures, device, dtype, plain_error):
+    if choose_dtype(None, dtype, torch.device(device)) != dtype:
+        pytest.skip("this GPU has no bfloat16")
+    folder = fixtures / "models" / "qwen3_moe_ct_w4a16_g128"
+    expected = load_file(folder / "expected.safetensors")
+    model = humming.load_model(folder, device, dtype)
+    assert len(expert_layers(model)) == model.config.num_hidden_layers
+    error = model(expected["input_ids"].to(device)).logits.float().cpu() - expected["logits"]
+    # Where two experts nearly tie, rounding may pick the other one.
+    clear = expected["router_margin"].amin(0) > 2 * plain_error
+    assert clear.float().mean() > 0.5
+    assert (error.abs() / expected["logits"].abs().amax(-1, keepdim=True))[clear].max() <= 2 * plain_error
+
+
+@pytest.mark.parametrize("kind", MOE_KINDS)
+def test_quantizing_experts_while_loading(tmp_path, device, kind):
+    model = humming.load_model(save_tiny(tmp_path, kind), device, quantize="int8-g32")
+    assert len(expert_layers(model)) == 2
+    assert len(quantized_layers(model)) == 2 * 4 + 1
+    original, weights = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), dequantized(model)
+    for name, weight in weights.items():
+        source = original.get(name, original.get(f"{name}.weight"))
+        assert (weight.cpu() - source).abs().max() < source.abs().max() / 64
+    assert_logits_match(model, tmp_path, weights)
+
+
+@pytest.mark.parametrize("kind", MOE_KINDS)
+def test_float_experts_load_as_in_transformers(tmp_path, kind):
+    actual = humming.load_model(save_tiny(tmp_path, kind), "cpu").state_dict()
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "removed", "message"),
+    ("kind", "scheme"), [("qwen3_moe", "modelopt-nvfp4"), ("mixtral", "ct-int4-zp"), ("mixtral", "fp8-block")]
+)
+def test_quantized_experts(tmp_path, device, kind, scheme):
+    values = quantize_files(save_tiny(tmp_path / "source", kind), tmp_path, scheme, routers=True)
+    twin = save_tiny(tmp_path / "twin", kind)
+    exact = {f"{name}.weight": weight.float() for name, weight in values.items()}
+    writers.write_tensors(twin / "model.safetensors", load_file(twin / "model.safetensors") | exact)
+    model = humming.load_model(tmp_path, device, activation=None)
+    assert len(expert_layers(model)) == 2
+    assert_logits_match(model, twin, {})
+
+
+def test_gpt_oss_checkpoint(tmp_path, device):
+    source = save_tiny(tmp_path / "source", "gpt_oss")
+    tensors, values = load_file(source / "model.safetensors"), {}
+    for seed, name in enumerate([name for name in tensors if name.endswith("_proj")]):
+        count, k, n = tensors.pop(name).shape
+        blocks, scales, weight = writers.gpt_oss_projection(count, n, k, seed)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        values[name] = weight.mT
+    writers.write_tensors(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_bytes((source / "config.json").read_bytes())
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    model = humming.load_model(tmp_path, device)
+    assert (len(expert_layers(model)), len(quantized_layers(model))) == (2, 0)
+    assert_logits_match(model, source, values)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
     [
-        ([], "tokenizer.json", "has no tokenizer"),
-        ([], "model.safetensors", "no .safetensors file"),
-        ([], "config.json", "config.json: the file is missing"),
-        (["--model", "/no/such/folder"], None, "neither a model's folder"),
-        (["--quantize", "int99"], None, "int99"),
-        (["--quantize", "q4_k_m"], None, "'q4_k_m' is not a type or a format; names look like int4-g128"),
-        (["--model", ""], None, "path is ''"),
-        (["--device", "abacus"], None, "device is 'abacus'"),
-        (["--max-tokens", "0"], None, "--max-tokens is 0"),
-        (["--temperature", "nan"], None, "--temperature is nan"),
-        ([""], None, "the prompt has 0 tokens"),
-        (["w1 " * 64], None, "the prompt has 64 tokens; this model accepts 1 to 63"),
+        ({"num_local_experts": 5}, r"model.safetensors: .*gate.weight has shape \[4, 64\]"),
+        (
+            {"intermediate_size": 2**20},
+            r"model.safetensors: .*experts: its shape is \[4, 192, 64\]; config.json implies",
+        ),
+        ({"hidden_act": "tanh"}, "config.json: .*experts: activation must be .* got 'tanh'"),
+        ({"swiglu_limit": 7.0}, "config.json: .*experts: a swiglu_limit is supported only"),
     ],
 )
-def test_generate_reports_a_mistake_in_one_line(chatty, capsys, arguments, removed, message):
-    if removed:
-        (chatty / removed).unlink()
-    capsys.readouterr()
-    assert cli.main(["generate", "--model", str(chatty), "--device", "cpu", *arguments]) == 1
-    text, report = capsys.readouterr()
-    assert (text, report.count("\n")) == ("", 1)
-    assert report.startswith("humming: error: ")
-    assert message in report
+def test_config_that_contradicts_the_experts(tmp_path, change, message):
+    quantize_files(save_tiny(tmp_path / "source", "mixtral"), tmp_path, "awq")
+    edit_config(tmp_path, **change)
+    with pytest.raises(CheckpointError, match=message):
+        humming.load_model(tmp_path, "cpu")
+
+
+def test_experts_of_another_kind_are_refused(tmp_path):
+    save_tiny(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=64)
+    with pytest.raises(CheckpointError, match="experts: Llama4TextExperts cannot be quantized"):
+        humming.load_model(tmp_path, "cpu", quantize="int4")
+    model = humming.load_model(tmp_path, "cpu", quantize={"experts": None, "*": "int8"})
+    assert_logits_match(model, tmp_path, dequantized(model))
+
+
+# ---- A format per name pattern ----
+
+
+def test_format_per_pattern(tmp_path, device):
+    rules = {"layers.0.*.o_proj": None, "experts.down_proj": "int5-g32", "experts": "int3-g32-zp", "*_proj": "nvfp4"}
+    model = humming.load_model(save_tiny(tmp_path, "qwen3_moe"), device, quantize=rules)
+    layers = quantized_layers(model)
+    assert len(layers) == 7 and "model.layers.0.self_attn.o_proj" not in layers
+    assert {str(layer.config) for layer in layers.values()} == {"nvfp4"}
+    assert {(str(moe.config.w13), str(moe.config.w2)) for moe in expert_layers(model).values()} == {
+        ("int3-g32-zp", "int5-g32")
+    }
+    assert_logits_match(model, tmp_path, dequantized(model))
+
+
+def test_experts_int8(tmp_path):
+    model = humming.load_model(save_tiny(tmp_path, "mixtral"), "cpu", quantize="experts_int8")
+    assert not quantized_layers(model)
+    assert [str(moe.config.w13) for moe in expert_layers(model).values()] == ["int8", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"expert": "int4"}, "'expert' matches no layer; this model's names look like model.layers.0"),
+        ({"*": "int8", "experts": "int4"}, "'experts' matches only layers that earlier ones took"),
+        ({"gate_up_proj": "int4"}, "needs a format for both gate_up_proj and down_proj"),
+    ],
+)
+def test_bad_patterns(tmp_path, rules, message):
+    with pytest.raises(ValueError, match=message):
+        humming.load_model(save_tiny(tmp_path, "mixtral"), "cpu", quantize=rules)

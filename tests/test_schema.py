@@ -9,7 +9,7 @@ import torch
 import writers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import DTYPES, assert_product, assert_weight, skip_if_unsupported
+from reference import DTYPES, assert_layer, assert_product, assert_weight, skip_if_unsupported
 from safetensors.torch import load_file
 from writers import (
     MODULE,
@@ -27,7 +27,7 @@ from writers import (
 )
 
 import humming
-from humming.schema import CheckpointError, read_linear
+from humming.schema import Checkpoint, CheckpointError, read_linear
 from humming.standard import dequantize
 
 # A checkpoint that stores its experts as ordinary modules is read like a dense one.
@@ -71,7 +71,7 @@ def test_fixture_decodes_and_multiplies(fixtures, name, dtype, device):
     expected, stored = expected_weights(fixtures / name), load_file(fixtures / name / "model.safetensors")
     assert expected
     for module, weight in expected.items():
-        layer = humming.Linear.from_checkpoint(fixtures / name, module, dtype, device)
+        layer = humming.Linear.from_checkpoint(fixtures / name, module, dtype, device, activation=None)
         values = layer.dequantize().double()
         # The tool rounded its own decoding to 16 bits.
         assert ((values.cpu() - weight).abs() <= 2**-7 * weight.abs().amax(1, keepdim=True)).all()
@@ -84,8 +84,8 @@ def test_fixture_decodes_and_multiplies(fixtures, name, dtype, device):
 def test_scheme_decodes_and_multiplies(tmp_path, name, device):
     config, tensors, values = scheme(name)
     bias, x = torch.randn(len(values)).half(), torch.randn(3, values.shape[1]).half().to(device)
-    write_layer(tmp_path, config, tensors | {"bias": bias, "input_scale": torch.tensor(7.0)})
-    layer = humming.Linear.from_checkpoint(tmp_path, MODULE, device=device)
+    write_layer(tmp_path, config, tensors | {"bias": bias, "k_scale": torch.tensor(7.0)})
+    layer = humming.Linear.from_checkpoint(tmp_path, MODULE, device=device, activation=None)
     assert_weight(layer.dequantize().cpu(), values)
     assert_product(layer(x), x, values.to(device), bias.to(device))
 
@@ -236,12 +236,103 @@ def test_quark_overrides(tmp_path):
         assert_weight(read_values(write_layer(tmp_path, other | overrides, tensors)), values)
 
 
-def test_quantized_activations_run_in_16_bits(tmp_path):
+def activation_options(config):
+    return str(config).removeprefix(str(config.without_activation())).lstrip("-")
+
+
+FIXTURE_ACTIVATIONS = {
+    "aint8": "bitnet_autobitlinear bitnet_bitlinear ct_moe_w8a8_int_dynamic ct_w4a8_int ct_w8a8_int_dynamic",
+    "aint8-astatic": "ct_w8a8_int_static",
+    "afp8": "ct_fp8_channel_dynamic ct_w4a8_fp8",
+    "afp8-astatic": "ct_fp8_tensor_static ct_moe_fp8_tensor_static modelopt_fp8",
+    "afp8-ag128": "ct_fp8_block fp8_block fp8_block_n192 fp8_moe_block",
+    "afp8-ag32-apow2": "ct_mxfp8 modelopt_mxfp8",
+}
+
+
+@pytest.mark.parametrize("name", FIXTURES.split())
+def test_fixture_activations(fixtures, name, device):
+    stored = load_file(fixtures / name / "model.safetensors")
+    options = next((options for options, names in FIXTURE_ACTIVATIONS.items() if name in names.split()), "")
+    for module in expected_weights(fixtures / name):
+        layer = humming.Linear.from_checkpoint(fixtures / name, module)
+        is_mixed_fp8 = name == "ct_mixed_fp8_attn_w4_mlp" and "self_attn" in module
+        assert activation_options(layer.config) == ("afp8" if is_mixed_fp8 else options)
+        if "static" in options:
+            assert layer.state_dict()["input_scale"].item() == stored[f"{module}.input_scale"].item()
+        if layer.config.activation:
+            x = torch.randn(3, layer.in_features).to(device, torch.float16)
+            assert_layer(layer.to(device, torch.float16), x, layer.dequantize())
+
+
+def test_named_activation_overrides_the_checkpoint(tmp_path):
     write_layer(tmp_path, *scheme("ct-fp8-block")[:2])
-    assert "dtype=torch.float16" in repr(humming.Linear.from_checkpoint(tmp_path, MODULE))
-    assert humming.Linear.from_checkpoint(tmp_path, MODULE, activation="bfloat16").dtype == torch.bfloat16
+    layer = humming.Linear.from_checkpoint(tmp_path, MODULE, activation="bfloat16")
+    assert (layer.dtype, layer.config.activation) == (torch.bfloat16, None)
     with pytest.raises(ValueError, match=r"activation='int8'.* not supported"):
         humming.Linear.from_checkpoint(tmp_path, MODULE, activation="int8")
+
+
+def ct_inputs(**keys):
+    config = scheme("ct-int8")[0]
+    return {"config_groups": {"a": config["config_groups"]["group_0"] | {"input_activations": keys}}}
+
+
+def quark_inputs(name, **keys):
+    return {"global_quant_config": scheme(name)[0]["global_quant_config"] | {"input_tensors": keys}}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "options"),
+    [
+        ("ct-int8", ct_inputs(dynamic=True, strategy="tensor"), "aint8-atensor"),
+        ("ct-int8", ct_inputs(dynamic=True, strategy="group", group_size=32), "aint8-ag32"),
+        ("ct-int8", ct_inputs(strategy="tensor", symmetric=False), "aint8-astatic-azp"),
+        ("ct-int8", ct_inputs(dynamic=True, strategy="token", symmetric=False), ""),
+        ("ct-int8", ct_inputs(dynamic=False, strategy="group", group_size=32), ""),
+        ("ct-int8", ct_inputs(dynamic=True, strategy="token", num_bits=4), ""),
+        ("ct-int8", ct_inputs(dynamic=True, strategy="token", type="float"), ""),
+        ("fp8-tensor", {}, "afp8"),
+        ("fp8-tensor", {"activation_scheme": "static"}, "afp8-astatic"),
+        ("fp8-ue8m0", {"scale_fmt": "ue8m0"}, "afp8-ag32-apow2"),
+        ("modelopt-fp8-channel", {}, "afp8"),
+        ("autoround", {"act_bits": 8, "act_data_type": "int"}, "aint8"),
+        ("autoround", {"act_bits": 8, "act_dynamic": False}, ""),
+        ("quark-fp8", quark_inputs("quark-fp8", dtype="fp8_e4m3", qscheme="per_tensor"), "afp8-astatic"),
+        ("quark-fp8", quark_inputs("quark-fp8", dtype="fp8_e4m3", qscheme="per_channel", is_dynamic=True), "afp8"),
+        (
+            "quark-mxfp4",
+            quark_inputs("quark-mxfp4", dtype="fp4", qscheme="per_group", group_size=32, is_dynamic=True),
+            "",
+        ),
+    ],
+)
+def test_activation_schemes(tmp_path, name, change, options):
+    config, tensors, _ = scheme(name)
+    static = {"input_scale": torch.tensor(0.25), "input_zero_point": torch.tensor([-3], dtype=torch.int8)}
+    read = read_linear(write_layer(tmp_path, config | change, tensors | static), MODULE)
+    assert activation_options(read.config) == options
+    found = [read.tensors[leaf].item() for leaf in static if leaf in read.tensors]
+    assert found == [0.25] * ("static" in options) + [-3] * ("azp" in options)
+
+
+def test_humming_config_as_vllm_spells_it(tmp_path):
+    weight = random_weight(3, group_size=64)
+    tensors = {"weight": writers.pack_rows(writers.stream, weight.codes, 3), "weight_scale": weight.scales}
+    tensors["zero_point"] = writers.pack_rows(writers.stream, weight.zeros.t(), 3).t()
+    config = {"quant_method": "humming", "dtype": "int3", "group_size": 64, "has_zero_point": True}
+    read = assert_reads(write_layer(tmp_path, config | {"input_dtype": "int8"}, tensors), weight)
+    assert str(read.config) == "int3-g64-zp-aint8"
+    for change, file, cause in [
+        ({"format_version": 2}, "config.json", "format_version is 2; this release of Humming reads 1 to 1"),
+        ({"dtype": "int3ish"}, "config.json", "b_dtype: 'int3ish' is not a type"),
+        ({"hadamard_block_size": -1}, "config.json", "hadamard_block_size=-1"),
+        ({"group_size": 32}, "model.safetensors", "weight_scale must have shape"),
+        ({"shape_k": 2**40}, "model.safetensors", "weight has shape"),
+        ({"scale_2_type": "tensor"}, "model.safetensors", "weight_scale_2 is missing"),
+        ({"is_fp_zero_point": True}, "model.safetensors", "zero_point has type"),
+    ]:
+        assert_refused(write_layer(tmp_path, config | change, tensors), file, cause)
 
 
 def as_people_save_it(value):
@@ -322,8 +413,16 @@ def test_index_stays_inside_its_folder(sharded, shard):
 def test_truncated_file(tmp_path, name, kept):
     path = write_layer(tmp_path, *gptq(random_weight())) / name
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(CheckpointError, match=f"{name}: .*(not valid JSON|damaged)"):
+    with pytest.raises(CheckpointError, match=f"{name}: .*(not valid JSON|damaged).*{MODULE}"):
         read_linear(tmp_path, MODULE)
+
+
+def test_truncation_is_located(tmp_path):
+    path = write_layer(tmp_path, *gptq(random_weight())) / "model.safetensors"
+    size = path.stat().st_size
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match=f"it has {size - 1} of {size} bytes, and ends in {MODULE}.scales"):
+        Checkpoint(tmp_path)
 
 
 def with_nan(tensor):
@@ -386,7 +485,9 @@ def quark_weight(**keys):
         ("fp8-block", {"weight_block_size": None}, "model.safetensors", "weight_scale_inv has shape"),
         ("fp8-block", {"weight_block_size": [32]}, "config.json", "two positive sizes"),
         ("fp8-block", {"weight_block_size": [10**30, 64]}, "config.json", "group_size_n=1000"),
-        ("fp8-block", {"quant_method": "mxfp4"}, "config.json", "'mxfp4' is not supported"),
+        ("fp8-block", {"quant_method": "mxfp4"}, "model.safetensors", "weight has type"),
+        ("fp8-block", {"activation_scheme": "hourly"}, "config.json", "'hourly' is not supported"),
+        ("fp8-block", {"activation_scheme": "static"}, "model.safetensors", "input_scale is missing"),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "config.json", "'NVFP4_AWQ' is not supported"),
         ("modelopt-nvfp4", {"group_size": 32}, "model.safetensors", "weight_scale has shape"),
         ("modelopt-nvfp4", {"group_size": 0}, "config.json", "group_size=0"),

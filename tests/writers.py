@@ -162,7 +162,8 @@ def compressed_rows(n, k, seed, layout, kind, strategy, tile, scale_dtype=torch.
     if not symmetric:
         tensors["weight_zero_point"] = zeros = codes[:, :: tile[1]].flip(0)
         values = values - (zeros * scale.double()).repeat_interleave(tile[1], 1)[:, :k]
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": {"num_bits": 8, "dynamic": True}}
+    inputs = {"num_bits": 4 if kind == E2M1 else 8, "type": weights["type"], "dynamic": True, "strategy": "token"}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return (
         {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": group}},
         tensors,
@@ -182,6 +183,8 @@ def modelopt(n, k, seed, algorithm, kind, tile, scale_dtype=torch.float32):
     tensors = {"weight": codes, "weight_scale": scale if tile[1] else scale.squeeze()}
     if "NVFP4" in algorithm:
         tensors["weight_scale_2"], values = torch.tensor(3 / 256), values * 3 / 256
+    if algorithm == "FP8":
+        tensors["input_scale"] = torch.tensor((1 + seed % 5) / 64)
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_*"]}, tensors, values
 
 
@@ -202,6 +205,12 @@ def bitnet(n, k, seed, linear_class):
     tensors = {"weight": packed.to(torch.uint8), "weight_scale": torch.tensor([scale], dtype=torch.bfloat16)}
     values = values.double() / scale if linear_class == "bitlinear" else values.double() * scale
     return {"quant_method": "bitnet", "linear_class": linear_class}, tensors, values
+
+
+def gpt_oss_projection(count, n, k, seed):
+    """Blocks, scales and the float64 weight [count, n, k]."""
+    codes, scale, values = random_rows(count * n, k, seed, E2M1, (1, 32), E8M0)
+    return codes.reshape(count, n, -1, 16), scale.view(count, n, -1), values.view(count, n, k)
 
 
 def packed_words(n, k, seed, family, shuffled=False):

@@ -2,5 +2,6 @@
 
 from humming.schema.base import CheckpointError, QuantizedWeight
 from humming.schema.checkpoint import Checkpoint, read_linear
+from humming.schema.experts import QuantizedExperts, read_experts
 
-__all__ = ["Checkpoint", "CheckpointError", "QuantizedWeight", "read_linear"]
+__all__ = ["Checkpoint", "CheckpointError", "QuantizedExperts", "QuantizedWeight", "read_experts", "read_linear"]

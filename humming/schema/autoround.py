@@ -1,7 +1,9 @@
 """AutoRound's own export: GPTQ's or AWQ's tensors, under a config with rules per module."""
 
+from humming.dtypes import DataType
 from humming.schema.awq import AwqSchema
 from humming.schema.base import (
+    InputSchema,
     Json,
     WeightSchema,
     bits_option,
@@ -35,3 +37,17 @@ class AutoRoundSchema(GptqSchema):
         if packing == "auto_round:auto_awq":
             return AwqSchema.from_config({"bits": bits, "group_size": group_size or -1, "zero_point": not symmetric})
         return cls(bits, group_size, symmetric, zeros_less_one=packing == "auto_round:auto_gptq")
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        """Static scales are stored in a form of AutoRound's own, so such activations stay 16-bit."""
+        bits, is_integer = (
+            option(config, "act_bits", int, 16),
+            "int" in option(config, "act_data_type", str, "int").lower(),
+        )
+        if bits >= 16 or not is_integer or not option(config, "act_dynamic", bool, True):
+            return InputSchema()
+        size, symmetric = option(config, "act_group_size", int, -1), option(config, "act_sym", bool, True)
+        return InputSchema(
+            DataType(bits), "tensor" if size == 0 else None, size if size > 0 else None, zero_point=not symmetric
+        )

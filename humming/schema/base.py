@@ -4,7 +4,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import regex
 import torch
 
 from humming.config import QuantConfig, ceil_div
+from humming.dtypes import DataType
 from humming.standard import WIDE_FLOATS
 
 Json = Mapping[str, Any]
@@ -39,13 +40,59 @@ def blame(*where: object) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """One linear layer as standard tensors. `dtype` is the model's 16-bit type, if it states one."""
+    """One linear layer as standard tensors; for a projection of experts, each has a leading dimension.
+
+    `config` has the checkpoint's activations if Humming has that scheme; `asked_activation` is their type even if not.
+    `dtype` is the model's 16-bit type, if it states one.
+    """
 
     config: QuantConfig
     tensors: dict[str, torch.Tensor]
     shape_n: int
     shape_k: int
     dtype: torch.dtype | None = None
+    asked_activation: DataType | None = None
+
+    @property
+    def shape(self) -> list[int]:
+        return [*self.tensors["weight"].shape[:-2], self.shape_n, self.shape_k]
+
+    def check_against(self, shape: Sequence[int], has_bias: bool) -> None:
+        """Raises unless this fits a layer of the model that config.json describes."""
+        if self.shape != list(shape):
+            raise ValueError(f"its shape is {self.shape}; config.json implies {list(shape)}")
+        if has_bias and "bias" not in self.tensors:
+            raise ValueError("the tensor bias is missing")
+
+
+@dataclass(frozen=True)
+class InputSchema:
+    """The activations that a checkpoint asks for, in the terms of `QuantConfig`. A `dtype` of None means 16 bits."""
+
+    dtype: DataType | None = None
+    scale_type: str | None = None
+    group_size: int | None = None
+    power_of_two: bool = False
+    zero_point: bool = False
+
+    def apply(self, weight: QuantizedWeight, tensors: Tensors) -> QuantizedWeight:
+        """`weight` with this scheme, and with the static scale among the module's stored tensors."""
+        config = weight.config.prefer_activation(
+            self.dtype,
+            activation_scale_type=self.scale_type,
+            activation_group_size=self.group_size,
+            activation_power_of_two=self.power_of_two,
+            activation_zero_point=self.zero_point,
+        )
+        static = {}
+        if config.activation_scale_type == "static":  # transformers has a name of its own for the scale
+            static["input_scale"] = take_factor(
+                tensors, "activation_scale" if "activation_scale" in tensors else "input_scale"
+            )
+        if config.activation_zero_point:
+            zero = take(tensors, "input_zero_point", (torch.int8, torch.int32), [1], [], [1, 1])
+            static["input_zero_point"] = zero.int().reshape(1)
+        return replace(weight, config=config, tensors=weight.tensors | static, asked_activation=self.dtype)
 
 
 class WeightSchema(ABC):
@@ -71,6 +118,16 @@ class WeightSchema(ABC):
     @abstractmethod
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         """Standard tensors, but for the bias, from a module's stored ones, keyed by their last name."""
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        """The activations that a flat config asks for."""
+        return InputSchema()
+
+    @classmethod
+    def split_experts(cls, tensors: Tensors, projection: str) -> list[Tensors]:
+        """What `convert` takes for each expert's "gate_proj", "up_proj" or "down_proj", if one module holds all."""
+        raise ValueError("one module holds all experts; this quant_method is read only with a module for each")
 
 
 def without_nulls(config: Json) -> dict[str, Any]:
@@ -143,7 +200,7 @@ def count_groups(size: int, group_size: int | None) -> int:
 
 
 def take(tensors: Tensors, leaf: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]) -> torch.Tensor:
-    """The tensor `leaf`, if it has one of `dtypes`, one of `shapes` (None: any size) and no NaN or infinity.
+    """The tensor `leaf`, if it has one of `dtypes`, one of any `shapes` (None: any size) and no NaN or infinity.
 
     One-byte floats are left to `standard.normalize`, which checks them without a wider copy.
     """
@@ -158,7 +215,7 @@ def take(tensors: Tensors, leaf: str, dtypes: Sequence[torch.dtype], *shapes: Se
             size > 0 and wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
         )
 
-    if not any(map(fits, shapes)):
+    if shapes and not any(map(fits, shapes)):
         expected = " or ".join(dict.fromkeys(str(list(shape)).replace("None", "*") for shape in shapes))
         raise ValueError(f"{leaf} has shape {list(tensor.shape)}; the config and the other tensors imply {expected}")
     if tensor.dtype in WIDE_FLOATS and not tensor.isfinite().all():
@@ -182,3 +239,12 @@ def take_group_index(tensors: Tensors, leaf: str, shape_k: int, group_size: int 
         raise ValueError(f"{leaf} names groups {low} to {high}; the scales have groups 0 to {groups - 1}")
     natural = torch.arange(shape_k, device=index.device) // min(group_size or shape_k, shape_k)
     return {} if (index == natural).all() else {"g_idx": index.int()}
+
+
+def dynamic_overrides(config: Json, module: str) -> dict[str, Any] | None:
+    """The overrides that GPTQModel's and vLLM's `dynamic` rules give a module; None if they leave it out."""
+    rules = option(config, "dynamic", dict, {})
+    if any(rule.startswith("-:") and matches(rule[2:], module) for rule in rules):
+        return None
+    matching = (rule for rule in rules if not rule.startswith("-:") and matches(rule.removeprefix("+:"), module))
+    return next((option(rules, rule, dict, {}) for rule in matching), {})

@@ -4,8 +4,19 @@ from dataclasses import dataclass
 
 import torch
 
+from humming import dtypes
 from humming.config import QuantConfig
-from humming.schema.base import Json, QuantizedWeight, Tensors, WeightSchema, choice, option, take, take_factor
+from humming.schema.base import (
+    InputSchema,
+    Json,
+    QuantizedWeight,
+    Tensors,
+    WeightSchema,
+    choice,
+    option,
+    take,
+    take_factor,
+)
 from humming.stream import pack_stream
 
 
@@ -23,6 +34,10 @@ class BitNetSchema(WeightSchema):
     @classmethod
     def from_config(cls, config: Json) -> "BitNetSchema":
         return cls(choice(config, "linear_class", ("bitlinear", "autobitlinear"), "bitlinear") == "bitlinear")
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        return InputSchema(dtypes.int8)
 
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         packed = take(tensors, "weight", [torch.uint8], [None, None])

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from humming.schema.base import (
     CheckpointError,
     Json,
     QuantizedWeight,
+    Tensors,
     WeightSchema,
     blame,
     choice,
@@ -24,7 +26,9 @@ from humming.schema.compressed_tensors import CompressedTensorsSchema
 from humming.schema.files import TensorFiles, as_path, read_json
 from humming.schema.fp8 import Fp8Schema
 from humming.schema.gptq import GptqSchema
+from humming.schema.humming import HummingSchema
 from humming.schema.modelopt import ModelOptSchema
+from humming.schema.mxfp4 import Mxfp4Schema
 from humming.schema.quark import QuarkSchema
 from humming.standard import WIDE_FLOATS, normalize
 
@@ -37,6 +41,8 @@ FAMILIES: dict[str, type[WeightSchema]] = {
     "modelopt": ModelOptSchema,
     "bitnet": BitNetSchema,
     "quark": QuarkSchema,
+    "mxfp4": Mxfp4Schema,
+    "humming": HummingSchema,
 }
 # Older tools write the config only to a file of their own, whose name then stands for the method.
 SIDE_FILES = {
@@ -82,34 +88,50 @@ class Checkpoint:
 
     def is_quantized(self, module: str) -> bool:
         """Tensors decide, because skip lists often leave out routers, embeddings and `lm_head`."""
-        return "weight" not in self.files.leaves[module] or self.files.read(f"{module}.weight").dtype not in WIDE_FLOATS
+        name = f"{module}.weight"
+        return name not in self.files.paths or self.files.read(name).dtype not in WIDE_FLOATS
 
     def read_linear(self, module: str) -> QuantizedWeight:
-        """A quantized module's standard tensors. Scales of activations are left out: those stay 16-bit."""
+        """A quantized module's standard tensors."""
         if not module or module not in self.files.leaves:
-            nearest = difflib.get_close_matches(module, self.files.leaves, n=1, cutoff=0)
-            raise CheckpointError(f"{self.folder}: has no module {module!r}; the nearest is {''.join(nearest)!r}")
-        files = self.files.describe(module)
-        if not self.is_quantized(module):
-            raise CheckpointError(f"{files}: {module}: is not quantized; Linear.from_float takes a float weight")
+            raise self.unknown_module(module, self.files.leaves)
+        return self.convert(module, self.files.read_modules([module])[module])
 
+    def unknown_module(self, module: str, known: Iterable[str], kind: str = "module") -> CheckpointError:
+        nearest = difflib.get_close_matches(module, known, n=1, cutoff=0)
+        hint = f"the nearest is {nearest[0]!r}" if nearest else "it has none at all"
+        return CheckpointError(f"{self.folder}: has no {kind} {module!r}; {hint}")
+
+    def convert(self, module: str, stored: Tensors, files: str = "") -> QuantizedWeight:
+        """Checked standard tensors from a module's stored ones. `files` holds those, if the index does not say."""
+        files = files or self.files.describe(module)
+        if "weight" in stored and stored["weight"].dtype in WIDE_FLOATS:
+            raise CheckpointError(f"{files}: {module}: is not quantized; from_float takes a float weight")
         family = self.family(module)
         with blame(self._quantization_path, module):
             config = family.module_config(self.quantization, module)
             if config is None:
                 raise ValueError("the config leaves this module unquantized, but it has no float weight")
-            schema = family.from_config(config)
+            schema, inputs = family.from_config(config), family.input_schema(config)
         with blame(files, module):
-            stored = self.files.read_module(module)
-            weight = schema.convert(stored)
+            weight = inputs.apply(schema.convert(stored), stored)
             if "bias" in stored:
                 weight.tensors["bias"] = take(stored, "bias", WIDE_FLOATS, [weight.shape_n])
             quant, tensors = normalize(weight.tensors, weight.config, weight.shape_n, weight.shape_k)
         return replace(weight, config=quant, tensors=tensors, dtype=self.dtype)
 
 
-def read_linear(path: str | os.PathLike[str], prefix: str) -> QuantizedWeight:
-    """The standard tensors of the module `prefix`, such as "model.layers.0.mlp.up_proj", in the folder `path`."""
+def open_for(path: str | os.PathLike[str], prefix: str) -> tuple[Checkpoint, str]:
+    """The folder `path`, and the module's name that a user gave as `prefix`. Errors name both."""
     if not isinstance(prefix, str):
         raise TypeError(f"prefix is {prefix!r}; expected a module's name, such as 'model.layers.0.mlp.up_proj'")
-    return Checkpoint(path).read_linear(prefix.removesuffix("."))
+    try:
+        return Checkpoint(path), prefix.removesuffix(".")
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; so {prefix} cannot be read") from error
+
+
+def read_linear(path: str | os.PathLike[str], prefix: str) -> QuantizedWeight:
+    """The standard tensors of the module `prefix`, such as "model.layers.0.mlp.up_proj", in the folder `path`."""
+    checkpoint, module = open_for(path, prefix)
+    return checkpoint.read_linear(module)

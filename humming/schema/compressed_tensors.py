@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from humming import dtypes
 from humming.config import QuantConfig, ceil_div
 from humming.schema.base import (
+    InputSchema,
     Json,
     Tensors,
     bits_option,
@@ -32,6 +34,7 @@ FIXED_FORMATS = {
     "mxfp6-pack-quantized": "mxfp6",
     "mxfp8-quantized": "mxfp8",
 }
+INPUT_FLOATS = {4: dtypes.float4e2m1, 6: dtypes.float6e2m3, 8: dtypes.float8e4m3}
 
 
 def closeness(config: Json, key: str, module: str) -> int:
@@ -93,7 +96,8 @@ class CompressedTensorsSchema(RowMajorSchema):
         group = min(groups, key=lambda group: closeness(group, "targets", module), default={})
         if closeness(config, "ignore", module) != NO_MATCH or closeness(group, "targets", module) == NO_MATCH:
             return None
-        return {**option(group, "weights", dict), "format": group.get("format") or config.get("format")}
+        layout = group.get("format") or config.get("format")
+        return {**option(group, "weights", dict), "format": layout, "input_activations": group.get("input_activations")}
 
     @classmethod
     def from_config(cls, config: Json) -> "CompressedTensorsSchema":
@@ -101,6 +105,28 @@ class CompressedTensorsSchema(RowMajorSchema):
         shuffled = str(config.get("actorder")).strip().lower() in ("group", "dynamic", "true")
         schema = PackedIntegerSchema if layout == "pack-quantized" else cls
         return schema(weight_format(config, layout), layout, shuffled)
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        inputs = option(config, "input_activations", dict, {})
+        if not inputs or (bits := option(inputs, "num_bits", int, 8)) > 8:
+            return InputSchema()
+        is_float = choice(inputs, "type", ("int", "float"), "int") == "float"
+        dtype = INPUT_FLOATS.get(bits) if is_float else dtypes.DataType(bits)
+        dynamic = (
+            choice({"dynamic": str(inputs.get("dynamic") or False)}, "dynamic", ("true", "false", "local")) != "false"
+        )
+        usual = "group" if option(inputs, "group_size", int, 0) > 0 else "tensor"
+        strategy = choice(inputs, "strategy", ("tensor", "token", "channel", "group", "tensor_group", "block"), usual)
+        if strategy in ("channel", "block") or not (dynamic or strategy == "tensor"):
+            return InputSchema()
+        return InputSchema(
+            dtype,
+            "static" if not dynamic else "tensor" if strategy == "tensor" else None,
+            option(inputs, "group_size", int) if "group" in strategy else None,
+            power_of_two=dynamic and choice(config, "format", [*OPEN_FORMATS, *FIXED_FORMATS]).startswith("mx"),
+            zero_point=not option(inputs, "symmetric", bool, True),
+        )
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:
         return super().take_codes(tensors, "weight_packed" if "pack-" in self.layout else leaf)

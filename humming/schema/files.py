@@ -4,8 +4,8 @@ import json
 import os
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -49,7 +49,20 @@ def open_tensors(path: Path, wanted: str) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except SafetensorError as error:
-        raise CheckpointError(f"{path}: cannot read {wanted}: the file is damaged or incomplete ({error})") from error
+        cause = describe_truncation(path) or error
+        raise CheckpointError(f"{path}: cannot read {wanted}: the file is damaged or incomplete ({cause})") from error
+
+
+def describe_truncation(path: Path) -> str | None:
+    """Where a safetensors file is cut off, if its header is whole. The library does not say."""
+    with path.open("rb") as file, suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, MAX_JSON_BYTES)))
+        header.pop("__metadata__", None)
+        ends, size = {name: 8 + length + item["data_offsets"][1] for name, item in header.items()}, path.stat().st_size
+        _, first_lost = min((end, name) for name, end in ends.items() if end > size)
+        return f"it has {size} of {max(ends.values())} bytes, and ends in {first_lost}"
+    return None
 
 
 def read_index(index: Path) -> dict[str, Path]:
@@ -96,9 +109,20 @@ class TensorFiles:
         with open_tensors(self.paths[name], name) as file:
             return file.get_tensor(name)
 
-    def read_module(self, module: str) -> dict[str, torch.Tensor]:
-        return {leaf: self.read(f"{module}.{leaf}") for leaf in self.leaves[module]}
+    def read_modules(self, modules: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
+        """Each module's tensors by their last name. A file is opened once: with many experts its header is long."""
+        by_file = defaultdict(list)
+        for module in modules:
+            for leaf in self.leaves[module]:
+                by_file[self.paths[f"{module}.{leaf}"]].append((module, leaf))
+        tensors: dict[str, dict[str, torch.Tensor]] = {module: {} for module in modules}
+        for path, wanted in by_file.items():
+            with open_tensors(path, ".".join(wanted[0])) as file:
+                for module, leaf in wanted:
+                    tensors[module][leaf] = file.get_tensor(f"{module}.{leaf}")
+        return tensors
 
-    def describe(self, module: str) -> str:
-        """The files that hold a module, for messages."""
-        return ", ".join(sorted({str(self.paths[f"{module}.{leaf}"]) for leaf in self.leaves[module]}))
+    def describe(self, *modules: str) -> str:
+        """The files that hold some modules, for messages."""
+        paths = {self.paths[f"{module}.{leaf}"] for module in modules for leaf in self.leaves.get(module, ())}
+        return ", ".join(map(str, sorted(paths)))

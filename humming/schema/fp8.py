@@ -2,8 +2,9 @@
 
 import torch
 
+from humming import dtypes
 from humming.config import QuantConfig
-from humming.schema.base import Json, Tensors, block_option, choice
+from humming.schema.base import InputSchema, Json, Tensors, block_option, choice, option
 from humming.schema.row_major import RowMajorSchema
 
 
@@ -14,6 +15,13 @@ class Fp8Schema(RowMajorSchema):
         if config.get("weight_block_size") is None:
             return cls(QuantConfig("float8e4m3", scale_type="tensor"))
         return cls(QuantConfig("float8e4m3", **block_option(config, "weight_block_size")))
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        if choice(config, "activation_scheme", ("dynamic", "static"), "dynamic") == "static":
+            return InputSchema(dtypes.float8e4m3, "static")
+        power_of_two = option(config, "scale_fmt", str, "").strip().lower() == "ue8m0"
+        return InputSchema(dtypes.float8e4m3, None, cls.from_config(config).config.group_size, power_of_two)
 
     def take_scales(self, tensors: Tensors, n: int, k: int, leaf: str = "weight_scale") -> torch.Tensor:
         """Despite its name, `weight_scale_inv` multiplies too. It is the usual one with blocks."""

@@ -13,8 +13,8 @@ from humming.schema.base import (
     bits_option,
     choice,
     count_groups,
+    dynamic_overrides,
     group_size_option,
-    matches,
     option,
     take,
     take_group_index,
@@ -49,13 +49,8 @@ class GptqSchema(WeightSchema):
 
     @classmethod
     def module_config(cls, config: Json, module: str) -> Json | None:
-        rules = option(config, "dynamic", dict, {})
-        if any(rule.startswith("-:") and matches(rule[2:], module) for rule in rules):
-            return None
-        for rule in rules:
-            if not rule.startswith("-:") and matches(rule.removeprefix("+:"), module):
-                return {**config, **without_nulls(option(rules, rule, dict, {}))}
-        return config
+        overrides = dynamic_overrides(config, module)
+        return None if overrides is None else {**config, **without_nulls(overrides)}
 
     @classmethod
     def from_config(cls, config: Json) -> WeightSchema:

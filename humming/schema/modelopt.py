@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import torch
 
+from humming import dtypes
 from humming.config import QuantConfig
-from humming.schema.base import Json, Tensors, choice, option, take_factor, without_nulls
+from humming.schema.base import InputSchema, Json, Tensors, choice, option, take_factor, without_nulls
 from humming.schema.row_major import RowMajorSchema
 
 FORMATS = {
-    "FP8": "fp8-tensor",
-    "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel",
-    "MXFP8": "mxfp8",
-    "NVFP4": "nvfp4",
-    "W4A16_NVFP4": "nvfp4",
+    "FP8": ("fp8-tensor", InputSchema(dtypes.float8e4m3, "static")),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8-channel", InputSchema(dtypes.float8e4m3)),
+    "MXFP8": ("mxfp8", InputSchema(dtypes.float8e4m3, group_size=32, power_of_two=True)),
+    "NVFP4": ("nvfp4", InputSchema(dtypes.float4e2m1, group_size=16)),
+    "W4A16_NVFP4": ("nvfp4", InputSchema()),
 }
 
 
@@ -27,10 +28,14 @@ class ModelOptSchema(RowMajorSchema):
 
     @classmethod
     def from_config(cls, config: Json) -> "ModelOptSchema":
-        quant = QuantConfig.parse(FORMATS[choice(config, "quant_algo", list(FORMATS))])
+        quant = QuantConfig.parse(FORMATS[choice(config, "quant_algo", list(FORMATS))][0])
         if quant.group_size:
             quant = replace(quant, group_size=option(config, "group_size", int, quant.group_size))
         return cls(quant)
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        return FORMATS[choice(config, "quant_algo", list(FORMATS))][1]
 
     def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
         if "pre_quant_scale" in tensors:

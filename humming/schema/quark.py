@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 import torch
 
 from humming.config import QuantConfig
-from humming.schema.base import Json, Tensors, block_option, choice, option
+from humming.dtypes import DataType
+from humming.schema.base import InputSchema, Json, Tensors, block_option, choice, option
 from humming.schema.row_major import RowMajorSchema
 
 WEIGHT_TYPES = {"fp8_e4m3": "float8e4m3", "fp8_e5m2": "float8e5m2", "int8": "int8", "fp4": "float4e2m1"}
@@ -32,7 +33,8 @@ class QuarkSchema(RowMajorSchema):
         )
         if layer.get("bias"):
             raise ValueError("a quantized bias is not supported")
-        return option(layer, "weight", dict, {}) or None
+        weight = option(layer, "weight", dict, {})
+        return {**weight, "input_tensors": layer.get("input_tensors")} if weight else None
 
     @classmethod
     def from_config(cls, config: Json) -> "QuarkSchema":
@@ -49,6 +51,23 @@ class QuarkSchema(RowMajorSchema):
             return cls(QuantConfig(weight, **block_option(config, "block_size")))
         asymmetric = weight == "int8" and not option(config, "symmetric", bool, True)
         return cls(QuantConfig(weight, scale_type=scheme.removeprefix("per_"), zero_point=asymmetric))
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        inputs = config.get("input_tensors")  # a list stands for several stages
+        if not isinstance(inputs, dict) or (name := WEIGHT_TYPES.get(str(inputs.get("dtype")).lower())) is None:
+            return InputSchema()
+        scheme = choice(inputs, "qscheme", ("per_tensor", "per_channel", "per_group"))
+        dynamic = option(inputs, "is_dynamic", bool, False)
+        if not dynamic and scheme != "per_tensor":
+            return InputSchema()
+        return InputSchema(
+            DataType.from_str(name),
+            "static" if not dynamic else "tensor" if scheme == "per_tensor" else None,
+            option(inputs, "group_size", int) if scheme == "per_group" else None,
+            power_of_two=dynamic and str(inputs.get("scale_format")).lower() == "e8m0",
+            zero_point=name == "int8" and not option(inputs, "symmetric", bool, True),
+        )
 
     def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
         leaf = "weight_zero_point"

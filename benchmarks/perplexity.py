@@ -1,0 +1,54 @@
+"""A model's perplexity on a text, in 16 bits and in each format, as a Markdown table.
+
+python benchmarks/perplexity.py alice29.txt int8 int4-g64-zp nvfp4
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import humming
+from humming.cli import DEFAULT_MODEL, load_tokenizer
+
+
+def log_probabilities(model, windows):
+    """For each window, of the token that follows each position but the last."""
+    for window in windows:
+        yield model(window[None, :-1].to(model.device), use_cache=False).logits[0].float().log_softmax(-1).cpu()
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path, help="a text file; runs of white space count as one space")
+    parser.add_argument("formats", nargs="+", help="for all layers but lm_head")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--windows", type=int, default=8, help="from the start of the text")
+    parser.add_argument("--length", type=int, default=512, help="the tokens that each window predicts")
+    args = parser.parse_args()
+
+    plain = humming.load_model(args.model)
+    text = " ".join(args.text.read_text(errors="replace").split())
+    tokens = load_tokenizer(plain)(text, return_tensors="pt", verbose=False)["input_ids"][0]
+    windows = tokens.unfold(0, args.length + 1, args.length)[: args.windows]
+    exact = list(log_probabilities(plain, windows))
+
+    def report(name, results):
+        loss = divergence = 0
+        for window, expected, actual in zip(windows, exact, results, strict=True):
+            loss += F.nll_loss(actual, window[1:]) / len(windows)
+            divergence += F.kl_div(actual, expected, reduction="batchmean", log_target=True) / len(windows)
+        print(f"| {name} | {math.exp(loss):.2f} | {divergence:.4f} |", flush=True)
+
+    print("| Format | Perplexity | KL divergence |\n|---|---|---|")
+    report(str(plain.dtype).removeprefix("torch."), exact)
+    for name in args.formats:
+        model = humming.load_model(args.model, quantize={"lm_head": None, "*": name})
+        report(f"`{name}`", log_probabilities(model, windows))
+
+
+if __name__ == "__main__":
+    main()
