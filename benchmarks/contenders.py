@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import FORMATS, MOE_MODELS, TOKENS, Experts, weight_bits
+from workloads import FORMATS, TOKENS, Experts, weight_bits
 
 Layer = Callable[..., torch.Tensor]
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -82,10 +82,6 @@ def round_up(value: int, step: int) -> int:
 
 
 class Contender:
-    def lacks(self, fmt: str, shape: str) -> str | None:
-        """The missing feature that keeps this contender out of a case, where the run should say so."""
-        return None
-
     def dense(self, fmt: str, n: int, k: int) -> Layer | None:
         return None
 
@@ -101,11 +97,6 @@ class Ours(Contender):
         import humming
 
         self.lib = humming
-
-    def lacks(self, fmt: str, shape: str) -> str | None:
-        if shape in MOE_MODELS and not hasattr(self.lib, "MoE"):
-            return "MoE layers"
-        return None
 
     def dense(self, fmt: str, n: int, k: int) -> Layer:
         config = self.lib.QuantConfig(**FORMATS[fmt])

@@ -38,11 +38,19 @@ def time_cases(name: str, cases: list[Case], warm_only: bool) -> list[tuple]:
         if not (got.isfinite().all() and error < (0.1 if "activation" in w.FORMATS[fmt] else 0.015)):
             raise ValueError(f"wrong result at {len(got)} tokens: relative error {error}")
 
+    def router_logits(m: int, e: w.Experts, skewed: bool) -> torch.Tensor:
+        logits = torch.randn(m, e.count)
+        if skewed:  # each token keeps the best of a popular quarter in three quarters of its slots
+            popular, others = torch.randperm(e.count).tensor_split([e.count // 4])
+            for experts, slots in ((popular, e.top_k * 3 // 4), (others, e.top_k // 4)):
+                logits.scatter_add_(1, experts[logits[:, experts].topk(slots).indices], torch.full((m, slots), 32.0))
+        return logits
+
     def calls_by_tokens(fmt: str, shape: str):
-        if e := w.MOE_MODELS.get(shape):
+        if e := w.experts_of(shape):
             layer = contender.moe(fmt, e)
             for m in w.TOKENS if layer else []:
-                tops = [torch.randn(m, e.count).topk(e.top_k) for _ in range(ROUTINGS)]
+                tops = [router_logits(m, e, shape == w.SKEWED).topk(e.top_k) for _ in range(ROUTINGS)]
                 x = normal(m, e.hidden)
                 yield m, [partial(layer, x, t.values.softmax(-1), t.indices.int()) for t in tops]
         elif shape == w.BLOCK:
@@ -61,9 +69,6 @@ def time_cases(name: str, cases: list[Case], warm_only: bool) -> list[tuple]:
                     yield m, [partial(layer, x) for layer in layers]
 
     for fmt, shape in cases:
-        if feature := contender.lacks(fmt, shape):
-            print(f"skipped {name} {fmt} {shape}: {feature} are not supported", flush=True)
-            continue
         try:
             for m, calls in calls_by_tokens(fmt, shape):
                 check(fmt, calls[0])
@@ -80,7 +85,9 @@ def main() -> None:
     parser.add_argument("out")
     parser.add_argument("--contenders", nargs="+", default=["ours"])
     parser.add_argument("--formats", nargs="+", default=list(w.FORMATS))
-    parser.add_argument("--shapes", nargs="+", help=f"NxK, {w.BLOCK} or a MoE model; default: all")
+    parser.add_argument(
+        "--shapes", nargs="+", help=f"NxK, {w.BLOCK}, a MoE model or {w.SKEWED}; default: all but the last"
+    )
     args = parser.parse_args()
     shapes = args.shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
     cases = [(fmt, shape) for fmt in args.formats for shape in shapes if w.has_case(fmt, shape)]

@@ -58,6 +58,12 @@ MOE_CASES = [
     ("gpt-oss-20b", "mxfp4"),
     ("gpt-oss-20b", "mxfp4_a8"),
 ]
+# Outside the scoreboard: that model in int4, with three quarters of the routes going to a quarter of the experts.
+SKEWED = "qwen3-30b-skewed"
+
+
+def experts_of(shape: str) -> Experts | None:
+    return MOE_MODELS.get("qwen3-30b" if shape == SKEWED else shape)
 
 
 def weight_bits(fmt: str) -> int:
@@ -73,6 +79,8 @@ def weight_bytes(fmt: str, n: int, k: int) -> float:
 
 
 def has_case(fmt: str, shape: str) -> bool:
+    if shape == SKEWED:
+        return fmt == "int4"
     if shape in MOE_MODELS:
         return (shape, fmt) in MOE_CASES
     return fmt in (BLOCK_FORMATS if shape == BLOCK else DENSE_FORMATS)
@@ -82,8 +90,9 @@ def floor_us(gpu: str, fmt: str, shape: str, m: int) -> float:
     """The time that memory or the tensor cores allow, whichever is longer."""
     if shape == BLOCK:
         return sum(floor_us(gpu, fmt, f"{n}x{k}", m) for n, k in DENSE_SHAPES)
-    if e := MOE_MODELS.get(shape):
-        touched = e.count * (1 - (1 - e.top_k / e.count) ** m)
+    if e := experts_of(shape):
+        shares = [(1 / 4, 3 / 4), (3 / 4, 1 / 4)] if shape == SKEWED else [(1, 1)]  # of the experts, and of the routes
+        touched = sum(e.count * some * (1 - (1 - e.top_k * routes / (e.count * some)) ** m) for some, routes in shares)
         moved = touched * weight_bytes(fmt, 3 * e.intermediate, e.hidden) + 4 * m * e.hidden
         flops = 6 * m * e.top_k * e.intermediate * e.hidden
     else:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from humming import _ops, dtypes, standard, transform
-from humming.config import GROUP_UNIT, MAX_FEATURES, LayerConfig, QuantConfig, ceil_div, check_shape
+from humming.config import GROUP_UNIT, LayerConfig, QuantConfig, ceil_div, check_shape
 from humming.quantize import quantize
 from humming.standard import INPUT_KEYS, WIDE_FLOATS, Tensors
 from humming.stream import pack_stream, unpack_stream
 
 MAX_EXPERTS = 4096
-_CHUNK_BYTES = 2**23  # of codes that are packed at once, unless one expert has more
+_CHUNK_WEIGHTS = 2**24  # that are rounded or packed at once, unless one expert has more
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class ExpertsConfig(LayerConfig):
     def expert(self, index: int) -> LayerConfig:
         """Describes `weight[index]` and `weight_scale[index]` as a dense packed weight."""
         repeats = self.expert_repeats[index] if self.expert_repeats else ()
-        return LayerConfig(**_fields(self) | {"quant": _per_row(self.quant), "group_repeats": repeats})
+        return LayerConfig(**_fields(self, quant=_per_row(self.quant), group_repeats=repeats))
 
 
-def _fields(layer_config: LayerConfig) -> dict[str, Any]:
-    return {key.name: getattr(layer_config, key.name) for key in fields(LayerConfig) if key.init}
+def _fields(layer_config: LayerConfig, **changes: Any) -> dict[str, Any]:
+    return {key.name: getattr(layer_config, key.name) for key in fields(LayerConfig) if key.init} | changes
 
 
 def _per_row(config: QuantConfig) -> QuantConfig:
@@ -105,15 +105,16 @@ def quantize_experts(
     config, (count, n, k) = QuantConfig.parse(config), weight.shape
     rows = _Rows(n, k, gated, interleaved)
     dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
-    given = {name: rows.check(name, tensor, count) for name, tensor in others.items() if tensor is not None}
+    given = {
+        name: rows.check(name, value, count).to(weight.device) for name, value in others.items() if value is not None
+    }
     order = rows.split_order(weight.device) if rows.interleaved else slice(None)
-    rows_share_scales = "tensor" in (config.scale_type, config.scale_2_type)
-    apart = rows_share_scales or rows.part_rows % (config.group_size_n or 1)
+    apart = rows.part_rows % (config.group_size_n or 1)  # blocks must not reach into the next part
 
     def read(experts: slice) -> Tensors:
         values = weight[experts, order]
         pieces = values.reshape(-1, rows.part_rows, k) if apart else values.reshape(1, -1, k)
-        rounded = [quantize(piece, config, dtype) for piece in pieces]
+        rounded = [quantize(piece, config, dtype, parts=len(piece) // rows.part_rows) for piece in pieces]
         tensors = {name: tensor if name in INPUT_KEYS else tensor[experts, order] for name, tensor in given.items()}
         for name in rounded[0]:
             parts = [piece[name] for piece in rounded]
@@ -162,17 +163,22 @@ def dequantize_experts(config: ExpertsConfig, weight: Tensor, weight_scale: Tens
     return result
 
 
-def shard_experts(
-    config: ExpertsConfig, packed: Mapping[str, Tensor | None], dim: str, start: int, end: int
+def shard_rows(
+    config: ExpertsConfig, packed: Mapping[str, Tensor | None], start: int, end: int
 ) -> tuple[ExpertsConfig, Tensors]:
-    """Packs some "rows" (of gate and of up alike) or "columns" of every expert. No weight changes its value."""
-    tensors, quant, k = unpack_experts(config, packed), config.quant, config.shape_k
-    device, rows = tensors["weight"].device, _Rows(config.shape_n, k, config.gated)
-    if dim == "rows":
-        chosen = torch.arange(rows.n, device=device).view(rows.parts, -1)[:, start:end].flatten()
-        tensors, quant = rows.take(*reversed(rows.normalize(tensors, quant)), chosen), _per_row(quant)
-        return repack_experts(tensors, quant, k, config.dtype, gated=config.gated)
+    """Packs some rows of every expert, of gate and up alike. No weight changes its value."""
+    rows = _Rows(config.shape_n, config.shape_k, config.gated)
+    quant, tensors = rows.normalize(unpack_experts(config, packed), config.quant)
+    chosen = torch.arange(rows.n, device=tensors["weight"].device).view(rows.parts, -1)[:, start:end].flatten()
+    return repack_experts(rows.take(tensors, quant, chosen), _per_row(quant), rows.k, config.dtype, gated=config.gated)
 
+
+def shard_columns(
+    config: ExpertsConfig, packed: Mapping[str, Tensor | None], start: int, end: int
+) -> tuple[ExpertsConfig, Tensors]:
+    """The same for columns."""
+    tensors, quant, k = unpack_experts(config, packed), config.quant, config.shape_k
+    device = tensors["weight"].device
     bits, size = quant.weight.num_bits, quant.group_size
     codes = [pack_stream(unpack_stream(expert, bits, k)[:, start:end], bits) for expert in tensors["weight"]]
     tensors["weight"] = torch.stack(codes)
@@ -352,7 +358,7 @@ def _pack(
     """`read(experts)` gives their standard tensors on the target device."""
     n, k = rows.n, rows.k
     together = n % _ops.BLOCK_ROWS == 0 and arrangement is None
-    step = max(min(_CHUNK_BYTES * 8 // (n * k * config.weight.num_bits), MAX_FEATURES // n), 1) if together else 1
+    step = max(_CHUNK_WEIGHTS // (n * k), 1) if together else 1
     wide_scales = False
 
     def pack(experts: slice, in_source_order: bool = False) -> tuple[QuantConfig, LayerConfig, Tensors]:
@@ -395,7 +401,7 @@ def _pack(
     block = None if rows.interleaved else source.group_size_n
     quant = replace(layer.quant, group_size_n=block, scale_type=source.scale_type, scale_2_type=source.scale_2_type)
     repeats = tuple(layer.group_repeats for layer in layers) if arrangement else ()
-    common = _fields(layer) | {"quant": quant, "shape_n": n, "group_repeats": ()}
+    common = _fields(layer, quant=quant, shape_n=n, group_repeats=())
     return ExpertsConfig(**common, num_experts=count, gated=rows.gated, expert_repeats=repeats), result
 
 

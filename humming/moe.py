@@ -19,7 +19,8 @@ from humming.experts import (
     dequantize_experts,
     quantize_experts,
     repack_experts,
-    shard_experts,
+    shard_columns,
+    shard_rows,
     unpack_experts,
 )
 from humming.module import PackedModule, named_dtype
@@ -134,7 +135,7 @@ class MoE(nn.Module):
         up, down = w13[0], w2[0]
         config = MoEConfig(up.quant, down.quant, activation, weight_on_input)
         gated = config.activation.gated
-        _check_sizes(*([each.num_experts, each.shape_n, each.shape_k] for each in (up, down)), gated)
+        _check_sizes([up.num_experts, up.shape_n, up.shape_k], [down.num_experts, down.shape_n, down.shape_k], gated)
         if (up.gated, down.gated, up.dtype) != (gated, False, down.dtype):
             raise ValueError(f"w13 must have gated={gated} and w2 gated=False, with one dtype; got {up} and {down}")
         self.w13, self.w2 = Projection(*w13), Projection(*w2)
@@ -324,8 +325,8 @@ class MoE(nn.Module):
         start, end = size // ranks * rank, size // ranks * (rank + 1)
         with _naming("w2"):
             packed = {**self.w2._buffers, "bias": None} if rank else self.w2._buffers
-            down = shard_experts(self.w2.layer_config, packed, "columns", start, end)
-        up = shard_experts(self.w13.layer_config, self.w13._buffers, "rows", start, end)
+            down = shard_columns(self.w2.layer_config, packed, start, end)
+        up = shard_rows(self.w13.layer_config, self.w13._buffers, start, end)
         layer = type(self)(up, down, self.activation, self.weight_on_input)
         layer.w13.may_fall_back, layer.w2.may_fall_back = self.w13.may_fall_back, self.w2.may_fall_back
         return layer

@@ -25,18 +25,23 @@ _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**25
 _CLIPPED_CANDIDATES = 6
 
 
-def quantize(weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype | None = None) -> Tensors:
+def quantize(
+    weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype | None = None, *, parts: int = 1
+) -> Tensors:
     """Rounds `weight` [N, K] to the standard tensors of `config`, for a layer whose activations are `dtype`.
 
     `dtype` defaults to the weight's own if that has 16 bits, else to bfloat16 (float16 on a GPU without it).
     int1 always gets float zero points of 0.5, since any integer zero would lose one of the two signs.
     With a `hadamard_block_size`, the weight is rotated first. A static `input_scale` is the caller's to add.
+    `parts` weights of one size may lie one below the other: each gets its own value of a scale per tensor.
     """
     config = QuantConfig.parse(config)
     weight = check_tensor("weight", weight, (*WIDE_FLOATS, torch.float64))
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape [out_features, in_features], got {list(weight.shape)}")
     check_shape(*weight.shape)
+    if not isinstance(parts, int) or parts < 1 or len(weight) % parts:
+        raise ValueError(f"parts must divide the {len(weight)} rows of weight, got {parts!r}")
     dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
     config.check_dtype(dtype)
     config.check_columns(weight.shape[1])
@@ -46,7 +51,7 @@ def quantize(weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype
         weight = torch.cat([rotate(part, config.hadamard_block_size) for part in weight.split(rows)])
     if config.weight == dtypes.int1:
         config = replace(config, float_zero_point=True)
-    return _Quantizer(weight, config, dtype).run()
+    return _Quantizer(weight, config, dtype, len(weight) // parts).run()
 
 
 def _spacing(values: torch.Tensor, min_normal: float, mantissa_bits: int) -> torch.Tensor:
@@ -75,12 +80,13 @@ class _Grid(NamedTuple):
 class _Quantizer:
     """One weight on its way to standard tensors. A scale that rows share is kept once for each row until the end."""
 
-    def __init__(self, weight: torch.Tensor, config: QuantConfig, dtype: torch.dtype) -> None:
+    def __init__(self, weight: torch.Tensor, config: QuantConfig, dtype: torch.dtype, tensor_rows: int) -> None:
         self.weight, self.config, self.dtype = weight, config, dtype
         self.n, self.k = weight.shape
         self.bits = config.weight.num_bits
         self.width = min(config.group_size or self.k, self.k)
-        self.block_rows = self.n if config.scale_type == "tensor" else min(config.group_size_n or 1, self.n)
+        self.second_rows = tensor_rows if config.scale_2_type == "tensor" else 1
+        self.block_rows = tensor_rows if config.scale_type == "tensor" else min(config.group_size_n or 1, self.n)
         self.magnitudes = config.weight.magnitudes() if config.weight.is_floating_point_type else []
         self.scale_dtype = config.scale_dtype or (DataType.from_any(dtype) if config.group_size else dtypes.float32)
 
@@ -115,7 +121,7 @@ class _Quantizer:
         elif self.config.zero_point:
             tensors["zero_point"] = pack_stream(grid.zero.T.int(), self.bits).T.contiguous()
         if self.config.scale_2_type:
-            tensors["weight_scale_2"] = self.second.flatten()
+            tensors["weight_scale_2"] = self.second[:: self.second_rows].flatten().contiguous()
         return tensors
 
     # ---- Walking the weight ----
@@ -169,7 +175,8 @@ class _Quantizer:
         """[N, 1] or [1, 1]. It puts the largest scale at 1, or at the top of e4m3's short range."""
         if not self.config.scale_2_type:
             return self.peak.new_ones(1, 1)
-        largest = self.full_step.abs().amax(1 if self.config.scale_2_type == "channel" else (0, 1), keepdim=True)
+        largest = self.full_step.abs().amax(1).view(-1, self.second_rows).amax(1)
+        largest = largest[:, None].expand(-1, self.second_rows).reshape(-1, 1)
         top = dtypes.float8e4m3.magnitudes()[-1] if self.scale_dtype == dtypes.float8e4m3 else 1
         return _nonzero(_divide(largest, top)).clamp_min_(dtypes.float32.min_normal)
 

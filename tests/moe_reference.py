@@ -116,7 +116,9 @@ class Layer(NamedTuple):
     def inputs(self, tokens):
         """Activations that give gates of a few units, whatever the hidden size."""
         hidden = self.w13.values.shape[2]
-        return (torch.randn(tokens, hidden, device=self.w13.values.device) * 12 / hidden**0.5).to(self.w13.dtype)
+        return (torch.randn(tokens, hidden, device=self.w13.values.device) * min(12 / hidden**0.5, 2)).to(
+            self.w13.dtype
+        )
 
 
 def random_moe(config, experts, hidden, intermediate, dtype, device, seed=0, bias=False, act_order=False):

@@ -16,7 +16,12 @@ class Operands {
  public:
   // `out` is null if the call allocates its result. The others must be on the device of `weight`.
   Operands(const Argument* out, const Argument& weight, int64_t format)
-      : out_(out), weight_(weight), format_(Format::decode(format)), temporaries_(weight.device) {}
+      : out_(out), weight_(weight), format_(Format::decode(format)), temporaries_(weight.device) {
+    if (!out) return;
+    HUMMING_REQUIRE(!out->sizes.empty(), "out must have rows and columns, got shape []");
+    HUMMING_REQUIRE(out->extent == 0 || !may_overlap_itself(*out), "out must not overlap itself, got shape ",
+                    describe(out->sizes), " with strides ", describe(out->strides));
+  }
 
   void require(const Argument& tensor, int32_t dtype, Sizes sizes) const {
     tensor.require(dtype, sizes, weight_, format_);
@@ -79,8 +84,6 @@ class Operands {
   // Runs a problem whose result is `y`, through a copy if that has no row stride.
   template <class Problem>
   void run(Problem& problem, const Argument& y, int64_t plan) {
-    HUMMING_REQUIRE(!may_overlap_itself(y), "out must not overlap itself, got shape ", describe(y.sizes),
-                    " with strides ", describe(y.strides));
     const std::optional<int64_t> stride = row_stride(y);
     if (!stride) {
       const Tensor adjacent = contiguous_copy(y, y.device);
@@ -232,9 +235,8 @@ void moe_gemm(const Tensor& out_tensor, const Tensor& x_tensor, const Tensor& we
   problem.x = operands.inputs(inputs);
 
   const int64_t routes = problem.rows * top_k;
-  HUMMING_REQUIRE(!out.sizes.empty() && out.sizes.back() == n && out_tensor.numel() / n == routes, "out must have ",
-                  routes, " rows of ", n, " (", problem.rows, " rows of x, top_k = ", top_k, "), got shape ",
-                  describe(out.sizes));
+  HUMMING_REQUIRE(out.sizes.back() == n && out_tensor.numel() / n == routes, "out must have ", routes, " rows of ", n,
+                  " (", problem.rows, " rows of x, top_k = ", top_k, "), got shape ", describe(out.sizes));
   out.require(torch_dtype(problem.weights.first.format.dtype), out.sizes, slots, problem.weights.first.format);
   problem.expected_routes = expected_routes ? std::min(expected_routes, routes) : routes;
   if (route_weights) {
