@@ -128,6 +128,14 @@ def test_float_weights_that_are_meant_to_be_rounded_are_refused(tmp_path):
         humming.load_model(tmp_path, "cpu")
 
 
+def test_config_spelling_does_not_matter(tmp_path):
+    expected = humming.load_model(save_tiny(tmp_path, "mixtral"), "cpu", quantize="int8")(TOKENS).logits
+    edit_config(tmp_path, model_type="Mixtral", hidden_act=" SiLU", hidden_size=64.0, use_cache=None, comment=["é"])
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert humming.load_model(tmp_path, "cpu", quantize="int8")(TOKENS).logits.equal(expected)
+
+
 def test_config_cannot_bring_in_code(tmp_path):
     (save_tiny(tmp_path) / "custom.py").write_text("raise SystemExit('this file must not run')")
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "custom.Model"}, attn_implementation="no_such_attention")
@@ -304,6 +312,8 @@ def test_experts_of_another_kind_are_refused(tmp_path):
         humming.load_model(tmp_path, "cpu", quantize="int4")
     model = humming.load_model(tmp_path, "cpu", quantize={"experts": None, "*": "int8"})
     assert_logits_match(model, tmp_path, dequantized(model))
+    with pytest.raises(CheckpointError, match="JetMoeParallelExperts cannot be quantized"):
+        humming.load_model(save_tiny(tmp_path / "jet", "jetmoe", kv_channels=32), "cpu", quantize="int4")
 
 
 # ---- A format per name pattern ----

@@ -1,5 +1,6 @@
 """Before any weight is read: the folder, the device, the 16-bit type, and a transformers model without weights."""
 
+import dataclasses
 import importlib.util
 import os
 import re
@@ -12,7 +13,7 @@ from humming.dtypes import ACTIVATION_DTYPES, default_dtype
 from humming.experts import MAX_EXPERTS
 from humming.schema import Checkpoint
 from humming.schema.base import blame, option
-from humming.schema.experts import EXPERT_COUNT_KEYS
+from humming.schema.experts import ACTIVATION_KEYS, EXPERT_COUNT_KEYS
 from humming.schema.files import as_path, read_json
 
 if TYPE_CHECKING:
@@ -70,6 +71,21 @@ def drop_keys(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def tidy_config(config: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """transformers refuses what the readers accept: 12.0 for 12, "SiLU", and a null where it has no meaning."""
+    declared = {field.name: set(re.findall(r"\w+", str(field.type))) for field in dataclasses.fields(config_class)}
+    tidy = {}
+    for key, value in drop_keys(config).items():
+        types = declared.get(config_class.attribute_map.get(key, key), {"Any"})
+        if isinstance(value, float) and value.is_integer() and "float" not in types:
+            value = int(value)
+        if isinstance(value, str) and key in ACTIVATION_KEYS:
+            value = value.strip().lower()
+        if value is not None or types & {"None", "Optional", "Any"}:
+            tidy[key] = value
+    return tidy
+
+
 def build_empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> "PreTrainedModel":
     """The model on the meta device, where it takes no memory."""
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
@@ -87,11 +103,13 @@ def build_empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> "PreTrained
             if isinstance(count := checkpoint.text_config.get(key), int) and count > MAX_EXPERTS:
                 raise ValueError(f"{key} is {count}; at most {MAX_EXPERTS} are accepted")
         try:
-            config = CONFIG_MAPPING[kind].from_dict({**drop_keys(checkpoint.config), "model_type": kind})
+            config = CONFIG_MAPPING[kind].from_dict(
+                tidy_config(checkpoint.config, CONFIG_MAPPING[kind]) | {"model_type": kind}
+            )
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         except Exception as error:  # a bad value fails wherever it is first used, with any type of error
-            raise ValueError(f"transformers cannot build a model from it: {error}") from error
+            raise ValueError(f"transformers cannot build a model from it: {type(error).__name__}: {error}") from error
         if (size := sum(buffer.nbytes for buffer in model.buffers())) > MAX_BUFFER_BYTES:
             raise ValueError(f"its sizes imply {size} bytes of tables; at most {MAX_BUFFER_BYTES} are accepted")
 

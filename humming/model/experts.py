@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from humming.activation import Activation
 from humming.moe import MoE
 from humming.schema.base import Json, option
-from humming.schema.experts import FUSED_PROJECTIONS, expert_activation
+from humming.schema.experts import ACTIVATION_KEYS, FUSED_PROJECTIONS, expert_activation
 
 PLAIN_GATE, GPT_OSS_GATE = "_default_apply_gate", "GptOssExperts._apply_gate"
 
@@ -25,7 +25,9 @@ class Experts(nn.Module):
 
 
 def is_experts(module: nn.Module) -> bool:
-    return getattr(module._parameters.get("down_proj"), "ndim", 0) == 3
+    """Whether a module holds the matrices of many experts itself, in a form that is supported or not."""
+    matrices = {name for name, each in module.named_parameters(recurse=False) if each.dim() > 1}
+    return "down_proj" in matrices or (bool(matrices) and "Expert" in type(module).__name__)
 
 
 def check_experts(module: nn.Module, config: Json) -> Activation:
@@ -34,7 +36,7 @@ def check_experts(module: nn.Module, config: Json) -> Activation:
 
     activation = expert_activation(config)
     gate = getattr(getattr(module, "_apply_gate", None), "__qualname__", None)
-    name = option(config, ("hidden_act", "hidden_activation"), str, "silu")
+    name = option(config, ACTIVATION_KEYS, str, "silu").strip().lower()
     is_plain = gate == PLAIN_GATE and name in ACT2FN and type(getattr(module, "act_fn", None)) is type(ACT2FN[name])
     if not (is_plain or gate == GPT_OSS_GATE) or not module.has_gate or getattr(module, "has_post_expert_norm", False):
         raise ValueError(

@@ -111,9 +111,9 @@ class WeightLoader:
         for name in state:
             if owner(name) in self.linears and name.endswith(".weight"):
                 names.append(owner(name))
-            elif owner(name) in self.experts and name.endswith("down_proj"):
+            elif owner(name) in self.experts:
                 names += [f"{owner(name)}.{projection}" for projection in FUSED_PROJECTIONS]
-        return names
+        return list(dict.fromkeys(names))
 
     # ---- Layers that the files hold quantized ----
 

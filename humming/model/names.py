@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from humming.schema import Checkpoint
+from humming.schema import Checkpoint, CheckpointError
 from humming.schema.experts import PROJECTION_NAMES, ExpertModules, find_experts
 
 if TYPE_CHECKING:
@@ -25,9 +25,11 @@ class StoredNames:
     @staticmethod
     def find(checkpoint: Checkpoint, model: "PreTrainedModel") -> "StoredNames":
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
+        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-        renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         state, files = model.state_dict(), checkpoint.files
 
         def rename(name: str) -> str:
@@ -36,6 +38,10 @@ class StoredNames:
         experts = {owner(rename(f"{prefix}.down_proj")): where for prefix, where in find_experts(checkpoint).items()}
         names = {*files.paths, *(f"{module}.weight" for module in files.leaves)}
         found = {rename(name): name for name in sorted(names)}
+        for name in state.keys() & found.keys():
+            if rename_source_key(name, [], converters)[1]:  # transposed or permuted, under the same name
+                where = files.describe(owner(found[name]))
+                raise CheckpointError(f"{where}: {found[name]}: transformers rearranges it, which is not supported")
         return StoredNames({name: found[name] for name in state if name in found and name not in names}, experts)
 
     def tensor(self, name: str) -> str:

@@ -15,6 +15,7 @@ from humming.standard import WIDE_FLOATS
 
 PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # each is gate, up, down
 FUSED_PROJECTIONS = ("gate_up_proj", "down_proj")
+ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 EXPERT_MODULE = re.compile(r"(.+)\.([0-9]{1,9})\.(gate_proj|up_proj|down_proj|w[123])")
 
@@ -82,7 +83,7 @@ def expert_activation(config: Json) -> Activation:
         return Activation("clamped_silu", limit=limit, alpha=alpha, beta=1)
     if config.get("swiglu_limit"):  # architectures differ in what they clamp
         raise ValueError("a swiglu_limit is supported only with the model_type gpt_oss")
-    return Activation.parse(option(config, ("hidden_act", "hidden_activation"), str, "silu"))
+    return Activation.parse(option(config, ACTIVATION_KEYS, str, "silu"))
 
 
 def number(config: Json, key: str, default: float) -> float:
