@@ -11,25 +11,24 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from humming import QuantConfig, _planner
-from humming.config import LayerConfig
-from humming.planner import GPUS, Plan
+from humming import _planner
+from humming.planner import GPUS, Plan, format_code
 
 HEADER = Path(__file__).parents[1] / "csrc/gemm/cost.h"
 CONSTANT = re.compile(r"(?<=  float )(\w+) = ([\d.e-]+);")
 
 
 def read_case(row: dict[str, str]) -> tuple[int, ...]:
-    n, k = map(int, row["shape"].split("x"))
-    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:]})
-    layer = LayerConfig(QuantConfig.parse(row["format"]), torch.bfloat16, n, k)
-    return layer.format_code, int(row["m"]), n, k, plan.code
+    n, k, experts = [*map(int, row["shape"].split("x")), 0][:3]
+    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:-1]})
+    return format_code(row["format"], torch.bfloat16, n, k), int(row["m"]), n, k, experts, plan.code
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", nargs="+", type=Path)
     parser.add_argument("--gpu", default="H200", choices=GPUS)
+    parser.add_argument("--only", default="", help="fit just the constants whose names match this regular expression")
     parser.add_argument("--write", action="store_true", help="put the result into csrc/gemm/cost.h")
     args = parser.parse_args()
 
@@ -37,7 +36,7 @@ def main() -> None:
     cases, measured = [read_case(row) for row in rows], np.log([float(row["us"]) for row in rows])
     by_product: dict[tuple[int, ...], list[int]] = {}
     for index, case in enumerate(cases):
-        by_product.setdefault(case[:4], []).append(index)
+        by_product.setdefault(case[:-1], []).append(index)
     cells = [np.array(indices) for indices in by_product.values()]
     names, values = zip(*CONSTANT.findall(HEADER.read_text()), strict=True)
     start = np.log([float(value) for value in values])
@@ -58,8 +57,11 @@ def main() -> None:
         times = estimated(constants)
         return np.exp(np.mean([measured[cell[times[cell].argmin()]] - measured[cell].min() for cell in cells]))
 
-    shift = least_squares(lambda z: residuals(start + z - 1), np.ones_like(start), diff_step=0.01, loss="soft_l1").x
-    fitted = start + shift - 1
+    free = np.eye(len(names))[[bool(re.search(args.only, name)) for name in names]]
+    shift = least_squares(
+        lambda z: residuals(start + (z - 1) @ free), np.ones(len(free)), diff_step=0.01, loss="soft_l1"
+    ).x
+    fitted = start + (shift - 1) @ free
     print(f"The planner's choice over the best time: {loss(start):.3f} before, {loss(fitted):.3f} after.")
     result = {name: f"{float(f'{value:.3g}'):g}" for name, value in zip(names, np.exp(fitted), strict=True)}
     print(result)

@@ -8,8 +8,9 @@ import csv
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import astuple, fields
-from functools import partial
+from functools import cache, partial
 from statistics import geometric_mean
 
 import torch
@@ -17,7 +18,12 @@ import workloads as w
 from timing import COLD_BYTES, graph_us
 
 import humming
+from humming.config import LayerConfig
+from humming.experts import quantize_experts
+from humming.moe import moe_gemm
 from humming.planner import FAMILIES, Launch, Plan, legal_launches
+
+Timer = Callable[[int, int], float]  # from M and a plan's code to microseconds
 
 
 def cold_layers(fmt: str, n: int, k: int) -> list[humming.Linear]:
@@ -26,11 +32,40 @@ def cold_layers(fmt: str, n: int, k: int) -> list[humming.Linear]:
     return [copy.deepcopy(first) for _ in range(copies)] * math.ceil(16 / copies)
 
 
-def time_plan(layers: list[humming.Linear], x: torch.Tensor, plan: Plan, budget_ms: float) -> float:
-    code = plan.code
-    for layer in layers:
-        layer.plan = code
-    return graph_us([partial(layer, x) for layer in layers], budget_ms)
+def random_experts(fmt: str, count: int, n: int, k: int) -> tuple[LayerConfig, dict[str, torch.Tensor]]:
+    config, packed = quantize_experts(torch.randn(1, n, k, dtype=torch.bfloat16, device="cuda") * 0.02, fmt)
+    return config, {name: packed[name].repeat_interleave(count, 0) for name in ("weight", "weight_scale")}
+
+
+def dense_timer(fmt: str, n: int, k: int, budget_ms: float) -> Timer:
+    layers = cold_layers(fmt, n, k)
+    inputs = cache(lambda m: torch.randn(m, k, dtype=torch.bfloat16, device="cuda"))
+
+    def time(m: int, code: int) -> float:
+        for layer in layers:
+            layer.plan = code
+        return graph_us([partial(layer, inputs(m)) for layer in layers], budget_ms)
+
+    return time
+
+
+def expert_timer(fmt: str, n: int, k: int, count: int, budget_ms: float) -> Timer:
+    """One projection, in the grouped contiguous form, under random routing."""
+    config, packed = random_experts(fmt, count, n, k)
+
+    @cache
+    def inputs(m: int) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        counts = [torch.randint(count, (m,)).bincount(minlength=count) for _ in range(max(2, min(16, 4096 // m)))]
+        offsets = [torch.nn.functional.pad(each.cumsum(0), (1, 0)).cuda() for each in counts]
+        x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
+        return x, x.new_empty(m, n), offsets
+
+    def time(m: int, code: int) -> float:
+        x, out, routings = inputs(m)
+        product = partial(moe_gemm, config, x, out, **packed, plan=code)
+        return graph_us([partial(product, expert_offsets=offsets) for offsets in routings], budget_ms)
+
+    return time
 
 
 def varied(launches: list[Launch], count: int) -> list[Launch]:
@@ -49,8 +84,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
     parser.add_argument("--formats", nargs="+", default=["int4-g128"])
-    parser.add_argument("--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK")
-    parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS)
+    parser.add_argument(
+        "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, or NxKxE for experts"
+    )
+    parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
     parser.add_argument("--family", choices=FAMILIES[1:])
     parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
     parser.add_argument("--budget", type=float, default=25, help="milliseconds of replays for each plan")
@@ -61,12 +98,13 @@ def main() -> None:
         out = csv.writer(file, lineterminator="\n")
         out.writerow(["format", "shape", "m", *(field.name for field in fields(Plan)), "estimate_us", "us"])
         for fmt, shape in itertools.product(args.formats, args.shapes):
-            n, k = map(int, shape.split("x"))
-            layers = cold_layers(fmt, n, k)
+            n, k, experts = [*map(int, shape.split("x")), 0][:3]
+            time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
             for m in args.tokens:
-                x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
-                launches = varied(legal_launches(fmt, m, n, k, plan=Plan(family=args.family)), args.top)
-                times = [time_plan(layers, x, launch.plan, args.budget) for launch in launches]
+                launches = varied(
+                    legal_launches(fmt, m, n, k, experts=experts, plan=Plan(family=args.family)), args.top
+                )
+                times = [time(m, launch.plan.code) for launch in launches]
                 for launch, us in zip(launches, times, strict=True):
                     out.writerow([fmt, shape, m, *astuple(launch.plan), f"{launch.estimate_us:.2f}", f"{us:.2f}"])
                 losses.append(times[0] / min(times))

@@ -9,7 +9,8 @@ find_package(CUDAToolkit REQUIRED)
 
 # humming_cuda_target(<target> <architecture>...) gives each architecture machine code, and refuses slow code.
 function(humming_cuda_target target)
-  set(flags -O3 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=-v)
+  # Warning 128 is about loops that some instance of a template never reaches.
+  set(flags -O3 --expt-relaxed-constexpr -diag-suppress=128 -Xfatbin=-compress-all -Xptxas=-v)
   foreach(arch IN LISTS ARGN)
     list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
   endforeach()

@@ -1,17 +1,18 @@
 """Asks the planner which GPU kernel a product would run on. It is a pure function, so no GPU is needed."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
 from typing import NamedTuple
 
 import torch
 
 from humming.config import LayerConfig, QuantConfig
+from humming.transform import has_folded_form
 
 _planner = import_module("humming._planner")
 
 FAMILIES = (None, "mma.sync", "wgmma")  # in the order of the enum in csrc/gemm/instances.h
-MAX_TOKENS = 2**30
+MAX_TOKENS, MAX_EXPERTS = 2**30, 4096
 
 
 class Gpu(NamedTuple):
@@ -26,8 +27,8 @@ GPUS = {
     "T4": Gpu(75, 40, 64),
     "A100": Gpu(80, 108, 164),
     "A10": Gpu(80, 72, 100),
-    "L4": Gpu(80, 58, 100),
-    "RTX 4090": Gpu(80, 128, 100),
+    "L4": Gpu(89, 58, 100),
+    "RTX 4090": Gpu(89, 128, 100),
     "H20": Gpu(90, 78, 228),
     "H100": Gpu(90, 132, 228),
     "H200": Gpu(90, 132, 228),
@@ -49,6 +50,7 @@ class Plan:
         multicast: blocks that load their activations together.
         residency: blocks that fit on an SM at once.
         weight_stages, x_stages: the depths of the two rings in shared memory.
+        batch_invariant: allows only plans under which a token's output has the same bits in any batch.
     """
 
     family: str | None = None
@@ -60,6 +62,7 @@ class Plan:
     residency: int = 0
     weight_stages: int = 0
     x_stages: int = 0
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -121,7 +124,7 @@ class Explanation:
 
 
 def built_kernels() -> list[str]:
-    """Every GEMM kernel of a CUDA build. Each exists for float16 and for bfloat16."""
+    """Every GEMM kernel of a CUDA build. Those for 16-bit activations exist for both types."""
     return _planner.built_kernels()
 
 
@@ -132,12 +135,19 @@ def _find_gpu(gpu: str | Gpu | None) -> Gpu:
         return gpu
     if gpu is None and torch.cuda.is_available():
         found = torch.cuda.get_device_properties(torch.cuda.current_device())
-        arch = 75 if found.major < 8 else 10 * found.major
+        arch = 10 * found.major + found.minor
+        arch = arch if arch in (75, 89) else 10 * found.major
         return Gpu(arch, found.multi_processor_count, found.shared_memory_per_multiprocessor // 1024)
     name = "H200" if gpu is None else str(gpu).upper()
     if name not in GPUS:
         raise ValueError(f"gpu must be None, a Gpu or one of {', '.join(GPUS)}, got {gpu!r}")
     return GPUS[name]
+
+
+def format_code(config: QuantConfig | str, dtype: torch.dtype, n: int, k: int) -> int:
+    """Of a typical weight: one that is folded if its format allows it."""
+    layer = LayerConfig(QuantConfig.parse(config), dtype, n, k)
+    return replace(layer, folded=has_folded_form(QuantConfig.parse(config))).format_code
 
 
 def legal_launches(
@@ -148,27 +158,38 @@ def legal_launches(
     *,
     dtype: torch.dtype | None = None,
     gpu: str | Gpu | None = None,
+    experts: int = 0,
     plan: Plan | None = None,
 ) -> list[Launch]:
     """Every launch that agrees with `plan`, the planner's choice first. The other arguments are `explain`'s."""
     if not isinstance(m, int) or not 1 <= m <= MAX_TOKENS:
         raise ValueError(f"m must be an integer from 1 to {MAX_TOKENS} (no kernel runs for 0), got {m!r}")
     gpu = _find_gpu(gpu)
-    layer = LayerConfig(QuantConfig.parse(config), dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
-    found = _planner.launches(layer.format_code, m, n, k, gpu, (plan or Plan()).code)
+    if not isinstance(experts, int) or not 0 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"experts must be an integer from 0 to {MAX_EXPERTS}, got {experts!r}")
+    code = format_code(config, dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
+    found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code)
     return [Launch(Plan(**{**keys, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
 
 
 def explain(
-    config: QuantConfig | str, m: int, n: int, k: int, *, dtype: torch.dtype | None = None, gpu: str | Gpu | None = None
+    config: QuantConfig | str,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: torch.dtype | None = None,
+    gpu: str | Gpu | None = None,
+    experts: int = 0,
 ) -> Explanation:
     """Says what would run for [m, k] activations and an [n, k] weight, and why.
 
     Args:
         dtype: of the activations; by default bfloat16 where the GPU has it.
         gpu: a name in `GPUS`, or a `Gpu`; by default the current GPU, or an H200 if there is none.
+        experts: for one projection of a mixture, whose m routes are spread over so many weights.
     """
-    chosen, *others = legal_launches(config, m, n, k, dtype=dtype, gpu=gpu)
+    chosen, *others = legal_launches(config, m, n, k, dtype=dtype, gpu=gpu, experts=experts)
     best_by_tile: dict[tuple[int, int], Launch] = {}
     for launch in [chosen, *others]:
         best_by_tile.setdefault((launch.kernel, launch.plan.row_groups), launch)

@@ -164,18 +164,18 @@ def can_fold(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig | s
     Weights that must share a LayerConfig are packed with `fold=all(can_fold(...) for each)`.
     """
     config = QuantConfig.parse(config)
-    if not _has_folded_form(config) or tensors.get("g_idx") is not None:
+    if not has_folded_form(config) or tensors.get("g_idx") is not None:
         return False
     return _fits_fold(standard.normalize(tensors, config, n, k)[1], config, k)
 
 
-def _has_folded_form(config: QuantConfig) -> bool:
+def has_folded_form(config: QuantConfig) -> bool:
     wanted = (dtypes.float4e2m1, _MXFP4_GROUP, dtypes.float8e8m0, dtypes.float8e4m3)
     return (config.weight, config.group_size, config.scale_dtype, config.activation) == wanted
 
 
 def _fits_fold(checked: Tensors, config: QuantConfig, k: int) -> bool:
-    if not _has_folded_form(config) or checked["weight_scale"].dtype != torch.uint8:
+    if not has_folded_form(config) or checked["weight_scale"].dtype != torch.uint8:
         return False
     magnitudes = checked["weight"] & 0x77777777
     if k % 8:

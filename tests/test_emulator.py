@@ -1,5 +1,6 @@
-"""Runs the CUDA GEMM kernels' source on the host, under AddressSanitizer. tests/emulator/machine.h says how."""
+"""Runs the CUDA kernels' source on the host, under AddressSanitizer. tests/emulator/machine.h says how."""
 
+import itertools
 import os
 import re
 import shutil
@@ -11,7 +12,8 @@ import pytest
 
 EMULATOR = Path(__file__).parent / "emulator"
 SOURCE = Path(__file__).parents[1] / "csrc"
-CODECS = (SOURCE / "gemm/instances.h").read_text().count("{{CodecKind::")
+KINDS = re.findall(r"{{CodecKind::(\w+)", (SOURCE / "gemm/instances.h").read_text())
+FP8_KINDS = {"kE4m3", "kInt4AsE4m3", "kFoldedMxfp4"}
 SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
 
 COMPILER = [*filter(shutil.which, ["ccache"]), "g++", "-std=c++20", "-fno-strict-aliasing", f"-I{EMULATOR}"]
@@ -31,7 +33,7 @@ def compile_object(file, folder, *flags, source=SOURCE):
 def build(tmp_path_factory):
     """Gives a function that builds the driver with the kernels of one architecture."""
     common = tmp_path_factory.mktemp("emulator")
-    files = [EMULATOR / "driver.cpp", SOURCE / "quant/format.cpp", *SOURCE.glob("gemm/*.cpp")]
+    files = [EMULATOR / "driver.cpp", EMULATOR / "experts.cpp", SOURCE / "quant/format.cpp", *SOURCE.glob("gemm/*.cpp")]
     with ThreadPoolExecutor(2) as pool:
         machine = pool.submit(compile_object, EMULATOR / "machine.cpp", common, "-O3", "-fcf-protection=none")
         objects = [*pool.map(lambda file: compile_object(file, common, "-O1"), files), machine.result()]
@@ -57,38 +59,38 @@ def passed_cases(driver, suite):
     return result.stdout
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90])
+@pytest.mark.parametrize("arch", [75, 89, 90])
 def test_kernels_compute_the_product(build, tmp_path, arch):
-    driver = build(tmp_path, arch, CODECS)
+    driver = build(tmp_path, arch, len(KINDS))
     families = "12" if arch == 90 else "1"
-    dtypes = ["float16"] if arch == 75 else ["float16", "bfloat16"]
     with ThreadPoolExecutor(2) as pool:
-        formats, plans = pool.map(lambda suite: passed_cases(driver, suite), ["formats", "plans"])
+        formats, plans, experts = pool.map(lambda suite: passed_cases(driver, suite), ["formats", "plans", "experts"])
 
-    covered = set(re.findall(r"codec (\d+): .*, (\w+); m=.*family=(\d)", formats))
-    assert covered == {
-        (str(codec), dtype, family) for codec in range(CODECS) for dtype in dtypes for family in families
-    }
+    codecs = [str(index) for index, kind in enumerate(KINDS) if arch >= 89 or kind not in FP8_KINDS]
+    assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == set(itertools.product(codecs, families))
+    assert ("bfloat16" in formats) == (arch > 75)
     for family in families:
         for feature in ["k_groups=2", "k_groups=3", "split=2", "split=3", "row_groups=2"]:
             assert re.search(f"family={family}.*{feature}", plans)
+        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered"]:
+            assert re.search(f"{feature}.*family={family}", experts)
     for feature in ["reordered", "bias", "m=1 ", "x at 1", *["multicast=2"] * (arch == 90)]:
         assert feature in plans
 
 
 PLANTED_FAULTS = {
-    "swizzle": (80, "gemm/mma_kernel.cuh", "(piece ^ thread / 8)", "piece", "wrong result"),
+    "swizzle": (80, "gemm/copies.cuh", "(piece ^ token % 8)", "piece", "wrong result"),
     "row past the end": (80, "gemm/epilogue.cuh", "row_ + odd < p.n", "row_ + odd <= p.n", "heap-buffer-overflow"),
     "no wait for copies": (80, "gemm/mma_kernel.cuh", "ptx::wait_for_copies<", "// ", "in flight|wrong result"),
     "no block barrier": (75, "gemm/mma_kernel.cuh", "__syncthreads();", "", "wrong result"),
     "late wgmma wait": (
         90,
-        "gemm/wgmma_kernel.cuh",
+        "gemm/wgmma_team.cuh",
         "ptx::wgmma_wait<",
         "ptx::wgmma_wait<1 + ",
         "in flight|wrong result",
     ),
-    "no release": (90, "gemm/wgmma_kernel.cuh", "ptx::arrive(barrier)", "", "deadlock"),
+    "no release": (90, "gemm/wgmma_team.cuh", "ptx::arrive(barrier)", "", "deadlock"),
 }
 
 

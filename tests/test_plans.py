@@ -1,12 +1,14 @@
 """The planner, and every kernel and plan that it can choose."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
-from reference import DTYPES, assert_product, configs, random_layer
+from moe_reference import FORMS, assert_moe, assert_moe_gemm, gemm_routing, random_moe, random_routing, random_weights
+from reference import DTYPES, INPUT_DTYPES, assert_output, assert_product, configs, random_layer, skip_if_unsupported
 
 import humming
 from humming.planner import GPUS, Plan, built_kernels, legal_launches
@@ -16,6 +18,8 @@ FORMATS = [
     *("int4-g128", "int4-g32", "int4-g128-zp", "int3-g128", "int2-g64", "fp8", "nvfp4", "mxfp4"),
     *(f"int{bits}-g16-zp" for bits in range(1, 9)),
     *(f"float{bits}e2m{bits - 3}-g16" for bits in range(3, 9)),
+    *("fp8-afp8", "int8-aint8", "int4-g128-afp8", "int4-g128-aint8", "mxfp4-afp8", "mxfp4-afp8-ag32"),
+    *(f"int{bits}-g16-zp-aint8" for bits in range(1, 9)),
 ]
 
 
@@ -31,26 +35,34 @@ def run_forced(layer, launch, x, weight):
     buffer = x.new_full((len(x) + 2, layer.out_features + 4), torch.nan)
     y = layer(x, out=buffer[1:-1, 2:-2])
     try:
-        assert_product(y, x, weight, layer.bias)
+        assert_output(y, layer, x, weight)
         assert buffer.isnan().sum() == buffer.numel() - y.numel(), "wrote outside the output"
     except AssertionError as error:
         raise AssertionError(f"{launch.plan} at M={len(x)}: {error}") from None
 
 
 def test_formats_reach_every_built_kernel():
-    reached = {launch.kernel for name in FORMATS for launch in legal_launches(name, 384, 200, 384, gpu="H200")}
+    reached = {
+        launch.kernel
+        for name in FORMATS
+        for experts in (0, 3)
+        for launch in legal_launches(name, 384, 200, 384, gpu="H200", experts=experts)
+    }
     assert reached == set(range(len(built_kernels())))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_kernel_returns_the_weight_for_one_hot_inputs(gpu, name, dtype):
+    skip_if_unsupported(dtype, gpu, name)
     layer, weight = random_layer(name, 200, 384, dtype, gpu)
     x = torch.eye(384, dtype=dtype, device=gpu)
     for launch in sample_by(legal_launches(name, 384, 200, 384, dtype=dtype), lambda launch: launch.kernel, name):
         run_forced(layer, launch, x, weight)
 
 
+BYTE_FORMATS = ["fp8-afp8", "fp8-block-afp8-ag128", "int8-aint8", "int4-g128-afp8-ag128", "mxfp4-afp8-astatic"]
+BYTE_FORMATS += ["int4-g128-aint8", "int8-g64-zp-aint8-ag32", "int3-g32-fzp-afp8"]
 CORNERS = [
     pytest.param(1, 64, 128, id="one-step"),
     pytest.param(3, 130, 192, id="half-step"),
@@ -62,8 +74,11 @@ CORNERS = [
 
 
 @pytest.mark.parametrize(("m", "n", "k"), CORNERS)
-@pytest.mark.parametrize("name", ["int4-g128", "int3-g128", "int4-g128-zp", "fp8", "nvfp4", "mxfp4", "int7-g32-zp"])
+@pytest.mark.parametrize(
+    "name", ["int4-g128", "int3-g128", "int4-g128-zp", "fp8", "nvfp4", "mxfp4", "int7-g32-zp", *BYTE_FORMATS]
+)
 def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
+    skip_if_unsupported(torch.float16, gpu, name)
     layer, weight = random_layer(name, n, k, torch.float16, gpu, bias=True)
     x = torch.randn(m, k, device=gpu).half()
 
@@ -72,6 +87,32 @@ def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
 
     for launch in sample_by(legal_launches(name, m, n, k, dtype=torch.float16), kind, f"{name} {m}"):
         run_forced(layer, launch, x, weight)
+
+
+def expert_plans(name, n, k, dtype):
+    launches = legal_launches(name, 1000, n, k, dtype=dtype, experts=4)
+    return [launch.plan.code for launch in sample_by(launches, lambda launch: launch.kernel, name)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [*FORMATS, "fp8-block-afp8-ag128", "int4-g128-afp8-ag128"])
+def test_every_expert_kernel_at_every_width(gpu, name, dtype):
+    skip_if_unsupported(dtype, gpu, name)
+    counts = [1, 0, 9, 20, *range(31, 161, 16), 333]
+    weights = random_weights(name, len(counts), 200, 456, dtype, gpu, bias=True)
+    keywords, owners = gemm_routing(random.Random(f"{name} {dtype}").choice(FORMS), counts, gpu, 160)
+    assert_moe_gemm(
+        weights, keywords, owners, torch.randn(len(owners), device=gpu), plans=expert_plans(name, 200, 456, dtype)
+    )
+
+
+@pytest.mark.parametrize("name", ["int4-g128", "int8-aint8", "fp8-block-afp8-ag128"])
+def test_every_cut_of_a_layer_whose_blocks_take_many_tiles(gpu, name):
+    skip_if_unsupported(torch.float16, gpu, name)
+    layer = random_moe(name, 64, 1024, 256, torch.float16, gpu)
+    launches = legal_launches(name, 4096, 512, 1024, dtype=torch.float16, experts=64)
+    plans = {replace(launch.plan, weight_stages=0, x_stages=0).code for launch in launches}
+    assert_moe(layer, layer.inputs(1024), *random_routing(1024, 64, 4, gpu, "skewed"), plans=plans)
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5])
@@ -119,15 +160,17 @@ def test_an_illegal_plan_is_refused_and_the_gpu_stays_usable(gpu):
 
 
 @given(
-    config=configs(),
+    config=configs() | configs(INPUT_DTYPES),
+    experts=st.sampled_from([0, 0, 1, 128]),
     m=st.integers(1, 300) | st.integers(1, 2**20),
     n=st.integers(1, 300) | st.integers(1, 2**17),
-    k=st.integers(1, 300) | st.integers(1, 2**17),
+    k=st.integers(1, 300) | st.integers(1, 2**16),
 )
 @pytest.mark.parametrize("name", GPUS)
-def test_every_gpu_has_a_plan_and_all_of_them_fit(name, config, m, n, k):
+def test_every_gpu_has_a_plan_and_all_of_them_fit(name, config, experts, m, n, k):
     gpu = GPUS[name]
-    launches = legal_launches(config, m, n, k, gpu=name)
+    assume(gpu.arch >= 89 or "float" not in str(config.activation))
+    launches = legal_launches(config, m, n, k, gpu=name, experts=experts)
     assert launches
     for launch in launches:
         assert launch.plan.residency * (launch.shared_bytes + 1024 * (gpu.arch >= 80)) <= 1024 * gpu.shared_kib
@@ -153,6 +196,7 @@ def test_explain_names_the_choice_and_its_reason():
     [
         (("int4", 0, 64, 64), {}, "m must be .* got 0"),
         (("int4", 1, 2**25, 64), {}, "got 33554432"),
+        (("fp8-afp8", 1, 64, 64), {"gpu": "A100"}, "FP8 activations need compute capability 8.9"),
         (("int4", 1, 64, 64), {"gpu": "V100"}, "one of T4.*'V100'"),
         (("int4", 1, 64, 64), {"gpu": "T4", "dtype": torch.bfloat16}, "bfloat16 needs compute capability 8.0"),
     ],

@@ -25,13 +25,15 @@ std::vector<std::pair<int, int>> kernel_table() {
 }
 
 std::vector<std::string> built_kernels() {
-  constexpr const char* kKindNames[] = {"symmetric", "affine", "minifloat", "NVFP4", "MXFP4"};
+  constexpr const char* kKindNames[] = {"symmetric",       "affine",        "minifloat",  "NVFP4",
+                                        "MXFP4",           "e4m3",          "int8",       "integer-to-e4m3",
+                                        "integer-to-int8", "MXFP4-to-e4m3", "any-to-byte"};
   std::vector<std::string> names;
   for (const auto& [codec, tile] : kernel_table()) {
     const CodecSpec& spec = kCodecs[codec].spec;
     names.push_back(concat(kTiles[tile].family == Family::kWgmma ? "wgmma" : "mma.sync", ", ", kTiles[tile].tokens,
-                           " tokens, ", spec.bits, "-bit ", kKindNames[int(spec.kind)], " codec with a scale every ",
-                           spec.span, " columns"));
+                           kTiles[tile].for_experts() ? " tokens of an expert, " : " tokens, ", spec.bits, "-bit ",
+                           kKindNames[int(spec.kind)], " codec with a scale every ", spec.span, " columns"));
   }
   return names;
 }
@@ -46,26 +48,28 @@ int64_t plan_code(const py::kwargs& fields) {
 
 using Gpu = std::array<int, 3>;
 
-GemmShape make_shape(int64_t format, int m, int n, int k) {
-  return {Format::decode(format), m, ceil_div(n, kBlockRows), ceil_div(k, kStepK)};
+GemmShape make_shape(int64_t code, int m, int n, int k, int experts) {
+  const Format format = Format::decode(code);
+  return {format, m, ceil_div(n, kBlockRows), ceil_div(k, kStepK), blocks_can_quantize(format) && k % 8 == 0, experts};
 }
 
 DeviceProfile make_profile(Gpu gpu) { return {gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0}; }
 
-// For benchmarks/fit.py: the estimates of some (format, m, n, k, plan) under other values of the model's constants.
-std::vector<float> estimates(const std::vector<std::array<int64_t, 5>>& cases, Gpu gpu,
+// For benchmarks/fit.py: the estimates of some (format, m, n, k, experts, plan) under other values of the model's
+// constants.
+std::vector<float> estimates(const std::vector<std::array<int64_t, 6>>& cases, Gpu gpu,
                              std::array<float, sizeof(CostModel) / sizeof(float)> constants) {
   std::vector<float> times;
-  for (const auto& [format, m, n, k, plan] : cases) {
-    const GemmShape shape = make_shape(format, m, n, k);
+  for (const auto& [format, m, n, k, experts, plan] : cases) {
+    const GemmShape shape = make_shape(format, m, n, k, experts);
     const Launch launch = choose_launch(shape, make_profile(gpu), Plan::decode(plan));
     times.push_back(estimate_cost(launch, shape, make_profile(gpu), std::bit_cast<CostModel>(constants)).total_us());
   }
   return times;
 }
 
-py::list launches(int64_t format, int m, int n, int k, Gpu gpu, int64_t request) {
-  const GemmShape shape = make_shape(format, m, n, k);
+py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request) {
+  const GemmShape shape = make_shape(format, m, n, k, experts);
   const DeviceProfile device = make_profile(gpu);
   const auto table = kernel_table();
   py::list result;

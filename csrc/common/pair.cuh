@@ -72,4 +72,39 @@ struct Pair {
 template <FloatType kType>
 constexpr bool kHasType = kType == FloatType::kFloat16 || kArch >= 80;
 
+// Four bytes, the first lowest. Both round to nearest even and saturate.
+HUMMING_DEVICE uint32_t round_to_int8(const float* values, int zero_point) {
+  int codes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("{.reg .s16 s; cvt.rni.s16.f32 s, %1; cvt.s32.s16 %0, s;}" : "=r"(codes[i]) : "f"(values[i]));
+    codes[i] += zero_point;
+  }
+  uint32_t word;
+  asm("{.reg .b32 h; cvt.pack.sat.s8.s32.b32 h, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, h;}"
+      : "=r"(word)
+      : "r"(codes[0]), "r"(codes[1]), "r"(codes[2]), "r"(codes[3]));
+  return word;
+}
+
+#define HUMMING_ROUND_TO(type)                                        \
+  asm("{.reg .b16 l, h; cvt.rn.satfinite." type                       \
+      ".f32 l, %2, %1;"                                               \
+      "cvt.rn.satfinite." type ".f32 h, %4, %3; mov.b32 %0, {l, h};}" \
+      : "=r"(word)                                                    \
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
+
+template <InputType kType>  // SM89 on
+HUMMING_DEVICE uint32_t round_to_fp8(const float* values) {
+  uint32_t word;
+  if constexpr (kType == InputType::kE4m3) {
+    HUMMING_ROUND_TO("e4m3x2");
+  } else {
+    HUMMING_ROUND_TO("e5m2x2");
+  }
+  return word;
+}
+
+#undef HUMMING_ROUND_TO
+
 }  // namespace humming::ptx

@@ -15,8 +15,9 @@ constexpr int kArch = 0;
 
 // ---- Threads --------------------------------------------------------------------------------------------------
 
-// The shuffle tells the compiler that the value is the same across the warp, which moves it to uniform registers.
-HUMMING_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same across the warp, which moves it to uniform registers.
+HUMMING_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+HUMMING_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 HUMMING_DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // True in one lane of a converged warp (SM90).
@@ -88,6 +89,25 @@ HUMMING_DEVICE void store_shared(uint32_t to, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
 }
 
+HUMMING_DEVICE void store_shared(uint32_t to, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+HUMMING_DEVICE void store_shared(uint32_t to, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(value));
+}
+
+// Atomic. It returns the old value.
+HUMMING_DEVICE uint32_t increment_shared(uint32_t at) {
+  uint32_t old;
+  asm volatile("atom.shared.add.u32 %0, [%1], 1;" : "=r"(old) : "r"(at));
+  return old;
+}
+
+HUMMING_DEVICE void raise_shared(uint32_t at, uint32_t value) {
+  asm volatile("red.shared.max.u32 [%0], %1;" ::"r"(at), "r"(value));
+}
+
 // The same place in another block of the cluster.
 HUMMING_DEVICE uint32_t in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -111,6 +131,14 @@ HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = fa
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zeros ? 0 : 16));
   } else {
     store_shared(to, zeros ? float4{} : __ldg(static_cast<const float4*>(from)));
+  }
+}
+
+HUMMING_DEVICE void copy_4_bytes(uint32_t to, const void* from) {
+  if constexpr (kArch >= 80) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
+  } else {
+    store_shared(to, *static_cast<const uint32_t*>(from));
   }
 }
 
@@ -143,6 +171,11 @@ HUMMING_DEVICE void arrive(uint32_t barrier) {
 
 HUMMING_DEVICE void arrive_remote(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once this thread's copies have landed.
+HUMMING_DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 HUMMING_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {

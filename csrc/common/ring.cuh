@@ -8,7 +8,7 @@ namespace humming {
 
 // One thread's view of a ring that bulk copies fill. Each stage has a *full* barrier, which counts the producers and
 // their bytes, and after it an *empty* one, which counts the consumers' warps.
-template <int kBarriersAt>
+template <int kBarriersAt, class Shape = const RingShape&>
 class BulkRing {
  public:
   HUMMING_DEVICE explicit BulkRing(const RingShape& shape) : shape_(shape) {}
@@ -34,7 +34,7 @@ class BulkRing {
   }
 
  private:
-  const RingShape& shape_;
+  Shape shape_;
   int stage_ = 0, phase_ = 0;
 };
 

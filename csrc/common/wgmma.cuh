@@ -1,8 +1,8 @@
 // Hopper's asynchronous tensor-core instructions, issued by a warpgroup of four warps (sm_90a only).
 #pragma once
 
+#include "common/operands.h"
 #include "common/ptx.cuh"
-#include "quant/format.h"
 
 namespace humming::ptx {
 
@@ -11,6 +11,9 @@ HUMMING_DEVICE uint32_t tile_unit(uint32_t address) { return (address & 0x3ffff)
 
 // Describes a tile of 128-byte lines along k, under the 128-byte swizzle. Adding 2 moves on by 32 bytes of k.
 HUMMING_DEVICE uint64_t swizzled_tile(uint32_t unit) { return 0x40000040ull << 32 | unit; }
+
+// Shows wgmma what threads, and not bulk copies, have written to shared memory.
+HUMMING_DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 HUMMING_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HUMMING_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -41,42 +44,75 @@ HUMMING_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// sums[64 x kTokens] = a[64 x fragment] b[fragment x kTokens], plus the old sums if `add`. Sums are floats for 16-bit
+// operands, and raw bits for 8-bit ones. Neither `sums` nor `a` may be touched until a wait retires the instruction.
+template <int kTokens>
+struct Wgmma;
+
 // clang-format off
-// The operands of 4 to 128 sums, and their names in the instruction, which start at %5.
-#define SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS8(i) SUMS4(i), SUMS4(i + 4)
-#define SUMS16(i) SUMS8(i), SUMS8(i + 8)
-#define SUMS32(i) SUMS16(i), SUMS16(i + 16)
-#define SUMS64(i) SUMS32(i), SUMS32(i + 32)
+// The operands of 4 to 128 sums, and their names in the instruction, which start at %6.
+#define SUMS4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define SUMS8(c, i) SUMS4(c, i), SUMS4(c, i + 4)
+#define SUMS16(c, i) SUMS8(c, i), SUMS8(c, i + 8)
+#define SUMS32(c, i) SUMS16(c, i), SUMS16(c, i + 16)
+#define SUMS64(c, i) SUMS32(c, i), SUMS32(c, i + 32)
+#define LIST8(c) SUMS4(c, 0)
+#define LIST16(c) SUMS8(c, 0)
+#define LIST24(c) SUMS8(c, 0), SUMS4(c, 8)
+#define LIST32(c) SUMS16(c, 0)
+#define LIST40(c) SUMS16(c, 0), SUMS4(c, 16)
+#define LIST48(c) SUMS16(c, 0), SUMS8(c, 16)
+#define LIST56(c) LIST48(c), SUMS4(c, 24)
+#define LIST64(c) SUMS32(c, 0)
+#define LIST80(c) SUMS32(c, 0), SUMS8(c, 32)
+#define LIST96(c) SUMS32(c, 0), SUMS16(c, 32)
+#define LIST112(c) SUMS32(c, 0), SUMS16(c, 32), SUMS8(c, 48)
+#define LIST128(c) SUMS64(c, 0)
+#define LIST144(c) SUMS64(c, 0), SUMS8(c, 64)
+#define LIST160(c) SUMS64(c, 0), SUMS16(c, 64)
+#define LIST192(c) SUMS64(c, 0), SUMS32(c, 64)
+#define LIST256(c) SUMS64(c, 0), SUMS64(c, 64)
 #define TEN(p) ",%" #p "0,%" #p "1,%" #p "2,%" #p "3,%" #p "4,%" #p "5,%" #p "6,%" #p "7,%" #p "8,%" #p "9"
-#define NAMES8 "%5,%6,%7,%8"
-#define NAMES16 NAMES8 ",%9,%10,%11,%12"
-#define NAMES32 NAMES8 ",%9" TEN(1) ",%20"
-#define NAMES64 NAMES8 ",%9" TEN(1) TEN(2) ",%30,%31,%32,%33,%34,%35,%36"
-#define NAMES128 NAMES64 ",%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63,%64,%65,%66,%67,%68"
-#define NAMES192 NAMES128 ",%69" TEN(7) TEN(8) TEN(9) ",%100"
-#define NAMES256 NAMES128 ",%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) ",%130,%131,%132"
+#define NAMES8 "%6,%7,%8,%9"
+#define NAMES16 NAMES8 ",%10,%11,%12,%13"
+#define NAMES24 NAMES16 ",%14,%15,%16,%17"
+#define NAMES32 NAMES24 ",%18,%19,%20,%21"
+#define NAMES40 NAMES32 ",%22,%23,%24,%25"
+#define NAMES48 NAMES40 ",%26,%27,%28,%29"
+#define NAMES56 NAMES48 ",%30,%31,%32,%33"
+#define NAMES64 NAMES56 ",%34,%35,%36,%37"
+#define NAMES80 NAMES64 ",%38,%39,%40,%41,%42,%43,%44,%45"
+#define NAMES96 NAMES80 ",%46,%47,%48,%49,%50,%51,%52,%53"
+#define NAMES112 NAMES96 ",%54,%55,%56,%57,%58,%59,%60,%61"
+#define NAMES128 NAMES112 ",%62,%63,%64,%65,%66,%67,%68,%69"
+#define NAMES144 NAMES128 ",%70,%71,%72,%73,%74,%75,%76,%77"
+#define NAMES160 NAMES144 ",%78,%79,%80,%81,%82,%83,%84,%85"
+#define NAMES192 NAMES160 ",%86,%87,%88,%89" TEN(9) ",%100,%101"
+#define NAMES256 NAMES192 ",%102,%103,%104,%105,%106,%107,%108,%109" TEN(11) TEN(12) ",%130,%131,%132,%133"
 
-#define WGMMA_ASM(tokens, type, ...)                                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type " {" NAMES##tokens \
-               "}, {%0,%1,%2,%3}, %4, 1, 1, 1, 0;"                                                    \
-               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), __VA_ARGS__)
+#define WGMMA_IF(operands, tokens, kind, tail, c)                                                                    \
+  if constexpr (kOperands == Operands::operands)                                                                     \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #tokens kind               \
+                 " {" NAMES##tokens "}, {%0,%1,%2,%3}, %4, p" tail ";}"                                              \
+                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(add), LIST##tokens(c))
 
-// sums[64 x tokens] += a[64 x 16] b[16 x tokens]. Neither `sums` nor `a` may be touched until a wait retires it.
-#define WGMMA(tokens, ...)                                                                    \
-  template <FloatType kType>                                                                  \
-  HUMMING_DEVICE void wgmma(float (&sums)[tokens / 2], uint32_t (&a)[4], uint64_t b) {        \
-    if constexpr (kType == FloatType::kFloat16) WGMMA_ASM(tokens, "f16", __VA_ARGS__);        \
-    else WGMMA_ASM(tokens, "bf16", __VA_ARGS__);                                              \
-  }
+#define WGMMA(tokens)                                                                                                \
+  template <>                                                                                                        \
+  struct Wgmma<tokens> {                                                                                             \
+    template <Operands kOperands, class Sum>                                                                         \
+    static HUMMING_DEVICE void run(Sum* sums, uint32_t (&a)[4], uint64_t b, int add) {                               \
+      WGMMA_IF(kFloat16, tokens, "k16.f32.f16.f16", ", 1, 1, 0", "+f");                                              \
+      WGMMA_IF(kBfloat16, tokens, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f");                                           \
+      WGMMA_IF(kInt8, tokens, "k32.s32.s8.s8", "", "+r");                                                            \
+      WGMMA_IF(kE4m3, tokens, "k32.f32.e4m3.e4m3", ", 1, 1", "+r");                                                  \
+      WGMMA_IF(kE4m3ByE5m2, tokens, "k32.f32.e4m3.e5m2", ", 1, 1", "+r");                                            \
+      WGMMA_IF(kE5m2ByE4m3, tokens, "k32.f32.e5m2.e4m3", ", 1, 1", "+r");                                            \
+      WGMMA_IF(kE5m2, tokens, "k32.f32.e5m2.e5m2", ", 1, 1", "+r");                                                  \
+    }                                                                                                                \
+  };
 
-WGMMA(8, SUMS4(0))
-WGMMA(16, SUMS8(0))
-WGMMA(32, SUMS16(0))
-WGMMA(64, SUMS32(0))
-WGMMA(128, SUMS64(0))
-WGMMA(192, SUMS64(0), SUMS32(64))
-WGMMA(256, SUMS64(0), SUMS64(64))
+WGMMA(8) WGMMA(16) WGMMA(24) WGMMA(32) WGMMA(40) WGMMA(48) WGMMA(56) WGMMA(64)
+WGMMA(80) WGMMA(96) WGMMA(112) WGMMA(128) WGMMA(144) WGMMA(160) WGMMA(192) WGMMA(256)
 // clang-format on
 
 }  // namespace humming::ptx

@@ -16,12 +16,32 @@ float overlapped(Times... times) {
   return std::cbrt(std::sqrt((sixth_power(times) + ...)));
 }
 
-// Instructions that a warp issues to decode one fragment of 16 rows x 16 columns.
+// Instructions that a warp issues to decode one fragment.
 float decode_instructions(const CodecSpec& codec) {
-  const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 16.5f;
   const float expansion = codec.bits == field_bits(codec.bits) ? 0 : codec.bits == 3 ? 1.5f : 3;
+  if (codec.kind == CodecKind::kAnyBytes) return 32 + 2 * expansion;
+  if (codec.kind == CodecKind::kFoldedMxfp4) return 21;
+  if (codec.gives_bytes()) return codec.bits == 8 ? 3 : codec.kind == CodecKind::kInt4AsInt8 ? 9 : 17;
+  const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 16.5f;
   const float per_group = codec.kind == CodecKind::kAffine ? 8 : 4;
   return core + expansion + per_group * 16 / codec.span;
+}
+
+// The tiles along the tokens. For experts these are expectations under random routing.
+struct TokenTiles {
+  float count, tokens, width;  // in all; of one; and that its instructions multiply
+  float weights;               // that are read
+};
+
+TokenTiles token_tiles(const Launch& launch, const GemmShape& shape) {
+  const float most = launch.plan.tokens, step = kTiles[launch.tile].width_step;
+  if (!shape.experts) return {float(launch.params.token_tiles), std::min<float>(most, shape.m), most, 1};
+  const float used = std::clamp(shape.experts * -std::expm1(-1.f * shape.m / shape.experts), 1.f, 1.f * shape.m);
+  const float mean = shape.m / used, spread = std::sqrt(mean - 0.99f);
+  float tiles = 0;
+  for (float deviations : {-1.3f, -0.5f, 0.f, 0.5f, 1.3f})
+    tiles += std::ceil(std::max(mean + deviations * spread, 1.f) / most) / 5;
+  return {used * tiles, mean / tiles, std::clamp(mean / tiles + step / 2, step, most), used};
 }
 
 // How a launch's tiles fall on the SM that gets the most.
@@ -32,17 +52,18 @@ struct Load {
   bool persistent;
 };
 
-Load busiest_sm(const Launch& launch, const DeviceProfile& device, const CostModel& c) {
+Load busiest_sm(const Launch& launch, float token_tiles, const DeviceProfile& device, const CostModel& c) {
   const Plan& plan = launch.plan;
-  const float blocks = float(launch.params.row_tiles) * launch.params.token_tiles * launch.grid_y;
-  const bool wide = Family(plan.family) == Family::kWgmma && is_wide(plan.tokens);
+  const Variant variant(launch.codec, launch.tile);
+  const float blocks = launch.params.row_tiles * token_tiles * launch.grid_y;
   // A cluster lies within one section of the chip, so large ones leave some SMs unused.
   constexpr int kUsableOf132[] = {132, 132, 117, 120, 110, 96, 105, 120};  // by the cluster's size
   const int sms = ceil_div(device.sm_count * kUsableOf132[launch.cluster - 1], 132);
-  Load load{.tiles = std::ceil(blocks / sms), .persistent = wide && plan.split == 1};
+  Load load{.tiles = std::ceil(blocks / sms), .persistent = variant.persistent() && plan.split == 1};
+  if (variant.tile.for_experts() && blocks > 2 * sms) load.tiles = blocks / sms + 0.5f;  // the count varies
   load.waves = std::ceil(load.tiles / plan.residency);
-  if (load.persistent && load.waves > 1) load.tiles = load.waves * plan.residency;
-  const bool evens_out = !wide && load.tiles > 1 && plan.residency > 1;
+  if (load.persistent && load.waves > 1 && !variant.tile.for_experts()) load.tiles = load.waves * plan.residency;
+  const bool evens_out = !variant.persistent() && load.tiles > 1 && plan.residency > 1;
   load.busy_tiles = load.tiles - (evens_out ? c.evening_out * (load.tiles - blocks / sms) : 0);
   // Blocks move in while the previous launch leaves, so an SM that is free early fills all its room.
   if (device.has_clusters() && load.tiles < plan.residency) {
@@ -52,49 +73,85 @@ Load busiest_sm(const Launch& launch, const DeviceProfile& device, const CostMod
   return load;
 }
 
+// Cycles for a fragment on one of the SM's four schedulers: when other warps fill the gaps, and alone.
+struct FragmentCycles {
+  float shared, alone;
+};
+
+FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float width, const CostModel& c) {
+  const Variant variant(launch.codec, launch.tile);
+  float work = c.per_instruction * decode_instructions(variant.codec), waiting = 0;
+  if (variant.codec.gives_bytes() && variant.codec.kind != CodecKind::kInt8) {
+    const float passes = kStepK / span_of(format);
+    work += passes * width * (launch.params.x_groups ? c.group_promotion_per_token : c.promotion_per_token);
+    waiting = passes * c.promotion_wait * std::ceil(width / variant.part_tokens());
+  }
+  if (variant.tile.for_experts()) work += c.gathering_per_token * width / launch.plan.row_groups;
+  if (!variant.wgmma()) {
+    return {work + c.mma_shared + c.mma_shared_per_token * width, work + c.mma_alone + c.mma_alone_per_token * width};
+  }
+  const float fixed = variant.codec.gives_bytes() ? c.byte_wgmma_shared : c.wgmma_shared;
+  return {overlapped(work + fixed + c.wgmma_shared_per_token * width, width / 2),
+          work + waiting + c.wgmma_alone + c.wgmma_alone_per_token * width};
+}
+
+float quantizing_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
+  if (!shape.format.input.is_quantized()) return 0;
+  if (!launch.params.quantizes) return c.quantizing_launch;
+  const float measured_steps = shape.format.input.scale == InputScale::kToken ? shape.k_steps : 0;
+  const float steps =
+      (launch.params.steps_per_split + measured_steps / 4) / (launch.plan.row_groups * launch.plan.k_groups);
+  return shape.m * (c.quantizing_per_token + c.quantizing_per_step * steps);
+}
+
 }  // namespace
 
 float Cost::total_us() const { return overlapped(memory, start + overlapped(loads, arithmetic) + epilogue); }
 
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device, const CostModel& c) {
   const Plan& plan = launch.plan;
-  const Load load = busiest_sm(launch, device, c);
-  const bool wgmma = Family(plan.family) == Family::kWgmma;
-  const int tokens = std::min(plan.tokens, shape.m), slot_bytes = slot_layout(shape.format).bytes();
+  const Variant variant(launch.codec, launch.tile);
+  const TokenTiles along = token_tiles(launch, shape);
+  const Load load = busiest_sm(launch, along.count, device, c);
+  const bool wgmma = variant.wgmma();
+  const int slot_bytes = slot_layout(shape.format).bytes(), step_bytes = variant.codec.step_bytes();
   const float rounds = ceil_div(launch.params.steps_per_split, plan.k_groups), steps = rounds * plan.k_groups;
-  const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * tokens * kStepK * 2;
+  const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * along.tokens * step_bytes;
 
-  const float decode = c.per_instruction * decode_instructions(kCodecs[launch.codec].spec), width = plan.tokens;
-  const float shared = wgmma ? overlapped(decode + c.wgmma_shared + c.wgmma_shared_per_token * width, width / 2)
-                             : decode + c.mma_shared + c.mma_shared_per_token * width;
-  const float alone =
-      decode + (wgmma ? c.wgmma_alone + c.wgmma_alone_per_token * width : c.mma_alone + c.mma_alone_per_token * width);
+  const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, c);
   const float warps = plan.row_groups * plan.k_groups * (wgmma ? 1 : 0.5f);
-  const float fragments = steps * plan.row_groups * (kStepK / 16);
-  float arithmetic = fragments * overlapped(load.busy_tiles * shared, load.waves * alone / warps);
+  const float fragments = steps * plan.row_groups * (step_bytes / kFragmentBytes);
+  float arithmetic = fragments * overlapped(load.busy_tiles * cycles.shared, load.waves * cycles.alone / warps);
   if (plan.residency > 2) arithmetic *= 1 + c.crowding;
   arithmetic += c.per_byte * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
-  const float x_rounds = wgmma ? rounds * 2 / wgmma_stage_chunks(plan.tokens) : rounds;
-  const float loads =
-      overlapped(load.busy_tiles * (weight_bytes / c.weight_rate + x_bytes / plan.multicast / c.l2_rate),
-                 load.waves * x_rounds * c.l2_latency / std::max(plan.x_stages - 1, 1),
-                 load.waves * rounds * c.memory_latency / std::max(plan.weight_stages - 1, 1));
+  // What many tiles of tokens share comes from L2, which is faster.
+  const float shared_weights = variant.codec.gives_bytes() ? 1 - along.weights / along.count : 0;
+  const float weight_cycles = (1 - shared_weights) / c.weight_rate + shared_weights / c.shared_weight_rate;
+  const float x_rate = variant.codec.gives_bytes() || shape.experts ? c.byte_x_rate : c.l2_rate;
+  const float x_rounds = launch.params.quantizes ? 0 : rounds * step_bytes / kLineBytes / variant.stage_lines();
+  const float loads = overlapped(load.busy_tiles * (weight_bytes * weight_cycles + x_bytes / plan.multicast / x_rate),
+                                 load.waves * x_rounds * c.l2_latency / std::max(plan.x_stages - 1, 1),
+                                 load.waves * rounds * c.memory_latency / std::max(plan.weight_stages - 1, 1));
 
-  const float sums = plan.row_groups * kBlockRows * round_up(tokens, 8);
+  const float sums = plan.row_groups * kBlockRows * 8 * std::ceil(along.tokens / 8);
   float epilogue = load.tiles * sums / c.store_rate / plan.split + load.waves * c.per_k_group * (plan.k_groups - 1);
   if (plan.split > 1) epilogue += load.tiles * sums * c.per_exchanged_sum + load.waves * c.per_exchange;
   if (plan.split > launch.params.cluster_split) epilogue += kSecondKernelCycles;
+  if (shape.experts) epilogue += load.waves * c.per_expert_tile / plan.residency;
 
+  const float quantizing = quantizing_cycles(launch, shape, c);
   float start = c.start + c.cold_start * load.cold + (wgmma ? 0 : c.mma_start) +
                 (load.persistent ? 0 : c.next_wave * (load.waves - 1));
   start += plan.multicast > 1   ? c.multicast_start
            : launch.cluster > 2 ? c.cluster_start
            : launch.cluster > 1 ? c.pair_start
                                 : 0;
+  start += quantizing * (launch.params.quantizes ? load.waves : 1);
 
-  const float all_weights = float(shape.row_blocks) * shape.k_steps * slot_bytes;
-  const float memory = all_weights / (c.memory_rate * device.sm_count) + c.memory_start + epilogue * load.cold;
+  const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;
+  const float memory = all_weights / (c.memory_rate * device.sm_count) + c.memory_start + epilogue * load.cold +
+                       quantizing * c.quantizing_exposed;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
           start / kCyclesPerUs};
 }

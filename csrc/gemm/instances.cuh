@@ -5,21 +5,44 @@
 
 #include "gemm/mma_kernel.cuh"
 #include "gemm/wgmma_kernel.cuh"
+#include "moe/epilogue.cuh"
+#include "quant/byte_reader.cuh"
+#include "quant/reader.cuh"
 
 namespace humming {
 
+// A kernel's parts and constants. instances.h explains them.
+template <int kCodec, int kTile, FloatType kType>
+struct KernelOf {
+  static constexpr Variant kVariant{kCodec, kTile};
+  static constexpr int kTokens = kVariant.tile.tokens, kWidthStep = kVariant.tile.width_step;
+  static constexpr int kRegisters = kVariant.tile.registers, kTaken = kVariant.tile.taken, kKept = kVariant.tile.kept;
+  static constexpr int kStepBytes = kVariant.codec.step_bytes(), kStageLines = kVariant.stage_lines();
+  static constexpr int kBatch = kVariant.batch(), kPartTokens = kVariant.part_tokens();
+  static constexpr bool kExperts = kVariant.tile.for_experts(), kWide = kVariant.wide();
+  static constexpr bool kPersistent = kVariant.persistent(), kMulticasts = kWide && !kExperts;
+  static constexpr bool kSharesBarriers = kVariant.shares_barriers(), kCanQuantize = kVariant.can_quantize();
+
+  using Reader = std::conditional_t<kVariant.codec.gives_bytes(),
+                                    ByteReader<kVariant.codec.kind, kVariant.codec.bits, kVariant.codec.span>,
+                                    PackedReader<kType, kVariant.codec.kind, kVariant.codec.bits, kVariant.codec.span>>;
+  using Scheduler =
+      std::conditional_t<kExperts, ExpertScheduler<kTokens, kPersistent>, DenseScheduler<kTokens, kPersistent>>;
+  using Writer =
+      std::conditional_t<kExperts, ExpertWriter<Reader, Scheduler, kTokens>, RowWriter<Reader, kTokens, kCanQuantize>>;
+  using Params = typename Scheduler::Params;
+};
+
 template <int kCodec, int kTile, FloatType kType>
 const void* kernel_address() {
-  constexpr CodecSpec kSpec = kCodecs[kCodec].spec;
-  constexpr TileEntry kEntry = kTiles[kTile];
-  using Reader = PackedReader<kType, kSpec.kind, kSpec.bits, kSpec.span>;
+  // Under 8-bit activations the 16-bit type matters only to the epilogue, which chooses at run time.
+  using Kernel = KernelOf<kCodec, kTile, kCodecs[kCodec].spec.gives_bytes() ? FloatType::kFloat16 : kType>;
   if constexpr (!is_built(kCodec, kTile)) {
     return nullptr;
-  } else if constexpr (kEntry.family == Family::kWgmma) {
-    return reinterpret_cast<const void*>(
-        wgmma_kernel<Reader, kEntry.tokens, kEntry.registers, batch_of(kCodec, kTile)>);
+  } else if constexpr (kTiles[kTile].family == Family::kWgmma) {
+    return reinterpret_cast<const void*>(wgmma_kernel<Kernel>);
   } else {
-    return reinterpret_cast<const void*>(mma_kernel<Reader, kEntry.tokens, kEntry.registers>);
+    return reinterpret_cast<const void*>(mma_kernel<Kernel>);
   }
 }
 

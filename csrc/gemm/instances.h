@@ -1,4 +1,5 @@
-// The kernels that are built: each codec with each tile of its rank, for fp16 and bf16.
+// The kernels that are built: each codec with each tile of its suite. Those for 16-bit activations exist for both
+// types.
 #pragma once
 
 #include <iterator>
@@ -7,59 +8,121 @@
 
 namespace humming {
 
+constexpr int kLineBytes = 128;  // activations lie in shared memory in swizzled lines of this length
+
 enum class Family : uint8_t { kAny, kMma, kWgmma };
 
 // Popular formats have a codec of their own, with every tile. The general codecs read all the rest, with a few tiles.
-enum class Rank : uint8_t { kPopular, kGeneral };
+enum Suite : uint8_t { kPopular, kGeneral, kPopularBytes, kGeneralBytes };
 
 struct CodecEntry {
   CodecSpec spec;
-  Rank rank;
+  Suite suite;
 };
 
 // A format takes the first that reads it. CMake counts these rows.
 constexpr CodecEntry kCodecs[] = {
-    {{CodecKind::kSymmetric, 4, 128}, Rank::kPopular}, {{CodecKind::kSymmetric, 4, 32}, Rank::kPopular},
-    {{CodecKind::kAffine, 4, 128}, Rank::kPopular},    {{CodecKind::kSymmetric, 3, 128}, Rank::kPopular},
-    {{CodecKind::kSymmetric, 2, 64}, Rank::kPopular},  {{CodecKind::kMinifloat, 8, 128}, Rank::kPopular},
-    {{CodecKind::kNvfp4, 4, 16}, Rank::kPopular},      {{CodecKind::kMxfp4, 4, 32}, Rank::kPopular},
-    {{CodecKind::kAffine, 1, 16}, Rank::kGeneral},     {{CodecKind::kAffine, 2, 16}, Rank::kGeneral},
-    {{CodecKind::kAffine, 3, 16}, Rank::kGeneral},     {{CodecKind::kAffine, 4, 16}, Rank::kGeneral},
-    {{CodecKind::kAffine, 5, 16}, Rank::kGeneral},     {{CodecKind::kAffine, 6, 16}, Rank::kGeneral},
-    {{CodecKind::kAffine, 7, 16}, Rank::kGeneral},     {{CodecKind::kAffine, 8, 16}, Rank::kGeneral},
-    {{CodecKind::kMinifloat, 3, 16}, Rank::kGeneral},  {{CodecKind::kMinifloat, 4, 16}, Rank::kGeneral},
-    {{CodecKind::kMinifloat, 5, 16}, Rank::kGeneral},  {{CodecKind::kMinifloat, 6, 16}, Rank::kGeneral},
-    {{CodecKind::kMinifloat, 7, 16}, Rank::kGeneral},  {{CodecKind::kMinifloat, 8, 16}, Rank::kGeneral},
+    {{CodecKind::kSymmetric, 4, 128}, kPopular},
+    {{CodecKind::kSymmetric, 4, 32}, kPopular},
+    {{CodecKind::kAffine, 4, 128}, kPopular},
+    {{CodecKind::kSymmetric, 3, 128}, kPopular},
+    {{CodecKind::kSymmetric, 2, 64}, kPopular},
+    {{CodecKind::kMinifloat, 8, 128}, kPopular},
+    {{CodecKind::kNvfp4, 4, 16}, kPopular},
+    {{CodecKind::kMxfp4, 4, 32}, kPopular},
+    {{CodecKind::kAffine, 1, 16}, kGeneral},
+    {{CodecKind::kAffine, 2, 16}, kGeneral},
+    {{CodecKind::kAffine, 3, 16}, kGeneral},
+    {{CodecKind::kAffine, 4, 16}, kGeneral},
+    {{CodecKind::kAffine, 5, 16}, kGeneral},
+    {{CodecKind::kAffine, 6, 16}, kGeneral},
+    {{CodecKind::kAffine, 7, 16}, kGeneral},
+    {{CodecKind::kAffine, 8, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 3, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 4, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 5, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 6, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 7, 16}, kGeneral},
+    {{CodecKind::kMinifloat, 8, 16}, kGeneral},
+    {{CodecKind::kE4m3, 8, 128}, kPopularBytes},
+    {{CodecKind::kInt8, 8, 128}, kPopularBytes},
+    {{CodecKind::kInt4AsE4m3, 4, 128}, kPopularBytes},
+    {{CodecKind::kInt4AsInt8, 4, 128}, kPopularBytes},
+    {{CodecKind::kFoldedMxfp4, 4, 128}, kPopularBytes},
+    {{CodecKind::kFoldedMxfp4, 4, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 1, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 2, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 3, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 4, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 5, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 6, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 7, 16}, kGeneralBytes},
+    {{CodecKind::kAnyBytes, 8, 16}, kGeneralBytes},
 };
 
 struct TileEntry {
+  Suite suite;
   Family family;
   int tokens;
-  int registers;  // a thread's, at launch. They decide how many teams an SM holds.
-  int batch;      // wgmmas committed together
-  Rank rank;
+  int registers;    // a thread's, at launch. They decide how many teams an SM holds.
+  int batch;        // wgmmas committed together, where sums are not promoted
+  int taken, kept;  // or 0: the registers of a team and of the producers, once those have given theirs up
+  int width_step;   // or 0: this is an expert tile, which multiplies a multiple of so many tokens
+
+  constexpr bool for_experts() const { return width_step > 0; }
 };
 
 constexpr TileEntry kTiles[] = {
-    {Family::kWgmma, 8, 64, 4, Rank::kPopular},    {Family::kWgmma, 16, 96, 4, Rank::kPopular},
-    {Family::kWgmma, 32, 96, 4, Rank::kPopular},   {Family::kWgmma, 64, 96, 4, Rank::kPopular},
-    {Family::kWgmma, 128, 128, 4, Rank::kPopular}, {Family::kWgmma, 192, 168, 4, Rank::kPopular},
-    {Family::kWgmma, 256, 168, 4, Rank::kPopular}, {Family::kMma, 16, 128, 0, Rank::kPopular},
-    {Family::kMma, 32, 128, 0, Rank::kPopular},    {Family::kMma, 64, 168, 0, Rank::kPopular},
-    {Family::kMma, 128, 255, 0, Rank::kPopular},   {Family::kWgmma, 16, 96, 2, Rank::kGeneral},
-    {Family::kWgmma, 64, 128, 2, Rank::kGeneral},  {Family::kWgmma, 128, 168, 4, Rank::kGeneral},
-    {Family::kMma, 16, 128, 0, Rank::kGeneral},    {Family::kMma, 64, 255, 0, Rank::kGeneral},
+    {kPopular, Family::kWgmma, 8, 64, 4},
+    {kPopular, Family::kWgmma, 16, 96, 4},
+    {kPopular, Family::kWgmma, 32, 96, 4},
+    {kPopular, Family::kWgmma, 64, 96, 4},
+    {kPopular, Family::kWgmma, 128, 128, 4},
+    {kPopular, Family::kWgmma, 192, 168, 4},
+    {kPopular, Family::kWgmma, 256, 168, 4, 232, 40},
+    {kPopular, Family::kMma, 16, 128},
+    {kPopular, Family::kMma, 32, 128},
+    {kPopular, Family::kMma, 64, 168},
+    {kPopular, Family::kMma, 128, 255},
+    {kPopular, Family::kWgmma, 32, 80, 4, 96, 48, 8},
+    {kPopular, Family::kWgmma, 160, 128, 4, 152, 56, 16},
+    {kPopular, Family::kMma, 16, 128, 0, 0, 0, 16},
+    {kPopular, Family::kMma, 64, 168, 0, 0, 0, 32},
+
+    {kGeneral, Family::kWgmma, 16, 96, 2},
+    {kGeneral, Family::kWgmma, 64, 128, 2},
+    {kGeneral, Family::kWgmma, 128, 168, 4},
+    {kGeneral, Family::kMma, 16, 128},
+    {kGeneral, Family::kMma, 64, 255},
+    {kGeneral, Family::kWgmma, 128, 128, 2, 152, 56, 32},
+    {kGeneral, Family::kMma, 32, 168, 0, 0, 0, 32},
+
+    {kPopularBytes, Family::kWgmma, 8, 64, 2},
+    {kPopularBytes, Family::kWgmma, 16, 64, 2},
+    {kPopularBytes, Family::kWgmma, 32, 80, 2},
+    {kPopularBytes, Family::kWgmma, 64, 128, 2},
+    {kPopularBytes, Family::kWgmma, 128, 128, 2, 152, 56},
+    {kPopularBytes, Family::kWgmma, 128, 168, 2, 232, 40},
+    {kPopularBytes, Family::kWgmma, 192, 168, 2, 232, 40},
+    {kPopularBytes, Family::kWgmma, 256, 168, 2, 232, 40},
+    {kPopularBytes, Family::kMma, 16, 168},
+    {kPopularBytes, Family::kMma, 32, 255},
+    {kPopularBytes, Family::kMma, 64, 255},
+    {kPopularBytes, Family::kWgmma, 32, 80, 2, 96, 48, 8},
+    {kPopularBytes, Family::kWgmma, 128, 128, 2, 152, 56, 16},
+    {kPopularBytes, Family::kMma, 16, 128, 0, 0, 0, 16},
+    {kPopularBytes, Family::kMma, 64, 255, 0, 0, 0, 32},
+
+    {kGeneralBytes, Family::kWgmma, 16, 96},
+    {kGeneralBytes, Family::kWgmma, 128, 168, 0, 232, 40},
+    {kGeneralBytes, Family::kMma, 32, 255},
+    {kGeneralBytes, Family::kWgmma, 64, 128, 0, 152, 56, 32},
+    {kGeneralBytes, Family::kMma, 32, 255, 0, 0, 0, 32},
 };
 
 constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
-constexpr bool is_built(int codec, int tile) { return kCodecs[codec].rank == kTiles[tile].rank; }
-
-// Codes of more than 4 bits take more registers, which the tightest tiles can only spare with half the batch.
-constexpr int batch_of(int codec, int tile) {
-  const TileEntry& entry = kTiles[tile];
-  return kCodecs[codec].spec.bits > 4 && entry.tokens == 128 && entry.registers == 128 ? 2 : entry.batch;
-}
+constexpr bool is_built(int codec, int tile) { return kCodecs[codec].suite == kTiles[tile].suite; }
 
 constexpr int codec_of(const Format& format) {
   int codec = 0;
@@ -67,14 +130,40 @@ constexpr int codec_of(const Format& format) {
   return codec;
 }
 
-// What follows from a wgmma tile's width. The narrowest are bound by instruction issue, so their two rings share one
-// set of barriers. Wide tiles are persistent, and stage activations by 64 columns, not 128, to keep the ring deep. The
-// widest needs more registers than a launch can give, and takes them from a whole producer warpgroup.
-constexpr int kLineBytes = 128;
-HUMMING_HOST_DEVICE constexpr bool shares_barriers(int tokens) { return tokens <= 32; }
-HUMMING_HOST_DEVICE constexpr bool is_wide(int tokens) { return tokens >= 128; }
-HUMMING_HOST_DEVICE constexpr int wgmma_stage_chunks(int tokens) { return is_wide(tokens) ? 1 : 2; }
-HUMMING_HOST_DEVICE constexpr bool wgmma_moves_registers(int tokens) { return tokens > 192; }
+// What follows from a codec and a tile, for the planner and for the kernel.
+struct Variant {
+  CodecSpec codec;
+  TileEntry tile;
+
+  constexpr Variant(int codec, int tile) : codec(kCodecs[codec].spec), tile(kTiles[tile]) {}
+
+  constexpr bool wgmma() const { return tile.family == Family::kWgmma; }
+  constexpr bool wide() const { return wgmma() && tile.tokens >= 128; }
+
+  // A block takes tile after tile, and loads the next during the epilogue. Without that, narrow tiles save registers.
+  constexpr bool persistent() const { return wide() || (wgmma() && tile.for_experts()); }
+
+  // The narrowest tiles are bound by instruction issue, so their two rings share one set of barriers.
+  constexpr bool shares_barriers() const { return tile.tokens <= 32; }
+
+  // The lines that a stage of activations has for each token and k group. Wide tiles keep their ring deep.
+  constexpr int stage_lines() const { return wide() ? 1 : codec.step_bytes() / kLineBytes; }
+
+  // Codes of more than 4 bits take more registers, which the tightest tiles can only spare with half the batch.
+  constexpr int batch() const {
+    const bool tight = tile.for_experts() || (tile.tokens == 128 && tile.registers == 128);
+    return codec.bits > 4 && tight ? 2 : tile.batch;
+  }
+
+  // Promoted sums need their registers twice, so the widest tiles promote half of their tokens at a time.
+  constexpr int part_tokens() const { return wide() && tile.tokens + 48 > tile.taken ? tile.tokens / 2 : tile.tokens; }
+
+  // The block can quantize its activations itself, which saves a launch.
+  constexpr bool can_quantize() const { return codec.gives_bytes() && wgmma() && tile.tokens == 8; }
+
+  // Only a whole warpgroup can give up its registers.
+  constexpr int producer_warps() const { return tile.taken ? 4 : 2; }
+};
 
 // The address of a kernel. Each codec is instantiated in a translation unit of its own.
 template <int kCodec>

@@ -1,38 +1,37 @@
 // The kernel for every GPU from Turing on. Decoded weights are the MMA's A operand and tokens its B operand, so eight
-// tokens cost one instruction per 256 weights.
+// tokens cost one instruction per fragment.
 //
 // A team is two warps of 32 rows each. All threads both load and multiply, and meet once per stage.
 #pragma once
 
 #include "common/mma.cuh"
+#include "gemm/copies.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/instances.h"
-#include "quant/reader.cuh"
+#include "gemm/exchange.cuh"
+#include "gemm/promotion.cuh"
 
 namespace humming {
 
-constexpr int kTokenBytes = 2 * kStepK;
-
 // One team's share in filling the ring, a k step per call. It fetches its own slot, and with the other row groups its
-// k group's activations: a line of 16 pieces per token, with piece i at i ^ (token % 8) so that ldmatrix meets no
-// conflict. Calls past the team's last step do nothing.
-template <int kCodeBytes, int kTokens>
+// k group's activations, token after token. Calls past the team's last step do nothing.
+template <class Kernel>
 class TeamLoader {
+  using Tiles = typename Kernel::Scheduler;
+
  public:
-  HUMMING_DEVICE TeamLoader(const GemmParams& p, Team team, Tile tile) : p_(p) {
-    const DenseScheduler scheduler(p);
-    const int thread = threadIdx.x % kThreads, token = 8 * team.row_group + thread / 8, piece = thread % 8;
-    weight_step_ = x_step_ = scheduler.first_step() + team.k_group;
-    end_step_ = scheduler.end_step();
-    slot_ = scheduler.slot(tile.first_block + team.row_group, weight_step_) + 16 * thread;
-    x_ = p.x + (tile.first_token + token) * p.x_stride + x_step_ * kStepK + 8 * piece;
-    tokens_left_ = min(kTokens, p.m - tile.first_token) - token;
-    line_at_ = token * kTokenBytes + 16 * (piece ^ thread / 8);
+  HUMMING_DEVICE TeamLoader(const GemmParams& p, const Tiles& tiles, Team team)
+      : p_(p), tiles_(tiles), share_{team.row_group * kThreads + int(threadIdx.x % kThreads), p.row_groups * kThreads} {
+    weight_step_ = x_step_ = tiles.first_step() + team.k_group;
+    end_step_ = tiles.end_step();
+    slot_ = slot_address(p, tiles.expert(), tiles.first_block() + team.row_group, weight_step_) +
+            threadIdx.x % kThreads * 16;
   }
+
+  HUMMING_DEVICE Share share() const { return share_; }
 
   HUMMING_DEVICE void fetch_weights(uint32_t slot) {
     if (weight_step_ >= end_step_) return;
-    constexpr int kMostTableBytes = 2048;
+    constexpr int kCodeBytes = Kernel::Reader::kCodeBytes, kMostTableBytes = Kernel::Reader::kBytes ? 3072 : 2048;
     const int mine = threadIdx.x % kThreads * 16;
 #pragma unroll
     for (int at = 0; at < kCodeBytes + kMostTableBytes; at += 16 * kThreads) {
@@ -42,113 +41,172 @@ class TeamLoader {
     slot_ += p_.k_groups * p_.codec.slot_bytes;
   }
 
-  // Lines past the last token keep what they held. Their sums are never stored.
-  HUMMING_DEVICE void fetch_activations(uint32_t lines) {
+  HUMMING_DEVICE void fetch_activations(uint32_t lines, uint32_t scales) {
     if (x_step_ >= end_step_) return;
-    const bool half_step = x_step_ * kStepK + kHalfK == p_.x_columns;
-    const int pass = 8 * p_.row_groups;
-    const uint16_t* from = x_;
-    uint32_t to = lines + line_at_;
-#pragma unroll 1
-    for (int left = tokens_left_; left > 0; left -= pass, from += pass * p_.x_stride, to += pass * kTokenBytes) {
-      ptx::copy_16_bytes(to, from);
-      ptx::copy_16_bytes(to + 2 * kHalfK, half_step ? from : from + kHalfK, half_step);
-    }
+    constexpr int kBytes = Kernel::kStepBytes;
+    copy_lines<kBytes / kLineBytes>(p_, tiles_, share_, x_step_ * kBytes, lines, kBytes, kLineBytes);
+    if (Kernel::Reader::kPromotes) copy_scales<Kernel::kTokens>(p_, tiles_, share_, x_step_, 1, scales);
     x_step_ += p_.k_groups;
-    x_ += p_.k_groups * kStepK;
   }
 
  private:
   static constexpr int kThreads = 64;
 
   const GemmParams& p_;
+  const Tiles& tiles_;
+  const Share share_;
   const char* slot_;
-  const uint16_t* x_;
-  int weight_step_, x_step_, end_step_, tokens_left_, line_at_;
+  int weight_step_, x_step_, end_step_;
 };
 
-// One k step of one warp. Each load of activations serves both of its row tiles.
-template <class Reader, int kSums>
-HUMMING_DEVICE void multiply_step(float (&sums)[2][kSums], Reader (&readers)[2], uint32_t slot, uint32_t lines) {
+// One fragment of 16 tokens, from `token` on.
+template <class Kernel>
+HUMMING_DEVICE void load_tokens(uint32_t (&b)[4], uint32_t lines, int token, int fragment) {
   const int lane = ptx::lane_index();
-  const uint32_t line = lines + (lane / 16 * 8 + lane % 8) * kTokenBytes + 16 * (lane / 8 % 2 ^ lane % 8);
+  const uint32_t line = lines + (lane / 16 * 8 + lane % 8) * Kernel::kStepBytes + 16 * (lane / 8 % 2 ^ lane % 8);
+  ptx::load_matrices(b,
+                     (line ^ fragment % 4 * kFragmentBytes) + fragment / 4 * kLineBytes + token * Kernel::kStepBytes);
+}
+
+// One k step of one warp, for kWidth tokens. Each load of activations serves both of its row tiles.
+template <class Kernel, int kWidth, class Reader, class Sums>
+HUMMING_DEVICE void multiply_in_place(Sums& sums, Reader (&readers)[2], uint32_t slot, uint32_t lines) {
 #pragma unroll
   for (auto& reader : readers) reader.load(slot);
 #pragma unroll
-  for (int fragment = 0; fragment < kStepFragments; ++fragment) {
-    if (kSums >= 32) __syncwarp();  // keeps the compiler from loading so far ahead that it runs out of registers
+  for (int fragment = 0; fragment < Reader::kFragments; ++fragment) {
+    if (Kernel::kTokens >= 64) __syncwarp();  // or the compiler loads so far ahead that it runs out of registers
     uint32_t a[2][4];
 #pragma unroll
     for (int i = 0; i < 2; ++i) readers[i].decode(fragment, a[i]);
 #pragma unroll
-    for (int octet = 0; octet < kSums / 4; octet += 2) {
+    for (int token = 0; token < kWidth; token += 16) {
       uint32_t b[4];
-      ptx::load_matrices(b, (line ^ fragment % 4 * 32) + fragment / 4 * 2 * kHalfK + octet * 8 * kTokenBytes);
+      load_tokens<Kernel>(b, lines, token, fragment);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        ptx::mma<Reader::kDtype>(sums[i % 2] + 4 * (octet + i / 2), a[i % 2], b + i / 2 * 2);
-      }
+      for (int i = 0; i < 4; ++i)
+        ptx::mma<Reader::kOperands>(sums[i % 2] + token / 2 + i / 2 * 4, a[i % 2], b + i / 2 * 2);
     }
   }
 }
 
-template <class Reader, int kTokens, int kRegisters>
-__global__ void __maxnreg__(kRegisters) mma_kernel(const __grid_constant__ GemmParams p) {
-  if constexpr (ptx::kHasType<Reader::kDtype>) {
-    const DenseScheduler scheduler(p);
-    const int warp = ptx::warp_index(), first_row_tile = warp % 2 * 2, stages = p.weight_ring.stages;
-    const Team team(p, warp / 2);
-    const Tile tile = scheduler.tile(blockIdx.x, kTokens);
-    TeamLoader<Reader::kCodeBytes, kTokens> loader(p, team, tile);
-    const uint32_t first_slot = ptx::shared_base() + p.weight_ring.data_at + team.slot_at(p);
-    const uint32_t first_lines = ptx::shared_base() + p.x_ring.data_at + team.k_group * kTokens * kTokenBytes;
-    const auto slot = [&](int stage) { return first_slot + stage * p.weight_ring.stage_bytes; };
-    const auto lines = [&](int stage) { return first_lines + stage * p.x_ring.stage_bytes; };
-
-    // Fill all stages but one. The weights do not depend on the previous kernel.
+// The same with promotion, 16 tokens at a time.
+template <class Kernel, int kWidth, class Reader, class Sums>
+HUMMING_DEVICE void multiply_and_promote(const GemmParams& p, Sums& totals, Reader (&readers)[2], uint32_t slot,
+                                         uint32_t lines, uint32_t scales) {
 #pragma unroll 1
-    for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_weights(slot(stage));
-    if constexpr (ptx::kArch >= 90) {
-      if (threadIdx.x == 0) SumExchange::init_barrier(), ptx::publish_barriers();
-    }
-    ptx::wait_for_previous_kernel();
-    ptx::start_next_kernel();
-#pragma unroll 1
-    for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_activations(lines(stage)), ptx::commit_copies();
-
-    using Writer = RowWriter<Reader::kDtype>;
-    const int first_row = (tile.first_block + team.row_group) * kBlockRows + first_row_tile * kTileRows;
+  for (int pass = 0; pass < readers[0].passes(); ++pass) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Writer::prefetch(p, first_row + i * kTileRows);
-
-    Reader readers[2] = {{p.codec, first_row_tile}, {p.codec, first_row_tile + 1}};
-    float sums[2][kTokens / 2] = {};
-    int stage = 0, spent = stages - 1;
-    for (int left = scheduler.end_step() - scheduler.first_step(); left > 0; left -= p.k_groups) {
-      ptx::wait_for_copies<kMaxCopyStages - 2>(stages - 2);
-      __syncthreads();
-      loader.fetch_weights(slot(spent));
-      loader.fetch_activations(lines(spent));
-      ptx::commit_copies();
-      if (team.k_group < left) multiply_step(sums, readers, slot(stage), lines(stage));
-      spent = stage;
-      if (++stage == stages) stage = 0;
+    for (auto& reader : readers) reader.load(slot, pass);
+    uint32_t a[Reader::kFragments][2][4];
+#pragma unroll
+    for (int fragment = 0; fragment < Reader::kFragments; ++fragment) {
+      if (readers[0].covers(fragment))
+        readers[0].decode(fragment, a[fragment][0]), readers[1].decode(fragment, a[fragment][1]);
     }
+#pragma unroll
+    for (int token = 0; token < kWidth; token += 16) {
+      uint32_t parts[2][8] = {};
+      readers[0].with_operands([&](auto operands) {
+#pragma unroll
+        for (int fragment = 0; fragment < Reader::kFragments; ++fragment) {
+          if (!readers[0].covers(fragment)) continue;
+          uint32_t b[4];
+          load_tokens<Kernel>(b, lines, token, fragment);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            ptx::mma<operands.value>(parts[i % 2] + i / 2 * 4, a[fragment][i % 2], b + i / 2 * 2);
+        }
+      });
+#pragma unroll
+      for (int i = 0; i < 2; ++i) Promotion<>(p, readers[i], scales, Kernel::kTokens).add(totals[i], parts[i], token);
+    }
+  }
+}
 
-    const Writer writers[2] = {{p, first_row}, {p, first_row + kTileRows}};
+template <class Kernel>
+HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
+  using Reader = typename Kernel::Reader;
+  constexpr int kTokens = Kernel::kTokens, kWidthStep = Kernel::kExperts ? Kernel::kWidthStep : kTokens;
+  const typename Kernel::Scheduler tiles(p);
+  if (!tiles.has_tile()) return ptx::wait_for_previous_kernel();
+  const int warp = ptx::warp_index(), first_row_tile = warp % 2 * 2, stages = p.weight_ring.stages;
+  const Team team(p, warp / 2, !Kernel::kExperts);
+  TeamLoader<Kernel> loader(p, tiles, team);
+  const auto place = [](const RingShape& ring, int within) {
+    return [&ring, first = ptx::shared_base() + ring.data_at + within](int stage) {
+      return first + stage * ring.stage_bytes;
+    };
+  };
+  const auto slot = place(p.weight_ring, team.slot_at(p));
+  const auto lines = place(p.x_ring, team.k_group * kTokens * Kernel::kStepBytes);
+  const auto scales = place(p.scale_ring, team.k_group * p.x_groups * kTokens * sizeof(float));
+
+  // Fill all stages but one. The weights do not depend on the previous kernel.
+#pragma unroll 1
+  for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_weights(slot(stage));
+  if constexpr (ptx::kArch >= 90 && !Kernel::kExperts) {
+    if (threadIdx.x == 0) SumExchange::init_barrier(), ptx::publish_barriers();
+  }
+  ptx::wait_for_previous_kernel();
+  ptx::start_next_kernel();
+  if constexpr (Kernel::kExperts) {
+    if (Reader::kBytes && !p.x_groups) tiles.copy_token_scales(loader.share());
+  }
+#pragma unroll 1
+  for (int stage = 0; stage < stages - 1; ++stage)
+    loader.fetch_activations(lines(stage), scales(stage)), ptx::commit_copies();
+
+  const int first_row = (tiles.first_block() + team.row_group) * kBlockRows + first_row_tile * kTileRows;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) RowTerms<Reader>::prefetch(p, tiles, first_row + i * kTileRows);
+
+  Reader readers[2] = {{p.codec, first_row_tile}, {p.codec, first_row_tile + 1}};
+  typename Reader::Sum sums[2][kTokens / 2] = {};
+  int stage = 0, spent = stages - 1;
+  for (int left = tiles.end_step() - tiles.first_step(); left > 0; left -= p.k_groups) {
+    ptx::wait_for_copies<kMaxCopyStages - 2>(stages - 2);
+    __syncthreads();
+    loader.fetch_weights(slot(spent));
+    loader.fetch_activations(lines(spent), scales(spent));
+    ptx::commit_copies();
+    if (team.k_group < left) {
+      with_index<kTokens / kWidthStep>((tiles.tokens() - 1) / kWidthStep, [&](auto index) {
+        constexpr int kWidth = (index.value + 1) * kWidthStep;
+        if constexpr (Reader::kPromotes) {
+          multiply_and_promote<Kernel, kWidth>(p, sums, readers, slot(stage), lines(stage), scales(stage));
+        } else {
+          multiply_in_place<Kernel, kWidth>(sums, readers, slot(stage), lines(stage));
+        }
+      });
+    }
+    spent = stage;
+    if (++stage == stages) stage = 0;
+  }
+
+  const typename Kernel::Writer writers[2] = {{p, tiles, first_row}, {p, tiles, first_row + kTileRows}};
+  float values[2][kTokens / 2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) writers[i].convert(sums[i], values[i]);
+  if constexpr (!Kernel::kExperts) {
     if (SumExchange::is_needed(p)) {
-      const SumExchange exchange(p, team, tile, kTokens, blockDim.x);
+      const SumExchange exchange(p, team, tiles.tokens(), blockDim.x);
       exchange.open();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) exchange.post(first_row_tile + i, sums[i]);
+      for (int i = 0; i < 2; ++i) exchange.post(first_row_tile + i, values[i]);
       exchange.close();
 #pragma unroll
       for (int i = 0; i < 2; ++i) exchange.collect(first_row_tile + i, writers[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) writers[i].store(p, tile.first_token, sums[i]);
+      return;
     }
   }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) writers[i].store(values[i]);
+}
+
+template <class Kernel>
+__global__ void __maxnreg__(Kernel::kRegisters) mma_kernel(const __grid_constant__ typename Kernel::Params p) {
+  if constexpr (Kernel::Reader::kExists) run_mma_block<Kernel>(p);
 }
 
 }  // namespace humming

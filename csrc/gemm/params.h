@@ -7,18 +7,19 @@
 
 #include "common/ring.h"
 #include "quant/codec.h"
+#include "quant/input.h"
 
 namespace humming {
 
 struct GemmParams {
   const char* slots;
-  const float* row_factors;
-  const uint16_t* x;  // 16-byte aligned rows of x_columns, a multiple of 64
+  const float* tables;
   const uint16_t* bias;
+  const char* x;  // 16-byte aligned rows of x_bytes. What follows counts as zeros.
   uint16_t* y;
-  float* partial_sums;  // [split][m][padded n] where a split goes through global memory, else null
-  int64_t x_stride, y_stride;
-  int m, n, x_columns;
+  float* partial_sums;         // [split][m][padded n] where a split goes through global memory, else null
+  int64_t x_stride, y_stride;  // in bytes and in elements
+  int m, n, x_bytes;
   int row_blocks, k_steps;
   bool paired_stores;  // y can be written two values at a time
 
@@ -29,12 +30,26 @@ struct GemmParams {
   int multicast;      // blocks of a cluster that share their activations
   int row_tiles, token_tiles, band;
   int workers;     // gridDim.x; each takes every so-manyth tile
-  int box_tokens;  // lines that a stage of activations has for each 64 columns
+  int box_tokens;  // that a stage of activations has room for
 
   RingShape weight_ring, x_ring;
-  int inbox_octets;  // per row tile; see epilogue.cuh
+  int inbox_octets;  // per row tile; see exchange.cuh
 
   CodecParams codec;
+
+  // Under 8-bit activations.
+  InputFormat input;
+  InputScales x_scales;
+  const int32_t* x_zero_point;
+  int x_groups, x_last_group;  // in a k step, or 0 if a scale holds for all of K; and the last that has a scale
+  RingShape scale_ring;        // moves with x_ring. A stage is [k group][group][tile's tokens] floats.
+  bool quantizes;              // x has 16 bits, and the two rings hold the block's whole share of K
+
+  int tile_ring_at;  // of the expert scheduler
 };
+
+// That scheduler describes a tile by a header and an entry for each token, of 16 bytes each.
+constexpr int kTileStages = 3;
+HUMMING_HOST_DEVICE constexpr int tile_stage_bytes(int tokens) { return 16 * (1 + tokens); }
 
 }  // namespace humming

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "gemm/cost.h"
 
@@ -14,84 +15,118 @@ constexpr int kSwizzleAlignment = 1024;
 
 bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
 
+// The room for the rings. A stage of activations takes a stage of their scales with it.
+struct Room {
+  int bytes, weight_stage, x_stage;
+};
+
 // Gives both rings the same depth.
-bool deepen_together(RingShape& weights, RingShape& x, int most, int room, const Plan& request) {
+bool deepen_together(Plan& plan, int most, Room room, const Plan& request) {
   const int forced = std::max(request.weight_stages, request.x_stages);
-  weights.stages = x.stages = forced ? forced : std::min(most, room / (weights.stage_bytes + x.stage_bytes));
-  return x.stages >= 2 && agrees(request.weight_stages, x.stages) && agrees(request.x_stages, x.stages);
+  const int stages = forced ? forced : std::min(most, room.bytes / (room.weight_stage + room.x_stage));
+  plan.weight_stages = plan.x_stages = stages;
+  return stages >= 2 && agrees(request.weight_stages, stages) && agrees(request.x_stages, stages);
 }
 
 // Deepens the two rings in turn while they fit, and no further than the block has work for.
-void deepen_in_turn(RingShape& weights, RingShape& x, int x_per_weight, int rounds, int room, const Plan& request) {
-  weights.stages = request.weight_stages ? request.weight_stages : std::min(2, rounds);
-  x.stages = request.x_stages ? request.x_stages : 2;
-  room -= weights.stages * weights.stage_bytes + x.stages * x.stage_bytes;
-  const auto grow = [&](RingShape& ring, int forced, int useful) {
-    if (forced || ring.stages >= std::min(useful, kMaxBulkStages) || ring.stage_bytes > room) return false;
-    return ++ring.stages, room -= ring.stage_bytes, true;
+void deepen_in_turn(Plan& plan, int x_per_weight, int rounds, Room room, const Plan& request) {
+  int &weights = plan.weight_stages, &x = plan.x_stages;
+  weights = request.weight_stages ? request.weight_stages : std::min(2, rounds);
+  x = request.x_stages ? request.x_stages : 2;
+  room.bytes -= weights * room.weight_stage + x * room.x_stage;
+  const auto grow = [&](int& stages, int bytes, int forced, int useful) {
+    if (forced || stages >= std::min(useful, kMaxBulkStages) || bytes > room.bytes) return false;
+    return ++stages, room.bytes -= bytes, true;
   };
-  const auto grow_weights = [&] { return grow(weights, request.weight_stages, rounds); };
-  const auto grow_x = [&] { return grow(x, request.x_stages, rounds * x_per_weight); };
+  const auto grow_weights = [&] { return grow(weights, room.weight_stage, request.weight_stages, rounds); };
+  const auto grow_x = [&] { return grow(x, room.x_stage, request.x_stages, rounds * x_per_weight); };
   // Weights come from DRAM and activations from L2, so the weights' ring reaches further ahead.
-  while (2 * weights.stages * x_per_weight < 3 * x.stages ? grow_weights() || grow_x() : grow_x() || grow_weights()) {
+  while (2 * weights * x_per_weight < 3 * x ? grow_weights() || grow_x() : grow_x() || grow_weights()) {
   }
 }
 
-// Lays out shared memory as | barriers | activations | weights |. The inbox of a reduction replaces both rings.
+// A box that hangs over the last token loads slowly, so a short batch gets a short box. A dense wgmma then reads on
+// into whatever follows, for tokens that are never stored.
+int box_tokens(const Variant& variant, const Plan& plan, int m) {
+  if (!variant.wgmma() || plan.multicast > 1) return plan.tokens;
+  return std::min(plan.tokens, variant.tile.for_experts() ? round_up(m, variant.tile.width_step) : m);
+}
+
+// Lays out shared memory as | barriers | activations | weights | scales | tiles |. The inbox of a reduction replaces
+// the rings.
 bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
+  const Variant variant(launch.codec, launch.tile);
   Plan& plan = launch.plan;
   GemmParams& p = launch.params;
   const int room = device.shared_bytes / plan.residency / 128 * 128 - device.reserved_shared_bytes - kDataAt;
-  const int tiles_per_block = ceil_div(p.row_tiles * p.token_tiles, p.workers);
-  const int rounds = ceil_div(p.steps_per_split, p.k_groups) * std::min(tiles_per_block, kMaxBulkStages);
-  RingShape &weights = p.weight_ring, &x = p.x_ring;
+  const int tile_bytes = shape.experts ? (variant.persistent() ? kTileStages : 1) * tile_stage_bytes(plan.tokens) : 0;
+  const int tiles_per_block =
+      shape.experts && variant.persistent() ? kMaxBulkStages : ceil_div(p.row_tiles * p.token_tiles, p.workers);
+  const int tile_rounds = ceil_div(p.steps_per_split, p.k_groups),
+            rounds = tile_rounds * std::min(tiles_per_block, kMaxBulkStages);
+
+  RingShape &weights = p.weight_ring, &x = p.x_ring, &scales = p.scale_ring;
   weights.stage_bytes = p.row_groups * p.k_groups * slot_layout(shape.format).bytes();
-  int overrun = 0;
-  if (Family(plan.family) == Family::kWgmma) {
-    // A box that hangs over the last token loads slowly, so a short batch gets a short box. The wgmma then reads on
-    // into whatever follows, for tokens that are never stored.
-    const int chunks = wgmma_stage_chunks(plan.tokens);
-    p.box_tokens = p.multicast > 1 ? plan.tokens : std::min(plan.tokens, shape.m);
-    x.stage_bytes = round_up(chunks * p.k_groups * p.box_tokens * kLineBytes, kSwizzleAlignment);
-    overrun = (plan.tokens - p.box_tokens) * kLineBytes;
-    if (shares_barriers(plan.tokens)) {
-      if (!deepen_together(weights, x, std::clamp(rounds, 2, kMaxBulkStages), room, request)) return false;
-    } else {
-      deepen_in_turn(weights, x, 2 / chunks, rounds, room, request);
-    }
-    if (x.stages < 2 || std::max(weights.stages, x.stages) > kMaxBulkStages) return false;
-  } else {
-    x.stage_bytes = p.k_groups * plan.tokens * 2 * kStepK;
-    const int most = device.arch < 80 ? 2 : std::min(kMaxCopyStages, rounds + 1);  // Turing's loads do not run ahead
-    if (!deepen_together(weights, x, most, room, request) || x.stages > kMaxCopyStages) return false;
+  x.stage_bytes = variant.stage_lines() * p.k_groups * p.box_tokens * kLineBytes;
+  if (!p.quantizes) x.stage_bytes = round_up(x.stage_bytes, kSwizzleAlignment);
+  scales.stage_bytes = p.k_groups * p.x_groups * plan.tokens * sizeof(float);
+  Room rings{room - tile_bytes, weights.stage_bytes, x.stage_bytes + scales.stage_bytes};
+  if (p.quantizes) {
+    if (tile_rounds > room / rings.x_stage) return false;
+    rings.bytes -= tile_rounds * std::exchange(rings.x_stage, 0);
   }
-  plan.weight_stages = weights.stages;
-  plan.x_stages = x.stages;
-  x.data_at = kDataAt;
-  weights.data_at = kDataAt + x.stages * x.stage_bytes;
+
+  const int most = variant.wgmma() ? kMaxBulkStages : kMaxCopyStages;
+  if (!variant.wgmma()) {  // Turing's loads do not run ahead
+    if (!deepen_together(plan, device.arch < 80 ? 2 : std::min(most, rounds + 1), rings, request)) return false;
+  } else if (variant.shares_barriers()) {
+    if (!deepen_together(plan, std::clamp(rounds, 2, most), rings, request)) return false;
+  } else {
+    deepen_in_turn(plan, variant.codec.step_bytes() / kLineBytes / variant.stage_lines(), rounds, rings, request);
+  }
+  if (plan.x_stages < 2 || plan.weight_stages < std::min(2, rounds) ||
+      std::max(plan.weight_stages, plan.x_stages) > most)
+    return false;
+
+  int end = kDataAt;
+  const auto place = [&](RingShape& ring, int stages) {
+    ring.stages = stages, ring.data_at = end, end += stages * ring.stage_bytes;
+  };
+  place(x, p.quantizes ? tile_rounds : plan.x_stages);
+  place(weights, plan.weight_stages);
+  place(scales, x.stages);
+  p.tile_ring_at = end;
+  end = std::max(end + tile_bytes, weights.data_at + (plan.tokens - p.box_tokens) * kLineBytes);
 
   const int teams = p.k_groups * p.cluster_split;
   p.inbox_octets = ceil_div(ceil_div(std::min(plan.tokens, shape.m), 8), p.cluster_split);
   const int inbox_bytes = teams > 1 ? p.row_groups * kBlockRows * 8 * p.inbox_octets * teams * sizeof(float) : 0;
-  const int used =
-      std::max(x.stages * x.stage_bytes + std::max(weights.stages * weights.stage_bytes, overrun), inbox_bytes);
+  const int used = std::max(end - kDataAt, inbox_bytes);
   // Claim so much that no more blocks move in than were planned for.
   launch.shared_bytes = kDataAt + std::max(used, std::min(room, device.shared_bytes / (plan.residency + 1)));
   return used <= room;
 }
 
+// Whether the kernel can cut a product this way, within an SM's warps and registers.
+bool can_run(const Variant& variant, const Plan& plan, int warps, const DeviceProfile& device) {
+  const TileEntry& tile = variant.tile;
+  const int teams = plan.row_groups * plan.k_groups;
+  // Tiles of any size give a token the same bits, if one family adds up all of K in order.
+  if (plan.batch_invariant && (plan.k_groups * plan.split > 1 || variant.wgmma() != device.has_wgmma())) return false;
+  if (warps > 32 || warps * plan.residency > device.max_warps()) return false;
+  if (ceil_div(warps * plan.residency, 4) * 32 * round_up(tile.registers, 8) > kSchedulerRegisters) return false;
+  if (teams * tile.taken + tile.kept > (teams + 1) * tile.registers) return false;
+  if (tile.for_experts()) return plan.k_groups * plan.split * plan.multicast == 1;
+  if (variant.wide()) return plan.k_groups == 1 && (plan.multicast == 1 || plan.split == 1);
+  return plan.multicast == 1;
+}
+
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
                                   const Plan& plan, const Plan& request) {
-  const bool wgmma = Family(plan.family) == Family::kWgmma;
+  const Variant variant(codec, tile);
   const int teams = plan.row_groups * plan.k_groups;
-  const bool moves_registers = wgmma && wgmma_moves_registers(plan.tokens);
-  const int warps = wgmma ? 4 * teams + (moves_registers ? 4 : 2) : 2 * teams;
-  if (warps > 32 || warps * plan.residency > device.max_warps()) return {};
-  if (ceil_div(warps * plan.residency, 4) * 32 * round_up(kTiles[tile].registers, 8) > kSchedulerRegisters) return {};
-  if (moves_registers && teams != 2) return {};
-  const bool wide = wgmma && is_wide(plan.tokens);
-  if (wide && plan.k_groups > 1) return {};
-  if (plan.multicast > 1 && (!wide || plan.split > 1)) return {};
+  const int warps = variant.wgmma() ? 4 * teams + variant.producer_warps() : 2 * teams;
+  if (!can_run(variant, plan, warps, device)) return {};
 
   Launch launch{.plan = plan, .codec = codec, .tile = tile, .threads = 32 * warps};
   GemmParams& p = launch.params;
@@ -107,13 +142,16 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   p.token_tiles = ceil_div(shape.m, plan.tokens);
   if (int64_t{p.row_tiles} * p.token_tiles > INT32_MAX / 2) return {};
   constexpr int64_t kBandBytes = 16 << 20;  // of activations, which should stay in L2
-  p.band = std::clamp<int64_t>(kBandBytes / (int64_t{plan.tokens} * shape.k_steps * kStepK * 2), 4, 32);
+  p.band = std::clamp<int64_t>(kBandBytes / (int64_t{plan.tokens} * shape.k_steps * variant.codec.step_bytes()), 4, 32);
   p.band = ceil_div(p.token_tiles, ceil_div(p.token_tiles, p.band));
+  p.box_tokens = box_tokens(variant, plan, shape.m);
+  p.x_groups = shape.format.input.group_size() ? kStepK / shape.format.input.group_size() : 0;
+  p.quantizes = variant.can_quantize() && shape.quantizable && p.token_tiles == 1;
 
-  // Blocks of wide tiles that need no reduction are persistent.
   p.workers = p.row_tiles * p.token_tiles;
-  if (wide && plan.split == 1) {
-    p.workers = std::min(p.workers, std::max(1, device.sm_count * plan.residency / plan.multicast));
+  if (variant.persistent() && plan.split == 1) {  // a reduction uses the rings up
+    const int resident = std::max(1, device.sm_count * plan.residency / plan.multicast);
+    p.workers = shape.experts ? resident : std::min(p.workers, resident);
   }
   launch.grid_y = plan.split * plan.multicast;
   launch.cluster = p.cluster_split * plan.multicast;
@@ -127,11 +165,19 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   HUMMING_REQUIRE(shape.format.dtype == FloatType::kFloat16 || device.arch >= 80,
                   "bfloat16 needs compute capability 8.0 or later, but the kernels for this GPU are for ",
                   device.arch / 10, ".", device.arch % 10, "; use float16");
+  HUMMING_REQUIRE(!shape.format.input.is_fp8() || device.has_fp8(),
+                  "FP8 activations need compute capability 8.9 or later, but the kernels for this GPU are for ",
+                  device.arch / 10, ".", device.arch % 10, "; use int8 or 16-bit activations");
+  const InputFormat& input = shape.format.input;
+  HUMMING_REQUIRE(!request.batch_invariant || !input.is_quantized() || input.scale != InputScale::kTensor,
+                  "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
+                  shape.format.describe(), "; use a scale for each token, or a static one");
   const int codec = codec_of(shape.format);
   for (int tile = 0; tile < kTileCount; ++tile) {
     Plan plan = request;
     plan.family = int(kTiles[tile].family), plan.tokens = kTiles[tile].tokens;
     if (!is_built(codec, tile) || (kTiles[tile].family == Family::kWgmma && !device.has_wgmma())) continue;
+    if (kTiles[tile].for_experts() != (shape.experts > 0)) continue;
     if (!agrees(request.family, plan.family) || !agrees(request.tokens, plan.tokens)) continue;
     const auto each = [&](int Plan::* field, int most, auto body) {
       for (plan.*field = 1; plan.*field <= most; ++(plan.*field)) {

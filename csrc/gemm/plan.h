@@ -18,6 +18,7 @@ struct Plan {
   int multicast;
   int residency;  // blocks that fit on an SM together, of this launch or the next
   int weight_stages, x_stages;
+  int batch_invariant;  // 1: a token's sums must not depend on the batch
 
   int64_t code() const;
   static Plan decode(int64_t code);
@@ -36,15 +37,23 @@ constexpr PlanField kPlanFields[] = {
     {&Plan::row_groups, "row_groups", 4}, {&Plan::k_groups, "k_groups", 4},
     {&Plan::split, "split", 4},           {&Plan::multicast, "multicast", 2},
     {&Plan::residency, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
-    {&Plan::x_stages, "x_stages", 5},
+    {&Plan::x_stages, "x_stages", 5},     {&Plan::batch_invariant, "batch_invariant", 1},
 };
 
 struct GemmShape {
   Format format;
   int m, row_blocks, k_steps;
+  bool quantizable;  // blocks_can_quantize, and the activations are aligned and of 16 bits
+  int experts;       // or 0. Then m is the routes that they share.
 
   auto operator<=>(const GemmShape&) const = default;
 };
+
+constexpr bool blocks_can_quantize(const Format& format) {
+  const InputFormat& input = format.input;
+  return input.is_quantized() && input.scale != InputScale::kTensor && !input.zero_point && !input.log2_hadamard &&
+         !format.reordered;
+}
 
 // A legal plan with all that follows from it.
 struct Launch {

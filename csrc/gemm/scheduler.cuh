@@ -1,4 +1,4 @@
-// Which part of the product a block, and a team in it, works on.
+// Which part of a dense product a block, and a team in it, works on. moe/scheduler.cuh has the other scheduler.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -6,16 +6,11 @@
 
 namespace humming {
 
-struct Tile {
-  int first_block;  // of 64 rows. The last tile may reach past the weight.
-  int first_token;
-};
-
 struct Team {
   int row_group, k_group;
 
-  HUMMING_DEVICE Team(const GemmParams& p, int index) {
-    k_group = index * p.row_groups_reciprocal >> 8;
+  HUMMING_DEVICE Team(const GemmParams& p, int index, bool has_k_groups) {
+    k_group = !has_k_groups ? 0 : index * p.row_groups_reciprocal >> 8;
     row_group = index - k_group * p.row_groups;
   }
 
@@ -25,16 +20,45 @@ struct Team {
   }
 };
 
+// Past the weight's end, the last block is read again and nothing is stored.
+HUMMING_DEVICE const char* slot_address(const GemmParams& p, int expert, int block, int step) {
+  const int64_t row_block = int64_t{expert} * p.row_blocks + min(block, p.row_blocks - 1);
+  return p.slots + (row_block * p.k_steps + step) * p.codec.slot_bytes;
+}
+
+// A warp's walk over its block's tiles.
+template <int kTokens, bool kPersistent>
 class DenseScheduler {
  public:
-  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p) : p_(p) {}
+  using Params = GemmParams;
 
-  HUMMING_DEVICE int tiles() const { return p_.row_tiles * p_.token_tiles; }
+  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p) : p_(p), index_(blockIdx.x) { locate(); }
+
+  HUMMING_DEVICE bool has_tile() const { return index_ >= 0; }
+
+  HUMMING_DEVICE void advance() {
+    index_ = kPersistent && index_ + p_.workers < p_.row_tiles * p_.token_tiles ? index_ + p_.workers : -1;
+    if (has_tile()) locate();
+  }
+
   HUMMING_DEVICE int first_step() const { return p_.split > 1 ? blockIdx.y * p_.steps_per_split : 0; }
   HUMMING_DEVICE int end_step() const { return min(first_step() + p_.steps_per_split, p_.k_steps); }
 
+  HUMMING_DEVICE int expert() const { return 0; }
+  HUMMING_DEVICE int first_block() const { return first_block_; }  // of 64 rows
+  HUMMING_DEVICE int first_token() const { return first_token_; }
+  HUMMING_DEVICE int tokens() const { return min(kTokens, p_.m - first_token_); }
+  HUMMING_DEVICE int input_row(int token) const { return first_token_ + token; }
+  HUMMING_DEVICE int scale_row(int token) const { return first_token_ + token; }
+  HUMMING_DEVICE bool reads_weights_once() const { return p_.token_tiles == 1; }
+
+  HUMMING_DEVICE const float* tables() const { return p_.tables; }
+  HUMMING_DEVICE const uint16_t* bias() const { return p_.bias; }
+
+ private:
   // Tiles run down all the rows for one band of tokens after another, so that the band's activations stay in L2.
-  HUMMING_DEVICE Tile tile(uint32_t index, int tile_tokens) const {
+  HUMMING_DEVICE void locate() {
+    const uint32_t index = index_;
     int row_tile = index, token_tile = 0;
     if (p_.token_tiles > 1) {
       const uint32_t band_start = index / (p_.band * p_.row_tiles) * p_.band;
@@ -43,16 +67,12 @@ class DenseScheduler {
       token_tile = band_start + within % width;
     }
     if (p_.multicast > 1) row_tile = row_tile * p_.multicast + blockIdx.y;
-    return {row_tile * p_.row_groups, token_tile * tile_tokens};
+    first_block_ = row_tile * p_.row_groups, first_token_ = token_tile * kTokens;
+    if (kPersistent) first_block_ = ptx::uniform(first_block_), first_token_ = ptx::uniform(first_token_);
   }
 
-  // Past the weight's end, the last block is read again and nothing is stored.
-  HUMMING_DEVICE const char* slot(int block, int step) const {
-    return p_.slots + (int64_t{min(block, p_.row_blocks - 1)} * p_.k_steps + step) * p_.codec.slot_bytes;
-  }
-
- private:
   const GemmParams& p_;
+  int index_, first_block_, first_token_;
 };
 
 }  // namespace humming

@@ -1,13 +1,17 @@
-// How a kernel turns a format's slots into 16-bit weights: the choices it is compiled for, and its run-time constants.
+// How a kernel turns a format's slots into MMA operands: the choices it is compiled for, and its run-time constants.
 //
-// Every codec starts from one fact. A small integer q in the low bits of a 16-bit float already means q * u, where u is
-// the smallest subnormal; and a minifloat's fields, moved into place, mean its value times a power of two. One
-// multiplication by the group's scale, which the packer has raised as far as it goes, brings either into range. The
+// Every 16-bit codec starts from one fact. A small integer q in the low bits of a 16-bit float already means q * u,
+// where u is the smallest subnormal; and a minifloat's fields, moved into place, mean its value times a power of two.
+// One multiplication by the group's scale, which the packer has raised as far as it goes, brings either into range. The
 // power of two that remains is taken out of the fp32 sums.
+//
+// Under 8-bit activations a scaled weight would not fit its byte, so codecs give the bare codes, exactly. The kernel
+// adds up one span of columns at a time, and *promotes* that sum: scales it, and adds it to the total in fp32.
 #pragma once
 
 #include <cmath>
 
+#include "common/operands.h"
 #include "quant/layout.h"
 
 namespace humming {
@@ -18,6 +22,13 @@ enum class CodecKind : uint8_t {
   kMinifloat,  // any exponent width
   kNvfp4,      // e2m1 with one-byte scales
   kMxfp4,
+  // Under 8-bit activations:
+  kE4m3,         // as stored
+  kInt8,         // as stored, and never promoted
+  kInt4AsE4m3,   // small integers are e4m3's lowest codes
+  kInt4AsInt8,   // in the top of its byte
+  kFoldedMxfp4,  // a table of eight e4m3 numbers, which has the group's scale in it
+  kAnyBytes,     // chooses its operands at run time
 };
 
 struct CodecSpec {
@@ -25,9 +36,21 @@ struct CodecSpec {
   int bits;
   int span;  // columns between two fetches of a scale. The format's groups may be wider.
 
+  constexpr bool gives_bytes() const { return kind >= CodecKind::kE4m3; }
+  constexpr int step_bytes() const { return gives_bytes() ? kStepK : 2 * kStepK; }  // of one token
+
   constexpr bool reads(const Format& format) const {
     const SlotLayout slot = slot_layout(format);
-    if (format.bits != bits || slot.group < span) return false;
+    if (format.bits != bits || format.input.is_quantized() != gives_bytes()) return false;
+    if (gives_bytes()) {
+      if (span_of(format) < span) return false;
+      if (slot.coding == Coding::kFolded) return kind == CodecKind::kFoldedMxfp4;
+      if (slot.coding == Coding::kSmallFloats) return kind == CodecKind::kInt4AsE4m3;
+      if (slot.coding == Coding::kSigned) return kind == (bits == 8 ? CodecKind::kInt8 : CodecKind::kInt4AsInt8);
+      const bool both_e4m3 = format.exponent_bits == 4 && format.input.type == InputType::kE4m3;
+      return kind == CodecKind::kAnyBytes || (kind == CodecKind::kE4m3 && both_e4m3);
+    }
+    if (slot.group < span) return false;
     if (slot.scale_bytes == 1) return kind == (slot.group == 16 ? CodecKind::kNvfp4 : CodecKind::kMxfp4);
     if (format.is_float()) return kind == CodecKind::kMinifloat;
     return kind == CodecKind::kAffine || (kind == CodecKind::kSymmetric && format.zero_point == ZeroPoint::kNone);
@@ -59,22 +82,60 @@ struct CodecParams {
   uint32_t zero_selectors[2] /* for even and odd row pairs */, default_zero, zero_factor;
   uint32_t float_multiplier, float_mask;  // move a minifloat from a sign-extended byte into place
   float row_gain[2];                      // undoes the decoded weights' power of two, in even and odd rows
+
+  FloatType dtype;
+
+  // Under 8-bit activations.
+  Operands operands;
+  uint32_t scale_selectors[2];  // make fp32 of the even and the odd row's scale
+  bool half_scales;             // they are fp16, and need a conversion as well
+  bool equal_scales;            // in both rows of a pair
+  int log2_span, passes;        // a step takes a pass for each span, and another if zero points leave a remainder
+  bool has_remainder;
 };
+
+constexpr uint32_t kLoaded = 0x3210, kDefault = 0x7654;  // selectors
+
+inline void add_byte_params(CodecParams& p, const Format& format, CodecKind kind) {
+  const int scale_bytes = format.folded ? 0 : slot_layout(format).scale_bytes;
+  const bool e5m2_weights = format.exponent_bits == 5;
+  p.operands = format.input.type == InputType::kInt8   ? Operands::kInt8
+               : format.input.type == InputType::kE4m3 ? (e5m2_weights ? Operands::kE5m2ByE4m3 : Operands::kE4m3)
+                                                       : (e5m2_weights ? Operands::kE5m2 : Operands::kE4m3ByE5m2);
+  for (int odd = 0; odd < 2; ++odd) {
+    p.scale_selectors[odd] = scale_bytes == 0 ? kDefault : scale_bytes == 4 ? kLoaded : odd ? 0x3244 : 0x1044;
+  }
+  p.half_scales = scale_bytes == 2 && format.scale_type == FloatType::kFloat16;
+  p.has_remainder =
+      format.zero_point == ZeroPoint::kFloat || (format.zero_point != ZeroPoint::kNone && format.bits == 8);
+  p.equal_scales = (scale_bytes == 0 || format.group_size_n % 2 == 0) && !p.has_remainder;
+  p.log2_span = __builtin_ctz(span_of(format));
+  p.passes = kStepK / span_of(format) << p.has_remainder;
+
+  int log2_gain = kind == CodecKind::kInt4AsE4m3 ? 8 : kind == CodecKind::kInt4AsInt8 ? -4 : format.folded ? 5 : 0;
+  if (kind == CodecKind::kAnyBytes && format.is_float() && format.bits < 8) {
+    p.float_multiplier = 1u << (3 - (format.bits - 1 - format.exponent_bits));
+    log2_gain = 8 - (1 << (format.exponent_bits - 1));
+  } else if (kind == CodecKind::kAnyBytes && !format.is_float() && format.input.is_fp8()) {
+    log2_gain = 9;
+  }
+  p.row_gain[0] = p.row_gain[1] = std::ldexp(1.0f, log2_gain);
+}
 
 inline CodecParams codec_params(const Format& format, CodecKind kind) {
   const SlotLayout slot = slot_layout(format);
   const FloatType dtype = format.dtype;
-  constexpr uint32_t kLoaded = 0x3210, kDefault = 0x7654;
-  CodecParams p{.slot_bytes = slot.bytes(), .group_shift = __builtin_ctz(slot.group)};
-
+  CodecParams p{.slot_bytes = slot.bytes(), .group_shift = __builtin_ctz(slot.group), .dtype = dtype};
   p.scales_at = slot.scale_bytes ? slot.scales_at() : 0;
   p.scale_stride = kBlockRows * slot.scale_bytes;
+  p.zeros_at = slot.zero_bytes ? slot.zeros_at() : 0;
+  p.zero_stride = kBlockRows * slot.zero_bytes;
+  if (format.input.is_quantized()) return add_byte_params(p, format, kind), p;
+
   p.scale_selector = slot.scale_bytes ? kLoaded : kDefault;
   p.default_scale = power_of_two_pair(dtype, scale_exponent(format));
 
   const bool float_zero = format.zero_point == ZeroPoint::kFloat;
-  p.zeros_at = slot.zero_bytes ? slot.zeros_at() : 0;
-  p.zero_stride = kBlockRows * slot.zero_bytes;
   p.zero_selectors[0] = slot.zero_bytes == 1 ? 0x5150 : float_zero ? kLoaded : kDefault;
   p.zero_selectors[1] = slot.zero_bytes == 1 ? 0x5352 : p.zero_selectors[0];
   p.default_zero = 0x10001u << (format.bits - 1);

@@ -1,4 +1,4 @@
-// The weight reader of our packed layout: from a slot in shared memory to the A operands of one 16-row tile.
+// The weight reader for 16-bit activations: from a slot in shared memory to the A operands of one 16-row tile.
 #pragma once
 
 #include "common/pair.cuh"
@@ -6,13 +6,15 @@
 
 namespace humming {
 
-constexpr int kStepFragments = kStepK / 16;
-
 template <FloatType kType, CodecKind kKind, int kBits, int kSpan>
 class PackedReader {
  public:
-  static constexpr FloatType kDtype = kType;
-  static constexpr int kCodeBytes = SlotLayout{kBits}.scales_at();
+  using Sum = float;
+  static constexpr Operands kOperands = Operands(kType);
+  static constexpr bool kExists = ptx::kHasType<kType>, kBytes = false, kPromotes = false;
+  static constexpr int kFragments = 8, kCodeBytes = SlotLayout{kBits}.scales_at();
+
+  static HUMMING_DEVICE FloatType dtype(const CodecParams&) { return kType; }
 
   HUMMING_DEVICE PackedReader(const CodecParams& params, int tile) : params_(params), tile_(tile) {}
 

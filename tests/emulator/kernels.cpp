@@ -1,5 +1,8 @@
 // The library's launcher and kernels, unmodified, for EMULATED_ARCH and the first EMULATED_CODECS rows of kCodecs.
+#include "gemm/dispatch.cu"
 #include "gemm/gemm.cu"
+#include "moe/moe.cu"
+#include "quant/input.cu"
 
 // The library's own lookup would instantiate every kernel.
 #define codec_kernel every_codec_kernel
@@ -9,13 +12,18 @@
 namespace humming {
 namespace {
 
-// Codecs and tiles are independent, so to save compile time only two codecs, both of int4, get every tile.
+// Codecs and tiles are independent, so to save compile time only a few codecs get every tile.
 constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
-  const bool every_tile = codec == 0 || (kCodecs[codec].rank == Rank::kGeneral && kCodecs[codec].spec.bits == 4 &&
-                                         kCodecs[codec].spec.kind == CodecKind::kAffine);
-  if (codec >= EMULATED_CODECS || (kTiles[tile].family == Family::kWgmma && ptx::kArch != 90)) return false;
+  const auto& [spec, suite] = kCodecs[codec];
+  const TileEntry& entry = kTiles[tile];
+  if (codec >= EMULATED_CODECS || (entry.family == Family::kWgmma && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
-  return kTiles[tile].tokens == 16 || (every_tile && dtype == FloatType::kFloat16);
+  const bool every_tile =
+      codec == 0 || spec.kind == CodecKind::kInt8 || spec.kind == CodecKind::kInt4AsInt8 ||
+      (spec.bits == 4 && (spec.kind == CodecKind::kAnyBytes || (suite == kGeneral && spec.kind == CodecKind::kAffine)));
+  const bool first_of_family =
+      tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].suite != entry.suite;
+  return (first_of_family && !entry.for_experts()) || (every_tile && dtype == FloatType::kFloat16);
 }
 
 template <int kIndex>

@@ -14,6 +14,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace emulator {
@@ -64,21 +65,25 @@ struct Groups {
 
 struct Copy {
   char* to;
+  int count;
   std::array<char, 16> bytes;
+
+  void land() const { memcpy(to, &bytes, count); }
 };
 
 // One lane's operands of a matrix instruction.
-struct Operands {
-  float* sums;
+struct LaneOperands {
+  void* sums;
   const uint32_t *a, *b;
   uint64_t address;
   int tokens;
-  FloatType type;
+  Operands type;
+  bool add = true;
 };
 
 struct Warp {
   Meeting meeting;
-  Operands lanes[32];
+  LaneOperands lanes[32];
   uint32_t loaded[32][4];
 };
 
@@ -96,7 +101,7 @@ struct Thread {
   const char* waiting_for = nullptr;
   std::function<bool()> may_go_on;
   Groups<Copy> copies;
-  Groups<Operands> wgmmas;
+  Groups<LaneOperands> wgmmas;
 };
 
 std::vector<Block> cluster;
@@ -164,7 +169,7 @@ void meet(const char* what, Meeting& meeting, const int& expected) {
 
 // The last lane to come does the work of all.
 template <class Work>
-void as_warp(const Operands& operands, Work work) {
+void as_warp(const LaneOperands& operands, Work work) {
   Warp& warp = *self->warp;
   warp.lanes[self->index % 32] = operands;
   if (warp.meeting.arrived == 31) work(warp);
@@ -229,9 +234,9 @@ char* cluster_memory(uint32_t address, int bytes, int alignment) {
   return block.memory.data() + (at - kSharedStart);
 }
 
-const char* global_memory(const void* address, int bytes) {
+const char* global_memory(const void* address, int bytes, int alignment = 16) {
   require(!__asan_region_is_poisoned(const_cast<void*>(address), bytes), "global memory out of bounds");
-  require(reinterpret_cast<uintptr_t>(address) % 16 == 0, "misaligned global memory");
+  require(reinterpret_cast<uintptr_t>(address) % alignment == 0, "misaligned global memory");
   return static_cast<const char*>(address);
 }
 
@@ -262,27 +267,51 @@ const std::vector<float> kHalves = [] {
   return values;
 }();
 
-// Lane 4g + t has rows g and g + 8 of A at columns 2t, 2t + 1 and 8 further, and those rows' sums at 2t and 2t + 1 of
-// every 8 columns. `b_column(j, values)` gives the 16 values of column j of B.
+// The values of each byte as int8, e4m3 and e5m2.
+const auto kBytes = [] {
+  std::array<std::array<float, 256>, 3> values;
+  for (int byte = 0; byte < 256; ++byte) {
+    values[0][byte] = int8_t(byte), values[1][byte] = minifloat_value(8, 4, byte),
+    values[2][byte] = minifloat_value(8, 5, byte);
+  }
+  return values;
+}();
+
+// Lane 4g + t has rows g and g + 8 of A at words t and t + 4 of a fragment, and those rows' sums at 2t and 2t + 1 of
+// every 8 columns. `b_column(j, words)` gives the 8 words of column j of B. FP8 sums keep all their bits here.
 template <class Column>
-void multiply(const Operands (&lanes)[32], Column b_column) {
-  float a[16][16];  // [k][row]
+void multiply(const LaneOperands (&lanes)[32], Column b_column) {
+  const Operands type = lanes[0].type;
+  const int per_word = type < Operands::kInt8 ? 2 : 4;
+  const int a_kind = type == Operands::kInt8 ? 0 : type >= Operands::kE5m2ByE4m3 ? 2 : 1;
+  const int b_kind = type == Operands::kInt8 ? 0 : type == Operands::kE4m3 || type == Operands::kE5m2ByE4m3 ? 1 : 2;
+  const auto element = [&](int kind, uint32_t word, int i) {
+    return per_word == 2 ? widen(FloatType(type), word >> 16 * i) : kBytes[kind][word >> 8 * i & 0xff];
+  };
+  float a[32][16];  // [k][row]
   for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < 8; ++i) {
-      a[i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] =
-          widen(lanes[0].type, lanes[lane].a[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < 4; ++i) {
+      for (int j = 0; j < per_word; ++j) {
+        a[(i / 2 * 4 + lane % 4) * per_word + j][i % 2 * 8 + lane / 4] = element(a_kind, lanes[lane].a[i], j);
+      }
     }
   }
   for (int j = 0; j < lanes[0].tokens; ++j) {
-    uint16_t b[16];
+    uint32_t b[8];
     float sums[16] = {};
     b_column(j, b);
-    for (int k = 0; k < 16; ++k) {
-      const float value = widen(lanes[0].type, b[k]);
-      for (int row = 0; row < 16; ++row) sums[row] += a[k][row] * value;
+    for (int word = 0, k = 0; word < 8; ++word) {
+      for (int i = 0; i < per_word; ++i, ++k) {
+        const float value = element(b_kind, b[word], i);
+        for (int row = 0; row < 16; ++row) sums[row] += a[k][row] * value;
+      }
     }
-    for (int row = 0; row < 16; ++row)
-      lanes[row % 8 * 4 + j % 8 / 2].sums[j / 8 * 4 + row / 8 * 2 + j % 2] += sums[row];
+    for (int row = 0; row < 16; ++row) {
+      uint32_t& bits = static_cast<uint32_t*>(lanes[row % 8 * 4 + j % 8 / 2].sums)[j / 8 * 4 + row / 8 * 2 + j % 2];
+      if (!lanes[0].add) bits = 0;
+      bits = type == Operands::kInt8 ? bits + int(sums[row])
+                                     : std::bit_cast<uint32_t>(std::bit_cast<float>(bits) + sums[row]);
+    }
   }
 }
 
@@ -293,6 +322,16 @@ void fail(const char* fault) {
   if (self) std::cerr << "in block (" << blockIdx.x << ", " << blockIdx.y << "), thread " << threadIdx.x << "\n";
   std::cerr << "case: " << current_case << std::endl;
   std::_Exit(1);
+}
+
+double minifloat_value(int bits, int exponent_bits, int code) {
+  const int mantissa_bits = bits - 1 - exponent_bits, magnitude = code % (1 << (bits - 1));
+  if (bits == 8 && magnitude >= (exponent_bits == 4 ? 0x7f : exponent_bits == 5 ? 0x7c : 0x80)) return NAN;
+  const int exponent = magnitude >> mantissa_bits, fraction = magnitude % (1 << mantissa_bits);
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  const double value =
+      std::ldexp(fraction + (exponent ? 1 << mantissa_bits : 0), std::max(exponent, 1) - bias - mantissa_bits);
+  return code == magnitude ? value : -value;
 }
 
 float widen(FloatType type, uint16_t bits) {
@@ -340,6 +379,14 @@ void launch(dim3 blocks, int threads, int shared_bytes, int size, bool dependent
 }
 
 void sync_warp() { meet("the rest of its warp", self->warp->meeting, 32); }
+
+uint32_t shuffle(uint32_t value, int source_lane) {
+  as_warp({.address = value}, [](Warp& warp) {
+    for (int lane = 0; lane < 32; ++lane) warp.loaded[lane][0] = warp.lanes[lane].address;
+  });
+  return self->warp->loaded[source_lane & 31][0];
+}
+
 void sync_block() { meet("__syncthreads", self->block->named[0], self->block->live); }
 void sync_cluster() { meet("the cluster barrier", cluster_meeting, cluster_live); }
 
@@ -359,17 +406,17 @@ char* shared(uint32_t address, int bytes, int alignment) {
   return cluster_memory(address, bytes, alignment);
 }
 
-void copy_async(uint32_t to, const void* from, bool zeros) {
-  Copy copy{shared(to, 16, 16)};
-  if (!zeros) memcpy(&copy.bytes, global_memory(from, 16), 16);
-  memset(copy.to, kNan, 16);
+void copy_async(uint32_t to, const void* from, int bytes, bool zeros) {
+  Copy copy{shared(to, bytes, bytes), bytes};
+  if (!zeros) memcpy(&copy.bytes, global_memory(from, bytes, bytes), bytes);
+  memset(copy.to, kNan, bytes);
   self->copies.issue(copy);
 }
 
 void commit_copies() { ++self->copies.committed; }
 
 void wait_for_copies(int pending) {
-  self->copies.retire(pending, [](const Copy& copy) { memcpy(copy.to, &copy.bytes, 16); });
+  self->copies.retire(pending, [](const Copy& copy) { copy.land(); });
 }
 
 void init_barrier(uint32_t barrier, int arrivals) {
@@ -383,6 +430,14 @@ void arrive(uint32_t barrier, int expected_bytes) { own_barrier(barrier).count(1
 void arrive_remote(uint32_t address) {
   TransactionBarrier& barrier = barrier_at(address);
   barrier.in_flight.push_back([&barrier] { barrier.count(1, 0); });
+}
+
+void arrive_after_copies(uint32_t address) {
+  TransactionBarrier& barrier = own_barrier(address);
+  barrier.in_flight.push_back([&barrier, copies = std::exchange(self->copies.issued, {})] {
+    for (const auto& [group, copy] : copies) copy.land();
+    barrier.count(1, 0);
+  });
 }
 
 void wait_for_phase(uint32_t address, int parity) {
@@ -429,17 +484,17 @@ void load_matrices(uint32_t* to, int count, uint32_t from) {
   std::copy_n(self->warp->loaded[self->index % 32], count, to);
 }
 
-void mma(FloatType type, float* sums, const uint32_t* a, const uint32_t* b) {
+void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b) {
   as_warp({sums, a, b, 0, 8, type}, [](Warp& warp) {
-    multiply(warp.lanes, [&](int j, uint16_t* column) {
-      for (int k = 0; k < 16; k += 2) memcpy(column + k, &warp.lanes[4 * j + k % 8 / 2].b[k / 8], 4);
+    multiply(warp.lanes, [&](int j, uint32_t* column) {
+      for (int word = 0; word < 8; ++word) column[word] = warp.lanes[4 * j + word % 4].b[word / 4];
     });
   });
 }
 
-void wgmma(FloatType type, int tokens, float* sums, const uint32_t* a, uint64_t descriptor) {
+void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t descriptor, bool add) {
   require(descriptor >> 62 == 1 && (descriptor >> 49 & 7) == 0, "only the 128-byte swizzle at offset 0 is emulated");
-  self->wgmmas.issue({sums, a, nullptr, descriptor, tokens, type});
+  self->wgmmas.issue({sums, a, nullptr, descriptor, tokens, type, add});
 }
 
 void wgmma_commit() { sync_warp(), ++self->wgmmas.committed; }
@@ -447,14 +502,14 @@ void wgmma_commit() { sync_warp(), ++self->wgmmas.committed; }
 // A warp's 16 rows depend on no other warp of the warpgroup.
 void wgmma_wait(int pending) {
   sync_warp();
-  self->wgmmas.retire(pending, [](const Operands& operands) {
+  self->wgmmas.retire(pending, [](const LaneOperands& operands) {
     as_warp(operands, [descriptor = operands.address](Warp& warp) {
-      for (const Operands& lane : warp.lanes) require(lane.address == descriptor, "a warp's descriptors differ");
+      for (const LaneOperands& lane : warp.lanes) require(lane.address == descriptor, "a warp's descriptors differ");
       const uint32_t start = in_block((descriptor & 0x3fff) << 4, self->block->rank);
       const uint32_t stride = (descriptor >> 32 & 0x3fff) << 4;
-      multiply(warp.lanes, [&](int j, uint16_t* column) {
-        for (int k : {0, 8}) {
-          memcpy(column + k, shared(swizzle_128(start + j / 8 * stride + j % 8 * 128 + 2 * k), 16, 16), 16);
+      multiply(warp.lanes, [&](int j, uint32_t* column) {
+        for (int k : {0, 4}) {
+          memcpy(column + k, shared(swizzle_128(start + j / 8 * stride + j % 8 * 128 + 4 * k), 16, 16), 16);
         }
       });
     });

@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "common/device.h"
+#include "common/operands.h"
 #include "quant/format.h"
 
 struct dim3 {
@@ -27,7 +28,7 @@ struct CUtensorMap {
 
 namespace emulator {
 
-using humming::FloatType;
+using humming::FloatType, humming::Operands;
 
 // Of the build in kernels.cpp.
 extern const humming::DeviceProfile kDevice;
@@ -39,8 +40,10 @@ inline void require(bool condition, const char* fault) {
   if (!condition) fail(fault);
 }
 
-// ---- 16-bit floats, with subnormals and one rounding to nearest even
+// ---- Small floats, with subnormals and one rounding to nearest even
 
+// NaN for the codes of e4m3 and e5m2 that are not finite.
+double minifloat_value(int bits, int exponent_bits, int code);
 float widen(FloatType type, uint16_t bits);
 uint16_t narrow(FloatType type, double value);
 uint32_t fma_pairs(FloatType type, uint32_t a, uint32_t b, uint32_t c);
@@ -49,6 +52,7 @@ uint32_t fma_pairs(FloatType type, uint32_t a, uint32_t b, uint32_t c);
 
 void launch(dim3 blocks, int threads, int shared_bytes, int cluster, bool dependent, std::function<void()> kernel);
 void sync_warp();
+uint32_t shuffle(uint32_t value, int source_lane);
 void sync_block();
 void sync_named(int barrier, int threads);
 void sync_cluster();
@@ -61,13 +65,14 @@ uint32_t shared_base();
 uint32_t in_block(uint32_t address, int rank);
 char* shared(uint32_t address, int bytes, int alignment);  // of this block only
 
-void copy_async(uint32_t to, const void* from, bool zeros);
+void copy_async(uint32_t to, const void* from, int bytes, bool zeros);
 void commit_copies();
 void wait_for_copies(int pending);
 
 void init_barrier(uint32_t barrier, int arrivals);
 void arrive(uint32_t barrier, int expected_bytes);
 void arrive_remote(uint32_t barrier);
+void arrive_after_copies(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
 void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrier);
@@ -75,8 +80,8 @@ void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrie
 // ---- Tensor cores
 
 void load_matrices(uint32_t* to, int count, uint32_t from);
-void mma(FloatType type, float* sums, const uint32_t* a, const uint32_t* b);
-void wgmma(FloatType type, int tokens, float* sums, const uint32_t* a, uint64_t descriptor);
+void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b);
+void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t descriptor, bool add);
 void wgmma_commit();
 void wgmma_wait(int pending);
 

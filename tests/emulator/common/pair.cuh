@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
+#include "quant/input.h"
 
 namespace humming::ptx {
 
@@ -28,5 +29,20 @@ struct Pair {
 
 template <FloatType kType>
 constexpr bool kHasType = kArch >= 80 || kType != FloatType::kBfloat16;
+
+inline uint32_t round_to_bytes(InputType type, const float* values, int zero_point) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= input_code(type, values[i], zero_point) << 8 * i;
+  return word;
+}
+
+inline uint32_t round_to_int8(const float* values, int zero_point) {
+  return round_to_bytes(InputType::kInt8, values, zero_point);
+}
+
+template <InputType kType>
+uint32_t round_to_fp8(const float* values) {
+  return round_to_bytes(kType, values, 0);
+}
 
 }  // namespace humming::ptx

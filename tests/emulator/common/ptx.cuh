@@ -1,6 +1,7 @@
 // Stands in for csrc/common/ptx.cuh, and for what nvcc declares by itself.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -20,21 +21,48 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+template <class A, class B>
+std::common_type_t<A, B> max(A a, B b) {
+  return a > b ? a : b;
+}
+
 template <class A, class B>
 std::common_type_t<A, B> min(A a, B b) {
   return a < b ? a : b;
 }
 
-auto __ldca(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_warp(); }
+
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+
+template <class Value>
+Value __shfl_sync(uint32_t, Value value, int lane) {
+  return std::bit_cast<Value>(emulator::shuffle(std::bit_cast<uint32_t>(value), lane));
+}
+
+auto __shfl_xor_sync(uint32_t mask, auto value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(mask, value, distance));
+  return value;
+}
 
 namespace humming::ptx {
 
 constexpr int kArch = EMULATED_ARCH;
 
-using emulator::arrive_remote, emulator::commit_copies, emulator::in_block, emulator::init_barrier;
+using emulator::arrive_after_copies, emulator::arrive_remote, emulator::commit_copies, emulator::in_block,
+    emulator::init_barrier;
 using emulator::shared_base, emulator::sync_cluster, emulator::wait_for_phase, emulator::wait_for_previous_kernel;
 
 // Hints have no effect on results.
@@ -44,7 +72,8 @@ inline void prefetch(const void*) {}
 inline void prefetch_tensor_map(const void*) {}
 inline uint64_t cache_policy(bool) { return 0; }
 
-inline int warp_index() { return emulator::sync_warp(), threadIdx.x / 32; }
+inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int lane_index() { return threadIdx.x % 32; }
 inline bool elect_one() { return emulator::sync_warp(), lane_index() == 7; }  // any lane may be the one
 
@@ -65,11 +94,21 @@ void load_shared(uint32_t* to, uint32_t from) {
 
 inline float4 load_shared_float4(uint32_t from) { return *reinterpret_cast<float4*>(emulator::shared(from, 16, 16)); }
 inline void store_shared(uint32_t to, float4 v) { memcpy(emulator::shared(to, 16, 16), &v, 16); }
+inline void store_shared(uint32_t to, uint4 v) { store_shared(to, std::bit_cast<float4>(v)); }
+inline uint32_t& word_at(uint32_t at) { return *reinterpret_cast<uint32_t*>(emulator::shared(at, 4, 4)); }
+inline void store_shared(uint32_t to, uint32_t value) { word_at(to) = value; }
+inline uint32_t increment_shared(uint32_t at) { return word_at(at)++; }
+inline void raise_shared(uint32_t at, uint32_t value) { word_at(at) = max(word_at(at), value); }
 inline void store_remote(uint32_t to, float4 v, uint32_t barrier) { emulator::write_async(to, &v, 16, barrier); }
 
 inline void copy_16_bytes(uint32_t to, const void* from, bool zeros = false) {
-  if (kArch >= 80) return emulator::copy_async(to, from, zeros);
+  if (kArch >= 80) return emulator::copy_async(to, from, 16, zeros);
   store_shared(to, zeros ? float4{} : *static_cast<const float4*>(from));
+}
+
+inline void copy_4_bytes(uint32_t to, const void* from) {
+  if (kArch >= 80) return emulator::copy_async(to, from, 4, false);
+  store_shared(to, *static_cast<const uint32_t*>(from));
 }
 
 template <int kMost>

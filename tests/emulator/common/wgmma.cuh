@@ -12,6 +12,7 @@ inline uint32_t tile_unit(uint32_t address) { return address / 16 % (1 << 14); }
 // The 128-byte swizzle, 1024 bytes from eight lines to the next eight, and the start. Both count 16 bytes.
 inline uint64_t swizzled_tile(uint32_t unit) { return 1ull << 62 | 64ull << 32 | unit; }
 
+inline void publish_to_wgmma() {}
 inline void wgmma_fence() { emulator::sync_warp(); }
 void pin(auto&) {}
 
@@ -26,9 +27,12 @@ void give_up_registers() {}
 template <int kRegisters>
 void take_registers() {}
 
-template <FloatType kType, int kSums>
-void wgmma(float (&sums)[kSums], uint32_t (&a)[4], uint64_t b) {
-  emulator::wgmma(kType, 2 * kSums, sums, a, b);
-}
+template <int kTokens>
+struct Wgmma {
+  template <Operands kType>
+  static void run(void* sums, uint32_t (&a)[4], uint64_t b, int add) {
+    emulator::wgmma(kType, kTokens, sums, a, b, add);
+  }
+};
 
 }  // namespace humming::ptx

@@ -1,0 +1,52 @@
+// The expert kernels' argument. Their tiles are found on the device, so that no call waits for it.
+#pragma once
+
+#include "gemm/params.h"
+#include "moe/problem.h"
+
+namespace humming {
+
+// The expert of each route, as the router gives it.
+struct RouterIds {
+  Integers ids;
+  const int32_t* expert_map;  // or null
+  int global_experts, experts;
+};
+
+// Some tokens of one expert: `count` positions from `first` on, in a list of routes.
+struct alignas(16) TokenTile {
+  int expert, first, count;
+  int alone;  // the expert has no other tile
+};
+
+struct Routing {
+  enum Kind : uint8_t {
+    kDirect,  // each route is a tile, which needs no sorting
+    kListed,  // an earlier kernel has listed the tiles
+    kBlocks,  // the caller's blocks of sorted routes, each cut into tiles_per_block
+  } kind;
+  bool is_settled;  // all of it was written before the previous kernel began, and so can be read without waiting
+  int route_count;
+  const int32_t* routes;  // at each position. If null, a position is its own route.
+
+  RouterIds router;
+
+  const TokenTile* tiles;
+  const int32_t* tile_count;
+
+  const int32_t *block_experts, *used_length;
+  int sorted_length, block_size, tiles_per_block;
+};
+
+// token_tiles is the most that there can be.
+struct ExpertParams : GemmParams {
+  Routing routing;
+  int64_t table_words;    // from one expert's tables to the next one's
+  int top_k;              // route i has the scales of row i / top_k
+  bool per_route;         // and reads row i of x, or else that row
+  const float* weights;   // of the routes, or null
+  bool weight_on_input;   // they multiply the product, and not the bias
+  Activation activation;  // a gated one makes one output of each pair of rows
+};
+
+}  // namespace humming

@@ -1,0 +1,221 @@
+// The kernels that prepare activations for a product. Both let their successor move in at once: a GEMM then fetches its
+// weights while they wait and work.
+#pragma once
+
+#include "quant/piece.cuh"
+#include "quant/prepare.h"
+
+namespace humming {
+
+constexpr int kThreadValues = 2 * kPieceValues, kStagingThreads = 256;
+HUMMING_HOST_DEVICE constexpr int most_input_threads(bool plain) { return plain ? 1024 : 512; }
+
+struct InputParams : InputPass {
+  RowUse use;
+  bool aligned_source, aligned_result;  // their rows begin at multiples of 16 bytes
+  // A scale for the whole tensor takes two launches. The first only measures, and leaves a magnitude for each block.
+  bool measures;
+  uint32_t* magnitudes;
+  int magnitude_count;
+};
+
+// Zeros stand in for whatever lies past the `count` values that remain.
+HUMMING_DEVICE void load_values(const InputParams& p, const uint16_t* from, int count, bool aligned,
+                                float (&values)[kThreadValues]) {
+  if (aligned && count >= kThreadValues) {
+    const uint4 first = *reinterpret_cast<const uint4*>(from), second = reinterpret_cast<const uint4*>(from)[1];
+    widen_piece(p.dtype, first, values);
+    widen_piece(p.dtype, second, values + kPieceValues);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kThreadValues; ++i) values[i] = i < count ? widen(p.dtype, from[i]) : 0;
+  }
+}
+
+HUMMING_DEVICE void load_activated(const InputParams& p, const uint16_t* row, int column, float (&a)[kThreadValues]) {
+  const int count = p.columns - column;
+  float b[kThreadValues];
+  if (p.activation.gating == Gating::kInterleaved) {
+    float halves[2][kThreadValues];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      load_values(p, row + 2 * column + i * kThreadValues, 2 * count - i * kThreadValues, p.aligned_source, halves[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kThreadValues; ++i) a[i] = halves[i / 8][i % 8 * 2], b[i] = halves[i / 8][i % 8 * 2 + 1];
+  } else {
+    load_values(p, row + column, count, p.aligned_source, a);
+    if (p.activation.gating == Gating::kSplit) {
+      load_values(p, row + p.columns + column, count, p.aligned_source && p.columns % kPieceValues == 0, b);
+    } else {
+#pragma unroll
+      for (float& value : b) value = 1;
+    }
+  }
+  activate(p.activation, a, b);
+#pragma unroll
+  for (int i = 0; i < kThreadValues; ++i) a[i] = i < count ? a[i] : 0;
+}
+
+HUMMING_DEVICE void rotate(int log2_size, float (&values)[kThreadValues]) {
+#pragma unroll
+  for (int stage = 0; stage < 4; ++stage) {
+    if (stage >= log2_size) break;
+#pragma unroll
+    for (int low = 0; low < kThreadValues; ++low) {
+      if (low >> stage & 1) continue;
+      const float first = values[low], second = values[low + (1 << stage)];
+      values[low] = first + second, values[low + (1 << stage)] = first - second;
+    }
+  }
+  for (int distance = 1; kThreadValues * distance < 1 << log2_size; distance *= 2) {
+    const float sign = ptx::lane_index() & distance ? -1 : 1;
+#pragma unroll
+    for (float& value : values) value = fmaf(sign, value, __shfl_xor_sync(~0u, value, distance));
+  }
+#pragma unroll
+  for (float& value : values) value *= hadamard_factor(log2_size);
+}
+
+// Stores those of a thread's elements that lie before `count`.
+template <class Element, int kWords>
+HUMMING_DEVICE void store_elements(Element* to, int count, bool aligned, const uint32_t (&words)[kWords]) {
+  if (aligned && count >= kThreadValues) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kThreadValues; ++i) {
+      if (i < count) to[i] = words[i * sizeof(Element) / 4] >> i * sizeof(Element) % 4 * 8;
+    }
+  }
+}
+
+HUMMING_DEVICE uint32_t largest_in_block(uint32_t value) {
+  value = largest_among(value, 32);
+  if (ptx::lane_index() == 0) ptx::store_shared(ptx::shared_base() + threadIdx.x / 32 * 4, value);
+  __syncthreads();
+  const bool has_warp = 32u * ptx::lane_index() < blockDim.x;
+  value = largest_among(has_warp ? shared_word(ptx::shared_base() + 4 * ptx::lane_index()) : 0, 32);
+  __syncthreads();
+  return value;
+}
+
+HUMMING_DEVICE bool is_in_use(const InputParams& p, int64_t row) {
+  if (p.used_rows && row >= *p.used_rows) return false;
+  bool used = !p.use.experts;
+  for (int slot = 0; slot < p.use.top_k && !used; ++slot) used = p.use.experts[row * p.use.top_k + slot] >= 0;
+  return used;
+}
+
+// Rounds and stores a thread's values. `scale` is the row's, unless groups have their own.
+HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int column, float scale,
+                                    const float (&values)[kThreadValues]) {
+  float* scales = const_cast<float*>(p.scales.data) + row * p.scales.row_stride;
+  if (const int size = p.format.group_size()) {
+    scale = dynamic_scale(p.format, largest_among(largest_bits(values), size / kThreadValues));
+    const int group = column >> 5 >> (int(p.format.scale) - int(InputScale::kGroup32));
+    if ((column & (size - 1)) == 0 && column < p.padded_columns) scales[group * p.scales.group_stride] = scale;
+  } else if (p.format.scale == InputScale::kToken && column == 0) {
+    *scales = scale;
+  }
+  uint32_t words[kThreadValues / 4];
+  round_values(p.format.type, values, scale, p.format.zero_point ? *p.x.zero_point : 0, words);
+  if (p.format.zero_point) {
+#pragma unroll
+    for (int i = 0; i < kThreadValues; ++i) words[i / 4] &= column + i < p.columns ? ~0u : ~(0xffu << i % 4 * 8);
+  }
+  uint8_t* to = static_cast<uint8_t*>(p.result) + row * p.result_stride + column;
+  store_elements(to, p.padded_columns - column, p.aligned_result, words);
+}
+
+// A block takes a row at a time, in chunks of kThreadValues a thread. kPlain: there is no activation and no rotation.
+template <bool kPlain>
+__global__ void __launch_bounds__(most_input_threads(kPlain)) process_inputs(const __grid_constant__ InputParams p) {
+  ptx::start_next_kernel();
+  const int chunk_values = blockDim.x * kThreadValues, chunks = ceil_div(p.padded_columns, chunk_values);
+  const bool quantizes = p.format.is_quantized(), per_token = quantizes && p.format.scale == InputScale::kToken;
+  ptx::wait_for_previous_kernel();
+
+  float scale = quantizes && p.format.scale == InputScale::kStatic ? *p.x.scales.data : 0;
+  uint32_t largest = 0;
+  if (p.magnitudes && !p.measures) {
+    for (int i = threadIdx.x; i < p.magnitude_count; i += blockDim.x) largest = max(largest, p.magnitudes[i]);
+    scale = dynamic_scale(p.format, largest_in_block(largest));
+    if (blockIdx.x + threadIdx.x == 0) *const_cast<float*>(p.scales.data) = scale;
+  }
+
+  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+    if (!is_in_use(p, row)) continue;
+    if (per_token) largest = 0;
+    // A row that needs its largest value first is read backwards to find it, then forwards. Chunk 0 serves both ways.
+    for (int turn = per_token || p.measures ? 1 - chunks : 0; turn < (p.measures ? 1 : chunks); ++turn) {
+      const int column = abs(turn) * chunk_values + threadIdx.x * kThreadValues;
+      const uint16_t* source = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride;
+      float values[kThreadValues];
+      if constexpr (kPlain) {
+        load_values(p, source + column, p.columns - column, p.aligned_source, values);
+      } else {
+        load_activated(p, source, column, values);
+        if (p.format.log2_hadamard) rotate(p.format.log2_hadamard, values);
+      }
+      if ((per_token || p.measures) && turn <= 0) {
+        largest = max(largest, largest_bits(values));
+        if (turn < 0 || p.measures) continue;
+        scale = dynamic_scale(p.format, largest_in_block(largest));
+      }
+      if (kPlain || quantizes) {
+        store_quantized(p, row, column, scale, values);
+      } else {
+        uint32_t words[kThreadValues / 2];
+#pragma unroll
+        for (int i = 0; i < kThreadValues; i += 2) words[i / 2] = round_pair(p.dtype, values[i], values[i + 1]);
+        uint16_t* to = static_cast<uint16_t*>(p.result) + row * p.result_stride + column;
+        store_elements(to, p.padded_columns - column, p.aligned_result, words);
+      }
+    }
+  }
+
+  if (p.measures) {
+    largest = largest_in_block(largest);
+    if (threadIdx.x == 0) p.magnitudes[blockIdx.x] = largest;
+  }
+}
+
+struct StagingParams {
+  const void* x;
+  int64_t x_stride;
+  const int32_t* order;  // or null
+  int64_t order_stride;  // between experts
+  RowUse use;            // with experts, each route gets a row of its own
+  uint32_t* staged;
+  int rows, k, row_words;
+};
+
+// Copies activations that a GEMM cannot load as they are: unaligned, ragged, or wanted in another column order.
+template <class Element>
+__global__ void __launch_bounds__(kStagingThreads) stage_inputs(const StagingParams p) {
+  constexpr int kPerWord = 4 / sizeof(Element);
+  ptx::start_next_kernel();
+  ptx::wait_for_previous_kernel();
+  const int word_index = blockIdx.x * kStagingThreads + threadIdx.x;
+  if (word_index >= p.row_words) return;
+#pragma unroll 4
+  for (int row = blockIdx.y; row < p.rows; row += gridDim.y) {
+    const int expert = p.use.experts ? p.use.experts[row] : 0;
+    if (expert < 0) continue;
+    const Element* source = static_cast<const Element*>(p.x) + (p.use.experts ? row / p.use.top_k : row) * p.x_stride;
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kPerWord; ++i) {
+      const int at = kPerWord * word_index + i;
+      const uint32_t column = p.order ? p.order[expert * p.order_stride + at] : at;
+      if (column < uint32_t(p.k)) word |= uint32_t{source[column]} << 8 * sizeof(Element) * i;
+    }
+    p.staged[int64_t{row} * p.row_words + word_index] = word;
+  }
+}
+
+}  // namespace humming

@@ -1,0 +1,51 @@
+// Brings activations into the form that the GEMM kernels load, with as few launches as it takes. Often that is none.
+#pragma once
+
+#include <optional>
+
+#include "common/launch.cuh"
+#include "quant/input.h"
+
+namespace humming {
+
+constexpr int kEnoughBlocks = 4096;  // for a kernel that loops over rows
+constexpr int kPieceBytes = 16;      // what a thread copies at once
+
+// Which rows of a mixture's input are in use, and by whom. Route i reads row i / top_k.
+struct RowUse {
+  const int32_t* experts;  // of each route, negative if it has none. If null, every row is in use.
+  int top_k;
+};
+
+// Rotated, quantized and in the weight's column order. Rows begin at multiples of 16 bytes.
+struct PreparedInputs {
+  const char* data;
+  int64_t stride;  // in bytes
+  int bytes;       // of a row. What follows counts as zeros.
+  InputScales scales;
+  const int32_t* zero_point;
+  bool per_route;  // each route has a row of its own; scales still belong to the source's rows
+};
+
+struct Preparation {
+  const PackedWeight& weight;
+  int rows;
+  const Inputs& x;
+  int granule;           // the kernel takes rows of a multiple of this many bytes
+  RowUse use;            // for a mixture; required if needs_row_use
+  int64_t order_stride;  // between its experts
+};
+
+constexpr bool needs_row_use(const Format& format, const Inputs& x) {
+  return format.reordered || (format.input.is_quantized() && format.input.scale == InputScale::kTensor && !x.quantized);
+}
+
+// x as it is, if its rows are aligned and a whole number of granules long.
+std::optional<PreparedInputs> inputs_in_place(const Preparation& job, int element_bytes);
+
+PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate);
+
+// The profile of the current GPU, which is `device`. The first call also loads the input kernels.
+const DeviceProfile& profile_of(int device);
+
+}  // namespace humming

@@ -1,0 +1,261 @@
+// Random weights and activations, and their product in float64 with the error that the number formats allow it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <random>
+#include <utility>
+
+#include "machine.h"
+#include "quant/input.h"
+#include "quant/repack.h"
+
+namespace humming {
+
+using emulator::minifloat_value, emulator::narrow, emulator::widen;
+
+constexpr uint16_t kUnwritten = 0xffff;  // a NaN in both types
+
+inline std::mt19937 generator;
+inline int below(int end) { return generator() % end; }
+inline double between(double low, double high) { return low + (high - low) * std::ldexp(generator(), -32); }
+inline int one_of(std::initializer_list<int> values) { return values.begin()[below(values.size())]; }
+
+// Writes a code into a stream whose words lie `stride` apart.
+inline void put_code(uint32_t* stream, int stride, int bits, int index, int code) {
+  for (int bit = 0, at = index * bits; bit < bits; ++bit, ++at)
+    stream[at / 32 * stride] |= (code >> bit & 1u) << at % 32;
+}
+
+// A random weight, packed by the library and decoded here.
+struct Layer {
+  Format format;
+  PackedShape shape;
+  std::vector<uint32_t> slots;
+  std::vector<float> tables;
+  std::vector<int32_t> order;
+  std::vector<double> values;  // [n][k]
+  std::vector<double> slack;   // [n]: a weight's absolute error, from fp16's range or from summing its zero point apart
+
+  PackedWeight packed() const {
+    return {format, shape, slots.data(), tables.data(), format.reordered ? order.data() : nullptr};
+  }
+
+  // Stores a scale that both its own type and the 16-bit type hold exactly.
+  double random_scale(void* scales, int index) const {
+    if (format.scale_type == format.dtype) {
+      const double scale = below(16) ? between(1, 2) / one_of({1, 1, 2, 4, -2, 64, 1024}) : 0;
+      return widen(format.dtype, static_cast<uint16_t*>(scales)[index] = narrow(format.dtype, scale));
+    }
+    if (format.scale_type == FloatType::kFloat32) return static_cast<float*>(scales)[index] = between(-1, 2);
+    uint8_t& byte = static_cast<uint8_t*>(scales)[index];
+    if (format.scale_type == FloatType::kE8m0)
+      return std::ldexp(1, (byte = one_of({format.folded ? 117 : 110, 120, 125, 126, 127, 128})) - 127);
+    return minifloat_value(8, 4, byte = below(0x48) | below(2) << 7);
+  }
+
+  Layer(const Format& format, int n, int k)
+      : format(format), shape{n, k, ceil_div(k, kStepK) + format.reordered}, values(n * k), slack(n) {
+    const StandardShape standard = standard_shape(format, shape);
+    const int bits = format.bits, groups = standard.groups;
+    std::vector<uint32_t> codes(n * standard.code_words), scales(n * groups), zeros(n * groups);
+    std::vector<float> seconds(n);
+    std::vector<int32_t> source(standard.columns);
+    for (int column = 0; column < standard.columns; ++column) source[column] = column < k ? column : -1;
+    if (format.reordered) std::ranges::shuffle(source, generator);
+    std::vector<double> meanings;
+    for (int code = 0; code < 1 << bits; ++code) {
+      meanings.push_back(format.is_float() ? minifloat_value(bits, format.exponent_bits, code) : code);
+    }
+    const double largest = std::ranges::max(meanings);
+
+    for (int row = 0; row < n; ++row) {
+      seconds[row] = between(0.5, 1) / largest;
+      double scale = 0, zero = format.is_float() ? 0 : 1 << (bits - 1);
+      for (int column = 0; column < standard.columns; ++column) {
+        if (format.group_size ? column % format.group_size == 0 : column == 0) {
+          const int group = column ? column / format.group_size : 0;
+          scale = random_scale(scales.data(), row * groups + group) * seconds[row];
+          if (format.zero_point == ZeroPoint::kInteger) {
+            put_code(&zeros[group], groups, bits, row, zero = below(1 << bits));
+          } else if (format.zero_point == ZeroPoint::kFloat) {
+            uint16_t& stored = reinterpret_cast<uint16_t*>(zeros.data())[row * groups + group];
+            zero = widen(format.dtype, stored = narrow(format.dtype, between(0, largest)));
+          }
+          if (format.input.is_quantized()) {
+            if (format.zero_point != ZeroPoint::kNone)
+              slack[row] = std::max(slack[row], std::abs(scale) * largest * 0x1p-20);
+          } else if (format.dtype == FloatType::kFloat16) {
+            slack[row] = std::max(slack[row], std::abs(scale) * (format.is_float() ? largest * 0x1p-24 : 0x1p-15));
+          }
+        }
+        if (source[column] < 0) continue;
+        int code = below(1 << bits);
+        if (std::isnan(meanings[code])) code = 0;
+        put_code(&codes[row * standard.code_words], 1, bits, source[column], code);
+        values[row * k + source[column]] = (meanings[code] - zero) * scale;
+      }
+    }
+
+    slots.resize(shape.row_blocks() * shape.k_steps * slot_layout(format).bytes() / 4);
+    tables.resize(kRowTables * shape.padded_n());
+    order.resize(shape.padded_k());
+    const StandardWeight tensors{{codes.data(), standard.code_words, 1},
+                                 {scales.data(), groups, 1},
+                                 {zeros.data(), groups, 1},
+                                 {seconds.data(), 1, 0},
+                                 {source.data(), 1, 0}};
+    run_passes(Repack{tensors, packed()}, [](int64_t count, const auto& pass) {
+      for (int64_t item = 0; item < count; ++item) pass(item);
+    });
+  }
+};
+
+// A matrix that ends where its allocation does, with NaN before it and between its rows.
+struct Matrix {
+  int offset, stride;
+  std::vector<uint16_t> storage;
+
+  Matrix(int rows, int columns, int offset, int gap)
+      : offset(offset), stride(columns + gap), storage(offset + (rows - 1) * stride + columns, kUnwritten) {}
+  uint16_t* row(int index) { return storage.data() + offset + index * stride; }
+};
+
+// Device memory that begins as NaN.
+struct Scratch {
+  std::deque<std::vector<char>> blocks;
+  const AllocateScratch allocate = [this](size_t bytes) { return blocks.emplace_back(bytes, -1).data(); };
+};
+
+// A number, and how far a correct result may be from it.
+struct Estimate {
+  double value, bound;
+
+  Estimate rounded(FloatType dtype) const {
+    const bool half = dtype == FloatType::kFloat16;
+    return {value, bound + (std::abs(value) + bound) * (half ? 0x1p-11 : 0x1p-8) + (half ? 0x1p-25 : 0x1p-126)};
+  }
+};
+
+// 16-bit activations, and what the tensor cores get of them.
+struct Activations {
+  Format format;
+  int k;
+  Matrix x;
+  float static_scale = between(0.004, 0.008);
+  int32_t zero_point = format.input.zero_point ? below(60) - 30 : 0;
+
+  // One-hot tokens pick out single weights, whose faults a long sum could hide within its tolerance.
+  Activations(const Format& format, int m, int k, bool one_hot = false)
+      : format(format), k(k), x(m, k, one_of({0, 0, 0, 0, 8, 1}), one_of({0, 0, 0, 8, 8, 3})) {
+    for (int token = 0; token < m; ++token) {
+      const int hot = one_hot ? token % k : below(4) == 0 ? below(k) : -1;
+      const double size = between(0.2, 1);
+      for (int i = 0; i < k; ++i) {
+        x.row(token)[i] = narrow(format.dtype, hot < 0 ? between(-size, size) / (1 + i / 32 % 3) : i == hot);
+      }
+    }
+  }
+
+  Inputs inputs() { return {x.row(0), x.stride, false, {&static_scale}, &zero_point}; }
+
+  std::vector<float> rotated(int token) {
+    std::vector<float> values;
+    for (int i = 0; i < k; ++i) values.push_back(widen(format.dtype, x.row(token)[i]));
+    for (int distance = 1; distance < 1 << format.input.log2_hadamard; distance *= 2) {
+      for (int i = 0; i < k; ++i) {
+        if (!(i & distance))
+          std::tie(values[i], values[i + distance]) =
+              std::pair{values[i] + values[i + distance], values[i] - values[i + distance]};
+      }
+    }
+    for (float& value : values) value *= hadamard_factor(format.input.log2_hadamard);
+    return values;
+  }
+
+  static float largest(const std::vector<float>& values, int first, int count) {
+    float result = 0;
+    for (int i = first; i < std::min<int>(first + count, values.size()); ++i)
+      result = std::max(result, std::abs(values[i]));
+    return result;
+  }
+
+  // `tensor_largest` is over the rows in use.
+  std::vector<Estimate> effective(int token, float tensor_largest) {
+    const InputFormat& input = format.input;
+    const std::vector<float> values = rotated(token);
+    const int size = input.group_size() ? input.group_size() : k;
+    std::vector<Estimate> result;
+    float scale = static_scale;
+    for (int i = 0; i < k; ++i) {
+      if (!input.is_quantized()) {
+        result.push_back({widen(format.dtype, narrow(format.dtype, values[i]))});
+        continue;
+      }
+      if (i % size == 0 && input.scale != InputScale::kStatic) {
+        scale = dynamic_scale(
+            input, bit_cast<uint32_t>(input.scale == InputScale::kTensor ? tensor_largest : largest(values, i, size)));
+      }
+      const int code = input_code(input.type, values[i] * (1 / scale), zero_point);
+      const double number =
+          input.is_fp8() ? minifloat_value(8, input.type == InputType::kE4m3 ? 4 : 5, code) : int8_t(code) - zero_point;
+      result.push_back({number * scale});
+    }
+    return result;
+  }
+
+  // What fp32 sums see of a zero point before it is taken out.
+  double offset() const { return 2.0 * std::abs(zero_point) * static_scale; }
+};
+
+// Under 16-bit activations a weight is rounded once, or twice with a float zero. Then come the sums in fp32, whose
+// terms may still hold their zero points.
+inline Estimate dot(const Layer& layer, int row, const std::vector<Estimate>& x, double x_offset) {
+  const Format& format = layer.format;
+  const int k = layer.shape.k;
+  const double unit = format.input.is_quantized() ? 0 : format.dtype == FloatType::kFloat16 ? 0x1p-11 : 0x1p-8;
+  const double rounding = format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit) : unit,
+               summing = (k + 8) * 0x1p-24;
+  Estimate sum{};
+  for (int i = 0; i < k; ++i) {
+    const double weight = layer.values[row * k + i], size = std::abs(x[i].value) + x[i].bound + x_offset;
+    sum.value += x[i].value * weight;
+    sum.bound += size * (std::abs(weight) * (rounding + summing) + layer.slack[row]) + x[i].bound * std::abs(weight);
+  }
+  return sum;
+}
+
+inline Estimate with_bias(Estimate sum, double bias) {
+  return {sum.value + bias, sum.bound + (std::abs(sum.value) + std::abs(bias)) * 0x1p-22};
+}
+
+// Compares an output, and marks it as seen.
+inline void check_element(FloatType dtype, Matrix& y, int token, int row, Estimate expected) {
+  expected = expected.rounded(dtype);
+  const double got = widen(dtype, std::exchange(y.row(token)[row], kUnwritten));
+  if (std::abs(got - expected.value) <= expected.bound) return;
+  emulator::fail(
+      concat("wrong result: y[", token, ", ", row, "] is ", got, ", not ", expected.value, " +- ", expected.bound)
+          .c_str());
+}
+
+inline void check_nothing_else(const Matrix& y) {
+  emulator::require(std::ranges::count(y.storage, kUnwritten) == std::ssize(y.storage), "a store beside the output");
+}
+
+inline Format make_format(int bits, int exponent_bits, FloatType dtype, int group_size,
+                          ZeroPoint zero = ZeroPoint::kNone, InputFormat input = {}) {
+  return {bits, exponent_bits, dtype, dtype, zero, SecondScale::kChannel, false, group_size, 1, input};
+}
+
+// Any kind of scale, but for groups under act-order.
+inline InputFormat random_input(InputType type, bool groups, bool one_pass = false) {
+  const auto scale = InputScale(groups && below(2) ? (one_pass ? 5 : 3 + below(3)) : one_of({0, 0, 0, 1, 2}));
+  const bool is_static = scale == InputScale::kStatic;
+  return {type, scale, !is_static && below(4) == 0, is_static && type == InputType::kInt8 && below(2)};
+}
+
+void check_experts();  // in experts.cpp
+
+}  // namespace humming
