@@ -12,11 +12,12 @@ function(humming_cuda_target target)
   # Warning 128 is about loops that some instance of a template never reaches.
   set(flags -O3 --expt-relaxed-constexpr -diag-suppress=128 -Xfatbin=-compress-all -Xptxas=-v)
   foreach(arch IN LISTS ARGN)
-    list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
+    if(arch STREQUAL "120f")  # the newest family also carries PTX, for GPUs that come after it
+      list(APPEND flags -gencode=arch=compute_120,code=sm_120 -gencode=arch=compute_120,code=compute_120)
+    else()
+      list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
+    endif()
   endforeach()
-  if("120f" IN_LIST ARGN)  # the newest family also carries PTX, for GPUs that come after it
-    list(APPEND flags "-gencode=arch=compute_120,code=compute_120")
-  endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
   target_link_libraries(${target} PUBLIC CUDA::cudart_static)
 

@@ -57,6 +57,9 @@ def float_twin(folder, weights, dtype, device):
         folder, dtype=torch.float32, experts_implementation="eager"
     )
     exact.requires_grad_(False).to(device)
+    for module in exact.modules():
+        if type(module).__name__ == "GptOssExperts":  # older releases of transformers ignore these two settings
+            module.limit, module.alpha = exact.config.swiglu_limit, exact.config.swiglu_alpha
     for name, weight in weights.items():
         if weight.dim() == 3:
             exact.get_parameter(name).copy_(weight)

@@ -9,6 +9,9 @@ namespace humming {
 
 // The largest value among each `lanes` neighbours, a power of two.
 HUMMING_DEVICE uint32_t largest_among(uint32_t value, int lanes) {
+  if constexpr (ptx::kArch >= 80) {
+    if (lanes == 32) return ptx::largest_in_warp(value);
+  }
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     if (distance < lanes) value = max(value, __shfl_xor_sync(~0u, value, distance));

@@ -20,6 +20,11 @@ HUMMING_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 HUMMING_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 HUMMING_DEVICE int lane_index() { return threadIdx.x % 32; }
 
+HUMMING_DEVICE uint32_t largest_in_warp(uint32_t value) {  // SM80 on
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // True in one lane of a converged warp (SM90).
 HUMMING_DEVICE bool elect_one() {
   uint32_t elected;
@@ -53,8 +58,26 @@ HUMMING_DEVICE void forget_origin(Element*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
-HUMMING_DEVICE void store_global(void* to, uint32_t value) {
-  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(value));
+// first + row * stride in one instruction. Written as mad.wide, it would become three.
+HUMMING_DEVICE char* row_address(const void* first, uint32_t row, uint32_t stride) {
+  char* address;
+  asm volatile(
+      "{.reg .b32 l, h; mov.b64 {l, h}, %3; mad.lo.cc.u32 l, %1, %2, l; madc.hi.u32 h, %1, %2, h; mov.b64 %0, {l, h};}"
+      : "=l"(address)
+      : "r"(row), "r"(stride), "l"(first));
+  return address;
+}
+
+// Without a branch, so that the addresses of several stores are worked out together.
+template <class Value>
+HUMMING_DEVICE void store_global_if(bool wanted, void* to, Value value) {
+  if constexpr (sizeof(Value) == 4) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1;}" ::"l"(to), "r"(value),
+                 "r"(int{wanted}));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1;}" ::"l"(to), "h"(value),
+                 "r"(int{wanted}));
+  }
 }
 
 // ---- Shared memory --------------------------------------------------------------------------------------------
@@ -125,19 +148,24 @@ HUMMING_DEVICE void store_remote(uint32_t to, float4 v, uint32_t barrier) {
 
 HUMMING_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Copies 16 bytes, or writes zeros. It is asynchronous from SM80 on, and a plain load and store on Turing.
-HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = false) {
+// Copies 16 bytes if they are wanted, or writes zeros and reads nothing. It is asynchronous from SM80 on, and a plain
+// load and store on Turing.
+HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
   if constexpr (kArch >= 80) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zeros ? 0 : 16));
-  } else {
+    asm volatile(
+        "{.reg .pred z, w; setp.ne.b32 z, %2, 0; setp.ne.b32 w, %3, 0; @w cp.async.cg.shared.global [%0], [%1], 16, "
+        "z;}" ::"r"(to),
+        "l"(from), "r"(int{zeros}), "r"(int{wanted}));
+  } else if (wanted) {
     store_shared(to, zeros ? float4{} : __ldg(static_cast<const float4*>(from)));
   }
 }
 
-HUMMING_DEVICE void copy_4_bytes(uint32_t to, const void* from) {
+HUMMING_DEVICE void copy_4_bytes(uint32_t to, const void* from, bool wanted = true) {
   if constexpr (kArch >= 80) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
-  } else {
+    asm volatile("{.reg .pred w; setp.ne.b32 w, %2, 0; @w cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(to),
+                 "l"(from), "r"(int{wanted}));
+  } else if (wanted) {
     store_shared(to, *static_cast<const uint32_t*>(from));
   }
 }

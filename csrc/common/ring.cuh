@@ -7,11 +7,13 @@
 namespace humming {
 
 // One thread's view of a ring that bulk copies fill. Each stage has a *full* barrier, which counts the producers and
-// their bytes, and after it an *empty* one, which counts the consumers' warps.
+// their bytes, and after it an *empty* one, which counts the consumers' threads. One lane for each warp
+// would be no faster, and compute-sanitizer's racecheck could not follow it.
 template <int kBarriersAt, class Shape = const RingShape&>
 class BulkRing {
  public:
-  HUMMING_DEVICE explicit BulkRing(const RingShape& shape) : shape_(shape) {}
+  HUMMING_DEVICE explicit BulkRing(const RingShape& shape, uint32_t base = ptx::shared_base())
+      : shape_(shape), base_(base) {}
 
   // Called by a whole warp.
   HUMMING_DEVICE void init_barriers(int producers, int consumers) const {
@@ -20,8 +22,8 @@ class BulkRing {
   }
 
   HUMMING_DEVICE int stage() const { return stage_; }
-  HUMMING_DEVICE uint32_t data() const { return ptx::shared_base() + shape_.data_at + stage_ * shape_.stage_bytes; }
-  HUMMING_DEVICE uint32_t full_barrier() const { return ptx::shared_base() + kBarriersAt + 16 * stage_; }
+  HUMMING_DEVICE uint32_t data() const { return base_ + shape_.data_at + stage_ * shape_.stage_bytes; }
+  HUMMING_DEVICE uint32_t full_barrier() const { return base_ + kBarriersAt + 16 * stage_; }
   HUMMING_DEVICE uint32_t empty_barrier() const { return full_barrier() + 8; }
 
   HUMMING_DEVICE void wait_until_full() const { ptx::wait_for_phase(full_barrier(), phase_); }
@@ -35,6 +37,7 @@ class BulkRing {
 
  private:
   Shape shape_;
+  const uint32_t base_;
   int stage_ = 0, phase_ = 0;
 };
 

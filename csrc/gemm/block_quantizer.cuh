@@ -44,25 +44,19 @@ class BlockQuantizer {
   static HUMMING_DEVICE uint32_t largest_at(int token) { return ptx::shared_base() + kLargestAt + 4 * token; }
 
   static HUMMING_DEVICE uint4 load_piece(const GemmParams& p, int token, int piece) {
-    return 16 * piece < p.x_bytes ? reinterpret_cast<const uint4*>(p.x + token * p.x_stride)[piece] : uint4{};
+    return 16 * piece < p.x_bytes ? reinterpret_cast<const uint4*>(p.x + int64_t{token} * p.x_stride)[piece] : uint4{};
   }
 
-  // Magnitudes are ordered like their bits, so the largest is found without widening.
   static HUMMING_DEVICE void measure(const GemmParams& p, int token, int threads) {
     constexpr int kTogether = 8;
-    uint32_t pair = 0;
+    uint32_t largest = 0;
     for (int first = threadIdx.x; 16 * first < p.x_bytes; first += kTogether * threads) {
       uint4 pieces[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) pieces[i] = load_piece(p, token, first + i * threads);
-#pragma unroll
-      for (const uint4& piece : pieces) {
-#pragma unroll
-        for (uint32_t word : {piece.x, piece.y, piece.z, piece.w}) pair = __vmaxu2(pair, word & ~kPairSigns);
-      }
+      largest = max(largest, largest_bits(p.codec.dtype, pieces));
     }
-    const uint32_t bits = __float_as_uint(widen(p.codec.dtype, max(pair >> 16, pair & 0xffff))) & kMagnitudeBits;
-    const uint32_t largest = __reduce_max_sync(~0u, bits);
+    largest = largest_among(largest, 32);
     if (ptx::lane_index() == 0) ptx::raise_shared(largest_at(token), largest);
   }
 

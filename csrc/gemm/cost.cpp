@@ -8,6 +8,7 @@ namespace {
 
 constexpr float kCyclesPerUs = 1800;
 constexpr float kSecondKernelCycles = 4000;
+constexpr float kOverhang = 1.5f;  // multicast needs whole boxes, and one that hangs over the last token loads slowly
 
 // The time of things that overlap, but not perfectly: a little more than the longest.
 template <class... Times>
@@ -78,7 +79,8 @@ struct FragmentCycles {
   float shared, alone;
 };
 
-FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float width, const CostModel& c) {
+FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float width, const DeviceProfile& device,
+                               const CostModel& c) {
   const Variant variant(launch.codec, launch.tile);
   float work = c.per_instruction * decode_instructions(variant.codec), waiting = 0;
   if (variant.codec.gives_bytes() && variant.codec.kind != CodecKind::kInt8) {
@@ -88,6 +90,7 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
   }
   if (variant.tile.for_experts()) work += c.gathering_per_token * width / launch.plan.row_groups;
   if (!variant.wgmma()) {
+    if (format.input.is_fp8() && device.has_wgmma()) work += 3 * width;  // Hopper widens the operands to fp16
     return {work + c.mma_shared + c.mma_shared_per_token * width, work + c.mma_alone + c.mma_alone_per_token * width};
   }
   const float fixed = variant.codec.gives_bytes() ? c.byte_wgmma_shared : c.wgmma_shared;
@@ -118,11 +121,12 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const float rounds = ceil_div(launch.params.steps_per_split, plan.k_groups), steps = rounds * plan.k_groups;
   const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * along.tokens * step_bytes;
 
-  const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, c);
+  const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, device, c);
   const float warps = plan.row_groups * plan.k_groups * (wgmma ? 1 : 0.5f);
   const float fragments = steps * plan.row_groups * (step_bytes / kFragmentBytes);
   float arithmetic = fragments * overlapped(load.busy_tiles * cycles.shared, load.waves * cycles.alone / warps);
   if (plan.residency > 2) arithmetic *= 1 + c.crowding;
+  if (plan.multicast > 1 && shape.m < plan.tokens) arithmetic *= kOverhang;
   arithmetic += c.per_byte * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
   // What many tiles of tokens share comes from L2, which is faster.
@@ -150,8 +154,9 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   start += quantizing * (launch.params.quantizes ? load.waves : 1);
 
   const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;
-  const float memory = all_weights / (c.memory_rate * device.sm_count) + c.memory_start + epilogue * load.cold +
-                       quantizing * c.quantizing_exposed;
+  const float streams = shape.experts && load.waves > 1 ? 1 + c.expert_streams / plan.row_groups : 1;
+  const float memory = streams * all_weights / (c.memory_rate * device.sm_count) + c.memory_start +
+                       epilogue * load.cold + quantizing * c.quantizing_exposed;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
           start / kCyclesPerUs};
 }

@@ -56,20 +56,21 @@ struct CostModel {
   float cluster_start = 1560;
 
   // Under 8-bit activations.
-  float byte_wgmma_shared = 18;
-  float promotion_per_token = 0.1;
-  float group_promotion_per_token = 0.22;
-  float promotion_wait = 25;
-  float shared_weight_rate = 50;
-  float byte_x_rate = 60;
-  float quantizing_launch = 3600;
-  float quantizing_per_token = 700;  // in a block that does it itself
-  float quantizing_per_step = 30;
-  float quantizing_exposed = 0.5;  // the share of that during which no weights stream
+  float byte_wgmma_shared = 28.9;
+  float promotion_per_token = 0.211;
+  float group_promotion_per_token = 0.396;
+  float promotion_wait = 30.5;
+  float shared_weight_rate = 36.8;
+  float byte_x_rate = 262;
+  float quantizing_launch = 3340;
+  float quantizing_per_token = 880;  // in a block that does it itself
+  float quantizing_per_step = 81.2;
+  float quantizing_exposed = 1.42;  // the share of that during which no weights stream
 
   // Of experts.
-  float gathering_per_token = 0.05;
-  float per_expert_tile = 600;
+  float gathering_per_token = 0.561;
+  float expert_streams = 0.2;  // the slowing of memory by small stages
+  float per_expert_tile = 1030;
 };
 
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device,

@@ -45,6 +45,7 @@ void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInput
   p.k_steps = weight.shape.k_steps;
   p.x = x.data, p.x_stride = x.stride, p.x_bytes = x.bytes;
   p.input = weight.format.input;
+  p.x_scale_stride = x.scales.row_stride * sizeof(float);
   p.x_scales = x.scales, p.x_zero_point = x.zero_point;
   p.x_last_group = p.input.groups(weight.shape.k) - 1;
   p.bias = static_cast<const uint16_t*>(bias);

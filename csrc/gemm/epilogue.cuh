@@ -24,27 +24,30 @@ class RowTerms {
   template <class Tiles>
   HUMMING_DEVICE RowTerms(const GemmParams& p, const Tiles& tiles, int first_row)
       : row(first_row + ptx::lane_index() / 4 * 2), p_(p) {
+    const int padded_n = p.row_blocks * kBlockRows;
+    const float* table = tiles.tables() + uint32_t(min(row, padded_n - 2));
+    factors_ = __ldcg(reinterpret_cast<const float2*>(table));
+    if (p.bias) {
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const bool inside = row + odd < p.n, shifted = Reader::kBytes && p.input.zero_point;
-      const float* table = tiles.tables() + row + odd;
-      factors_[odd] = inside ? __ldcg(table) : 0;
-      biases_[odd] = inside && p.bias ? __ldcg(tiles.bias() + row + odd) : 0;
-      offsets_[odd] =
-          inside && shifted ? -__ldcg(p.x_zero_point) * __ldcg(table + kWeightSum * kBlockRows * p.row_blocks) : 0;
+      for (int odd = 0; odd < 2; ++odd) biases_[odd] = row + odd < p.n ? __ldcg(tiles.bias() + row + odd) : 0;
+    }
+    if (Reader::kBytes && p.input.zero_point) {
+      const float2 sums = __ldcg(reinterpret_cast<const float2*>(table + kWeightSum * padded_n));
+      const float zero = __ldcg(p.x_zero_point);
+      offsets_ = {-zero * sums.x, -zero * sums.y};
     }
   }
 
-  HUMMING_DEVICE float factor(int odd) const { return factors_[odd] * p_.codec.row_gain[odd]; }
-  HUMMING_DEVICE float offset(int odd) const { return offsets_[odd]; }
+  HUMMING_DEVICE float factor(int odd) const { return (odd ? factors_.y : factors_.x) * p_.codec.row_gain[odd]; }
+  HUMMING_DEVICE float offset(int odd) const { return odd ? offsets_.y : offsets_.x; }
   HUMMING_DEVICE float bias(int odd) const { return widen(Reader::dtype(p_.codec), biases_[odd]); }
 
   const int row;
 
  private:
   const GemmParams& p_;
-  float factors_[2], offsets_[2];
-  uint16_t biases_[2];
+  float2 factors_, offsets_ = {};
+  uint16_t biases_[2] = {};
 };
 
 HUMMING_DEVICE float as_float(float sum) { return sum; }
@@ -84,39 +87,43 @@ class RowWriter {
   HUMMING_DEVICE void store(const float (&sums)[kSums], int first = 0) const {
     const int row = terms_.row, token = first_token_ + first + ptx::lane_index() % 4 * 2;
     const int tokens = row < p_.n ? p_.m - token : 0;
+    const float2 factors{terms_.factor(0), terms_.factor(1)};
+    const float2 addends = ptx::kArch < 90 && blockIdx.y > 0 ? float2{} : float2{addend(0), addend(1)};
+    const auto for_each_token = [&]<class Element>(Element* to, int64_t stride, auto store) {
+#pragma unroll
+      for (int i = 0; i < kSums; i += 4, to += 8 * stride) {
+        if (i > 0 && i % 16 == 0 && 2 * i >= tokens) return;
+        ptx::forget_origin(to);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          store(2 * i + j < tokens, to + j * stride, fmaf(sums[i + j], factors.x, addends.x),
+                fmaf(sums[i + j + 2], factors.y, addends.y));
+        }
+      }
+    };
+
+    const FloatType dtype = Reader::dtype(p_.codec);
     uint16_t* y = p_.y + token * p_.y_stride + row;
-    if (ptx::kArch < 90 && p_.partial_sums) {
+    if (ptx::kArch < 90 && p_.partial_sums) {  // the first part of a split has the addends
       const int64_t stride = p_.row_blocks * kBlockRows;
       float* partial = p_.partial_sums + (int64_t{blockIdx.y} * p_.m + token) * stride + row;
-      const float2 bias = blockIdx.y == 0 ? float2{addend(0), addend(1)} : float2{};
-      for_each_token(partial, stride, tokens, sums, [&](float* to, float even, float odd) {
-        *reinterpret_cast<float2*>(to) = {fmaf(even, terms_.factor(0), bias.x), fmaf(odd, terms_.factor(1), bias.y)};
+      for_each_token(partial, stride, [](bool wanted, float* to, float even, float odd) {
+        if (wanted) *reinterpret_cast<float2*>(to) = {even, odd};
       });
     } else if (p_.paired_stores) {
-      for_each_token(y, p_.y_stride, tokens, sums,
-                     [&](uint16_t* to, float even, float odd) { ptx::store_global(to, finish(even, odd)); });
+      for_each_token(y, p_.y_stride, [&](bool wanted, uint16_t* to, float even, float odd) {
+        ptx::store_global_if(wanted, to, round_pair(dtype, even, odd));
+      });
     } else {
-      for_each_token(y, p_.y_stride, tokens, sums, [&](uint16_t* to, float even, float odd) {
-        const uint32_t pair = finish(even, odd);
-        to[0] = pair;
-        if (row + 1 < p_.n) to[1] = pair >> 16;
+      for_each_token(y, p_.y_stride, [&](bool wanted, uint16_t* to, float even, float odd) {
+        const uint32_t pair = round_pair(dtype, even, odd);
+        ptx::store_global_if(wanted, to, uint16_t(pair));
+        ptx::store_global_if(wanted && row + 1 < p_.n, to + 1, uint16_t(pair >> 16));
       });
     }
   }
 
  private:
-  template <class Element, int kSums, class Store>
-  static HUMMING_DEVICE void for_each_token(Element* to, int64_t stride, int tokens, const float (&sums)[kSums],
-                                            Store store) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4, to += 8 * stride) {
-      if (2 * i >= tokens) return;
-      ptx::forget_origin(to);
-      store(to, sums[i], sums[i + 2]);
-      if (2 * i + 1 < tokens) store(to + stride, sums[i + 1], sums[i + 3]);
-    }
-  }
-
   HUMMING_DEVICE float token_scale(int token) const {
     if constexpr (kCanQuantize) {
       if (p_.quantizes && p_.input.scale == InputScale::kToken) return BlockQuantizer<kTokens>::token_scale(p_, token);
@@ -127,11 +134,6 @@ class RowWriter {
   // With a zero point, all tokens have the same scale.
   HUMMING_DEVICE float addend(int odd) const {
     return terms_.bias(odd) + (Reader::kBytes && p_.input.zero_point ? terms_.offset(odd) * scales_[0] : -0.f);
-  }
-
-  HUMMING_DEVICE uint32_t finish(float even, float odd) const {
-    return round_pair(Reader::dtype(p_.codec), fmaf(even, terms_.factor(0), addend(0)),
-                      fmaf(odd, terms_.factor(1), addend(1)));
   }
 
   const GemmParams& p_;

@@ -1,4 +1,4 @@
-// Instantiates the kernels of instances.h. CMake writes one translation unit per codec that includes this.
+// Instantiates the kernels of instances.h. CMake writes the translation units that include this.
 #pragma once
 
 #include <utility>
@@ -30,6 +30,7 @@ struct KernelOf {
       std::conditional_t<kExperts, ExpertScheduler<kTokens, kPersistent>, DenseScheduler<kTokens, kPersistent>>;
   using Writer =
       std::conditional_t<kExperts, ExpertWriter<Reader, Scheduler, kTokens>, RowWriter<Reader, kTokens, kCanQuantize>>;
+  using Copier = std::conditional_t<kExperts, GatherCopier<kStageLines, kTokens>, StridedCopier<kStageLines>>;
   using Params = typename Scheduler::Params;
 };
 

@@ -8,6 +8,7 @@
 
 namespace humming {
 
+constexpr int kMaxTeams = 8;
 constexpr int kLineBytes = 128;  // activations lie in shared memory in swizzled lines of this length
 
 enum class Family : uint8_t { kAny, kMma, kWgmma };
@@ -146,8 +147,9 @@ struct Variant {
   // The narrowest tiles are bound by instruction issue, so their two rings share one set of barriers.
   constexpr bool shares_barriers() const { return tile.tokens <= 32; }
 
-  // The lines that a stage of activations has for each token and k group. Wide tiles keep their ring deep.
-  constexpr int stage_lines() const { return wide() ? 1 : codec.step_bytes() / kLineBytes; }
+  // The lines that a stage of activations has for each token and k group. Wide dense tiles keep their ring
+  // deep; gathering is cheaper with two lines to an address.
+  constexpr int stage_lines() const { return wide() && !tile.for_experts() ? 1 : codec.step_bytes() / kLineBytes; }
 
   // Codes of more than 4 bits take more registers, which the tightest tiles can only spare with half the batch.
   constexpr int batch() const {
@@ -165,7 +167,7 @@ struct Variant {
   constexpr int producer_warps() const { return tile.taken ? 4 : 2; }
 };
 
-// The address of a kernel. Each codec is instantiated in a translation unit of its own.
+// The address of a kernel. CMake spreads the codecs over translation units.
 template <int kCodec>
 const void* codec_kernel(int tile, FloatType dtype);
 

@@ -20,14 +20,15 @@ class TeamLoader {
 
  public:
   HUMMING_DEVICE TeamLoader(const GemmParams& p, const Tiles& tiles, Team team)
-      : p_(p), tiles_(tiles), share_{team.row_group * kThreads + int(threadIdx.x % kThreads), p.row_groups * kThreads} {
+      : share{team.row_group * kThreads + int(threadIdx.x % kThreads), p.row_groups * kThreads},
+        p_(p),
+        lines_(p, tiles, share, {Kernel::kStepBytes, kLineBytes}),
+        scales_(p, tiles, share) {
     weight_step_ = x_step_ = tiles.first_step() + team.k_group;
     end_step_ = tiles.end_step();
     slot_ = slot_address(p, tiles.expert(), tiles.first_block() + team.row_group, weight_step_) +
             threadIdx.x % kThreads * 16;
   }
-
-  HUMMING_DEVICE Share share() const { return share_; }
 
   HUMMING_DEVICE void fetch_weights(uint32_t slot) {
     if (weight_step_ >= end_step_) return;
@@ -43,18 +44,19 @@ class TeamLoader {
 
   HUMMING_DEVICE void fetch_activations(uint32_t lines, uint32_t scales) {
     if (x_step_ >= end_step_) return;
-    constexpr int kBytes = Kernel::kStepBytes;
-    copy_lines<kBytes / kLineBytes>(p_, tiles_, share_, x_step_ * kBytes, lines, kBytes, kLineBytes);
-    if (Kernel::Reader::kPromotes) copy_scales<Kernel::kTokens>(p_, tiles_, share_, x_step_, 1, scales);
+    lines_.copy(lines, x_step_ * Kernel::kStepBytes);
+    if (Kernel::Reader::kPromotes) scales_.copy(scales, x_step_, 1);
     x_step_ += p_.k_groups;
   }
+
+  const Share share;
 
  private:
   static constexpr int kThreads = 64;
 
   const GemmParams& p_;
-  const Tiles& tiles_;
-  const Share share_;
+  const typename Kernel::Copier lines_;
+  const ScaleCopier<Kernel::kTokens, kThreads> scales_;
   const char* slot_;
   int weight_step_, x_step_, end_step_;
 };
@@ -119,7 +121,7 @@ HUMMING_DEVICE void multiply_and_promote(const GemmParams& p, Sums& totals, Read
         }
       });
 #pragma unroll
-      for (int i = 0; i < 2; ++i) Promotion<>(p, readers[i], scales, Kernel::kTokens).add(totals[i], parts[i], token);
+      for (int i = 0; i < 2; ++i) Promotion<8>(p, readers[i], scales, Kernel::kTokens, token).add(totals[i], parts[i]);
     }
   }
 }
@@ -150,9 +152,7 @@ HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
   }
   ptx::wait_for_previous_kernel();
   ptx::start_next_kernel();
-  if constexpr (Kernel::kExperts) {
-    if (Reader::kBytes && !p.x_groups) tiles.copy_token_scales(loader.share());
-  }
+  if constexpr (Kernel::kExperts) tiles.copy_factors(loader.share, Reader::kBytes);
 #pragma unroll 1
   for (int stage = 0; stage < stages - 1; ++stage)
     loader.fetch_activations(lines(stage), scales(stage)), ptx::commit_copies();
@@ -184,7 +184,7 @@ HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
     if (++stage == stages) stage = 0;
   }
 
-  const typename Kernel::Writer writers[2] = {{p, tiles, first_row}, {p, tiles, first_row + kTileRows}};
+  typename Kernel::Writer writers[2] = {{p, tiles, first_row}, {p, tiles, first_row + kTileRows}};
   float values[2][kTokens / 2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) writers[i].convert(sums[i], values[i]);

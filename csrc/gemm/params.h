@@ -17,8 +17,9 @@ struct GemmParams {
   const uint16_t* bias;
   const char* x;  // 16-byte aligned rows of x_bytes. What follows counts as zeros.
   uint16_t* y;
-  float* partial_sums;         // [split][m][padded n] where a split goes through global memory, else null
-  int64_t x_stride, y_stride;  // in bytes and in elements
+  float* partial_sums;  // [split][m][padded n] where a split goes through global memory, else null
+  int64_t y_stride;
+  uint32_t x_stride, x_scale_stride;  // between rows, in bytes
   int m, n, x_bytes;
   int row_blocks, k_steps;
   bool paired_stores;  // y can be written two values at a time

@@ -9,7 +9,7 @@
 namespace humming {
 namespace {
 
-constexpr int kMaxTeams = 8, kMaxSplit = 8, kMaxResidency = 4;
+constexpr int kMaxSplit = 8, kMaxResidency = 4;
 constexpr int kSchedulerRegisters = 16384;  // a quarter of an SM's; each warp lives in one quarter
 constexpr int kSwizzleAlignment = 1024;
 
@@ -47,9 +47,11 @@ void deepen_in_turn(Plan& plan, int x_per_weight, int rounds, Room room, const P
 
 // A box that hangs over the last token loads slowly, so a short batch gets a short box. A dense wgmma then reads on
 // into whatever follows, for tokens that are never stored.
-int box_tokens(const Variant& variant, const Plan& plan, int m) {
+int box_tokens(const Variant& variant, const Plan& plan, const GemmShape& shape) {
   if (!variant.wgmma() || plan.multicast > 1) return plan.tokens;
-  return std::min(plan.tokens, variant.tile.for_experts() ? round_up(m, variant.tile.width_step) : m);
+  if (!shape.experts) return std::min(plan.tokens, shape.m);
+  const int enough = std::min<int64_t>(shape.m, 48 + int64_t{shape.m} * 5 / 4 / shape.experts);  // for most experts
+  return std::min(plan.tokens, round_up(enough, variant.tile.width_step));
 }
 
 // Lays out shared memory as | barriers | activations | weights | scales | tiles |. The inbox of a reduction replaces
@@ -144,7 +146,7 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   constexpr int64_t kBandBytes = 16 << 20;  // of activations, which should stay in L2
   p.band = std::clamp<int64_t>(kBandBytes / (int64_t{plan.tokens} * shape.k_steps * variant.codec.step_bytes()), 4, 32);
   p.band = ceil_div(p.token_tiles, ceil_div(p.token_tiles, p.band));
-  p.box_tokens = box_tokens(variant, plan, shape.m);
+  p.box_tokens = box_tokens(variant, plan, shape);
   p.x_groups = shape.format.input.group_size() ? kStepK / shape.format.input.group_size() : 0;
   p.quantizes = variant.can_quantize() && shape.quantizable && p.token_tiles == 1;
 

@@ -26,13 +26,18 @@ HUMMING_DEVICE const char* slot_address(const GemmParams& p, int expert, int blo
   return p.slots + (row_block * p.k_steps + step) * p.codec.slot_bytes;
 }
 
-// A warp's walk over its block's tiles.
+enum class Walker { kWarp, kLane };
+
+// A walk over a block's tiles.
 template <int kTokens, bool kPersistent>
 class DenseScheduler {
  public:
   using Params = GemmParams;
 
-  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p) : p_(p), index_(blockIdx.x) { locate(); }
+  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p, Walker walker = Walker::kWarp)
+      : p_(p), walker_(walker), index_(blockIdx.x) {
+    locate();
+  }
 
   HUMMING_DEVICE bool has_tile() const { return index_ >= 0; }
 
@@ -48,7 +53,6 @@ class DenseScheduler {
   HUMMING_DEVICE int first_block() const { return first_block_; }  // of 64 rows
   HUMMING_DEVICE int first_token() const { return first_token_; }
   HUMMING_DEVICE int tokens() const { return min(kTokens, p_.m - first_token_); }
-  HUMMING_DEVICE int input_row(int token) const { return first_token_ + token; }
   HUMMING_DEVICE int scale_row(int token) const { return first_token_ + token; }
   HUMMING_DEVICE bool reads_weights_once() const { return p_.token_tiles == 1; }
 
@@ -68,10 +72,12 @@ class DenseScheduler {
     }
     if (p_.multicast > 1) row_tile = row_tile * p_.multicast + blockIdx.y;
     first_block_ = row_tile * p_.row_groups, first_token_ = token_tile * kTokens;
-    if (kPersistent) first_block_ = ptx::uniform(first_block_), first_token_ = ptx::uniform(first_token_);
+    if (kPersistent && walker_ == Walker::kWarp)
+      first_block_ = ptx::uniform(first_block_), first_token_ = ptx::uniform(first_token_);
   }
 
   const GemmParams& p_;
+  const Walker walker_;
   int index_, first_block_, first_token_;
 };
 

@@ -16,22 +16,29 @@ namespace humming {
 
 constexpr int kGatherThreads = 64;
 
+// The work of one lane. Row groups past the weight's end get nothing, and store nothing.
 template <class Kernel>
 HUMMING_DEVICE void produce_weights(const typename Kernel::Params& p) {
   const int group_bytes = p.k_groups * p.codec.slot_bytes;
+  const int64_t block_bytes = int64_t{p.k_steps} * p.codec.slot_bytes;
   WeightRing ring(p.weight_ring);
-  for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
+  for (typename Kernel::Scheduler tiles(p, Walker::kLane); tiles.has_tile(); tiles.advance()) {
     const uint64_t policy = ptx::cache_policy(tiles.reads_weights_once());
-    for (int step = tiles.first_step(); step < tiles.end_step(); step += p.k_groups, ring.advance()) {
-      const int bytes = min(p.k_groups, tiles.end_step() - step) * p.codec.slot_bytes;
-      ring.wait_until_empty();
-      if (!ptx::elect_one()) continue;
-      ptx::arrive_expecting(ring.full_barrier(), p.row_groups * bytes);
+    const int groups = max(min(p.row_groups, p.row_blocks - tiles.first_block()), 1);
+    const char* first = slot_address(p, tiles.expert(), tiles.first_block(), tiles.first_step());
 #pragma unroll 1
-      for (int group = 0; group < p.row_groups; ++group) {
-        const char* from = slot_address(p, tiles.expert(), tiles.first_block() + group, step);
-        ptx::copy_bulk(ring.data() + group * group_bytes, from, bytes, ring.full_barrier(), policy);
+    for (int left = (tiles.end_step() - tiles.first_step()) * p.codec.slot_bytes; left > 0; left -= group_bytes) {
+      const int bytes = min(left, group_bytes);
+      const char* from = first;
+      uint32_t to = ring.data();
+      ring.wait_until_empty();
+      ptx::arrive_expecting(ring.full_barrier(), groups * bytes);
+#pragma unroll
+      for (int group = 0; group < kMaxTeams; ++group, from += block_bytes, to += group_bytes) {
+        ptx::copy_bulk(to, from, bytes, ring.full_barrier(), policy);
+        if (group + 1 == groups) break;
       }
+      first += group_bytes, ring.advance();
     }
   }
 }
@@ -51,6 +58,7 @@ HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& 
   ptx::prefetch_tensor_map(&x_map);
   bool waiting = true;
   for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
+    const ScaleCopier<Kernel::kTokens, 32> scales(p, tiles, {ptx::lane_index(), 32});
     const int token = tiles.first_token(), end = kStepLines * tiles.end_step();
     for (int line = kStepLines * tiles.first_step(); line < end; line += lines, ring.advance()) {
       ring.wait_until_empty();
@@ -66,7 +74,7 @@ HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& 
         }
       }
       if (Kernel::Reader::kPromotes && p.x_groups) {
-        copy_scales<Kernel::kTokens>(p, tiles, {ptx::lane_index(), 32}, line, lines, scale_stage(p, ring.stage()));
+        scales.copy(scale_stage(p, ring.stage()), line, lines);
         ptx::arrive_after_copies(ring.full_barrier());
       }
     }
@@ -82,16 +90,20 @@ HUMMING_DEVICE void gather_activations(const typename Kernel::Params& p) {
   const Share share{int(threadIdx.x % kGatherThreads), kGatherThreads};
   ActivationRing<Kernel> ring(p.x_ring);
   for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
+    const ScaleCopier<Kernel::kTokens, kGatherThreads> scales(p, tiles, share);
     ptx::wait_for_previous_kernel();
-    if (Kernel::Reader::kBytes && !p.x_groups) tiles.copy_token_scales(share);
-    for (int at = 0; at < p.k_steps * Kernel::kStepBytes; at += Kernel::kStageLines * kLineBytes, ring.advance()) {
-      ring.wait_until_empty();
-      copy_lines<Kernel::kStageLines>(p, tiles, share, at, ring.data(), kLineBytes, p.box_tokens * kLineBytes);
-      if (Kernel::Reader::kPromotes && p.x_groups) {
-        copy_scales<Kernel::kTokens>(p, tiles, share, at / kStepK, 1, scale_stage(p, ring.stage()));
+    tiles.copy_factors(share, Kernel::Reader::kBytes);
+    with_index<Kernel::kTokens / Kernel::kWidthStep>((tiles.tokens() - 1) / Kernel::kWidthStep, [&](auto index) {
+      constexpr int kWidth = (index.value + 1) * Kernel::kWidthStep, kLines = Kernel::kStageLines;
+      const GatherCopier<kLines, kWidth> lines(p, tiles, share, {kLineBytes, p.box_tokens * kLineBytes});
+#pragma unroll 1
+      for (int at = 0; at < p.k_steps * Kernel::kStepBytes; at += kLines * kLineBytes, ring.advance()) {
+        ring.wait_until_empty();
+        lines.template copy<true>(ring.data(), at);
+        if (Kernel::Reader::kPromotes) scales.copy(scale_stage(p, ring.stage()), at / kStepK, 1);
+        ptx::arrive_after_copies(ring.full_barrier());
       }
-      ptx::arrive_after_copies(ring.full_barrier());
-    }
+    });
   }
 }
 
@@ -103,15 +115,15 @@ HUMMING_DEVICE void consume(const typename Kernel::Params& p, uint32_t warp) {
 
   // The next kernel may move in once the previous one has left. Any sooner, and blocks pile up unevenly on the SMs.
   if (warp == 0) ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
+  if (Kernel::kExperts) ptx::wait_for_previous_kernel();
   for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
     const int first_row = (tiles.first_block() + team.row_group) * kBlockRows + warp % 4 * kTileRows;
     const int steps = tiles.end_step() - tiles.first_step();
     typename Reader::Sum sums[Kernel::kTokens / 2] = {};
     float values[Kernel::kTokens / 2];
     if constexpr (Kernel::kExperts) {  // their tiles are short, so the epilogue must not wait for loads
-      const typename Kernel::Writer writer(p, tiles, first_row);
+      typename Kernel::Writer writer(p, tiles, first_row);
       multiplier.multiply(sums, steps, tiles.tokens());
-      ptx::wait_for_previous_kernel();
       writer.convert(sums, values);
       writer.store(values);
     } else {
@@ -140,12 +152,13 @@ template <class Kernel>
 HUMMING_DEVICE void init_barriers(const typename Kernel::Params& p, int warp, int consumers) {
   int x_arrivals = Kernel::kExperts ? kGatherThreads : Kernel::Reader::kPromotes && p.x_groups ? 1 + 32 : 1;
   if (Kernel::kCanQuantize && p.quantizes) x_arrivals = 0;
-  if (warp == 0) WeightRing(p.weight_ring).init_barriers(1 + (Kernel::kSharesBarriers ? x_arrivals : 0), consumers);
+  if (warp == 0)
+    WeightRing(p.weight_ring).init_barriers(1 + (Kernel::kSharesBarriers ? x_arrivals : 0), 32 * consumers);
   if (warp == 1 && !Kernel::kSharesBarriers) {
-    ActivationRing<Kernel>(p.x_ring).init_barriers(x_arrivals, consumers * p.multicast);
+    ActivationRing<Kernel>(p.x_ring).init_barriers(x_arrivals, (32 + p.multicast - 1) * consumers);
   }
   if constexpr (Kernel::kExperts) {
-    if (warp == 2) Kernel::Scheduler::init_barriers(consumers + 1 + kGatherThreads / 32);
+    if (warp == 2) Kernel::Scheduler::init_barriers(32 * consumers + 1 + kGatherThreads);
   } else {
     if (threadIdx.x == 64) SumExchange::init_barrier();
     if (Kernel::kCanQuantize && warp == 3) BlockQuantizer<Kernel::kTokens>::init();
@@ -167,7 +180,7 @@ __global__ void __maxnreg__(Kernel::kRegisters)
     }
     if constexpr (Kernel::kTaken > 0) ptx::give_up_registers<Kernel::kKept>();
     if (warp == consumers) {
-      produce_weights<Kernel>(p);
+      if (ptx::elect_one()) produce_weights<Kernel>(p);
     } else if constexpr (!Kernel::kExperts) {
       if (warp == consumers + 1 && !(Kernel::kCanQuantize && p.quantizes)) produce_activations<Kernel>(p, x_map);
     } else if (warp == consumers + 1) {

@@ -22,12 +22,16 @@ class WgmmaTeam {
   HUMMING_DEVICE WgmmaTeam(const GemmParams& p, Team team, int warp)
       : p_(p),
         team_(team),
+        base_(ptx::uniform(ptx::shared_base())),
         slot_at_(team.slot_at(p)),
-        weights_(p.weight_ring),
-        activations_(p.x_ring),
+        weights_(p.weight_ring, base_),
+        activations_(p.x_ring, base_),
         reader_(p.codec, warp % 4) {
     line_units_ = p.box_tokens * kLineBytes / 16;
-    first_unit_ = ptx::tile_unit(ptx::shared_base() + kDataAt) + Kernel::kStageLines * team.k_group * line_units_;
+    first_unit_ = ptx::tile_unit(base_ + kDataAt) + Kernel::kStageLines * team.k_group * line_units_;
+    if (Kernel::kMulticasts && p.multicast > 1 && ptx::lane_index() == 0) {
+      to_partner_ = ptx::in_block(base_, 1 - blockIdx.y) - base_;
+    }
   }
 
   // Adds a tile's product to the sums, which are ready after drain(). Choices are made outside the loops, and an expert
@@ -58,7 +62,7 @@ class WgmmaTeam {
     if constexpr (!Reader::kPromotes) {
       ptx::wgmma_wait<0>();
       pin_first<kWidth / 2>(sums);
-      if (Kernel::kPersistent) release_activations(draining_);
+      release_activations(draining_, Kernel::kPersistent);
     }
   }
 
@@ -94,8 +98,8 @@ class WgmmaTeam {
         ptx::wgmma_commit();
         if (first + kBatch == Reader::kFragments) release_weights();
         if (first > 0 || !Kernel::kExperts) ptx::wgmma_wait<1>();
-        if (in_stage == 0 && (first > 0 || (!Kernel::kExperts && draining_))) release_activations(draining_);
-        if (in_stage + kBatch == kStageFragments) draining_ = activations_empty(), activations_.advance();
+        if (in_stage == 0) release_activations(draining_, first > 0 || (!Kernel::kExperts && draining_));
+        if (in_stage + kBatch == kStageFragments) leave_stage();
       }
       weights_.advance();
       if ((left -= k_groups()) > 0) begin_step(), decode(0);
@@ -104,59 +108,64 @@ class WgmmaTeam {
     } while (left > 0);
   }
 
-  // A team waits for each short sum and promotes it, while other teams keep the tensor cores busy. Wide tiles have few
-  // teams, so they hide the next step's loads behind the promotion. Their last step loads its own slot again, which
-  // spares a branch.
+  // A team waits for each short sum and promotes it, while other teams keep the tensor cores busy. That takes it as
+  // long as their wgmmas run, so where teams are few, it does all its other work while its own are running. The last
+  // step then loads its own slot again, which spares a branch.
   template <int kWidth, SpanScales kScales>
   HUMMING_DEVICE void multiply_and_promote(Sums& totals, int left) {
     constexpr int kUnit = Reader::kOperands == Operands::kInt8 ? 16 : 8;  // of the wider instructions
-    constexpr int kParts = kWidth > Kernel::kPartTokens ? 2 : 1,
-                  kPart = kParts == 1 ? kWidth : round_up(kWidth / 2, kUnit);
-    constexpr bool kLoadsAhead = Kernel::kWide && Reader::kOnePass;
-    if (kLoadsAhead) begin_step();
+    constexpr int kParts = kWidth > Kernel::kPartTokens ? 2 : 1;
+    constexpr int kPart = kParts == 1 ? kWidth : round_up(kWidth / 2, kUnit);
+    constexpr int kSpareRegisters =
+        (Kernel::kTaken ? Kernel::kTaken : Kernel::kRegisters) - (kParts + 1) * kPart / 2 - 16;
+    constexpr int kEarlyOctets = std::max(kSpareRegisters - (Kernel::kExperts ? 40 : 32), 0) / 2;
+    constexpr bool kAhead = !kShared && Reader::kOnePass;
+    if (kAhead) begin_step(), wait_for_activations();
+    uint64_t b = descriptor(0);
+    draining_ = 0;
     do {
-      const uint32_t step_scales = ptx::shared_base() + p_.scale_ring.data_at + x_stage() * p_.scale_ring.stage_bytes +
+      const bool is_last = (left -= k_groups()) <= 0;
+      const uint32_t step_scales = base_ + p_.scale_ring.data_at + x_stage() * p_.scale_ring.stage_bytes +
                                    team_.k_group * p_.x_groups * Kernel::kTokens * sizeof(float);
-      if (!kLoadsAhead) weights_.wait_until_full();
+      if (!kAhead) weights_.wait_until_full();
 #pragma unroll 1
       for (int pass = 0; pass < reader_.passes(); ++pass) {
-        if (!kLoadsAhead) reader_.load(weights_.data() + slot_at_, pass);
-        uint32_t a[Reader::kFragments][4] = {};
+        if (!kAhead) reader_.load(weights_.data() + slot_at_, pass);
+        uint32_t a[Reader::kFragments][4] = {}, part[kPart / 2];
 #pragma unroll
         for (int i = 0; i < Reader::kFragments; ++i) {
           if (reader_.covers(i)) reader_.decode(i, a[i]);
         }
-        const Promotion<kScales> promotion(p_, reader_, step_scales, Kernel::kTokens);
-        if (pass == 0) wait_for_activations();
+        if (!kAhead && pass == 0) wait_for_activations(), b = descriptor(0);
         ptx::pin(a);
-        uint32_t part[kPart / 2];
 #pragma unroll
         for (int i = 0; i < kParts; ++i) {
-          const bool loads = kLoadsAhead && i == kParts - 1;
-          multiply_span<kPart>(part, a, i * kPart);
-          if (kLoadsAhead && i == 0 && left > 1) leave_slot();
-          if (loads && left > 1) weights_.wait_until_full();
+          multiply_span<kPart>(part, a, b + i * kPart * kLineBytes / 16);
+          const Promotion<kPart / 2, kScales, kEarlyOctets> promotion(p_, reader_, step_scales, Kernel::kTokens,
+                                                                      i * kPart);
+          if (kAhead && i == 0) {
+            release_activations(draining_, draining_ != 0);
+            if (!is_last) leave_slot();
+          }
+          if (kAhead && i == kParts - 1) {
+            leave_stage();
+            if (!is_last) weights_.wait_until_full(), wait_for_activations();
+            b = descriptor(0);
+          }
           ptx::wgmma_wait<0>();
-          if (loads) reader_.load(weights_.data() + slot_at_);
+          if (kAhead && i == kParts - 1) reader_.load(weights_.data() + slot_at_);
           ptx::pin(part);
-          promotion.add(totals, part, i * kPart);
+          promotion.add(totals, part);
         }
       }
-      const uint32_t empty = activations_empty();
-      if (kLoadsAhead)
-        __syncwarp();
-      else
-        leave_slot();
-      release_activations(empty);
-      activations_.advance();
-    } while ((left -= k_groups()) > 0);
-    if (kLoadsAhead) leave_slot();
+      if (!kAhead) leave_stage(), leave_slot(), release_activations(draining_);
+    } while (left > 0);
+    if (kAhead) leave_slot(), release_activations(draining_);
   }
 
-  // Sums of kWidth tokens from `token` on, over the reader's span.
+  // Sums over the reader's span.
   template <int kWidth>
-  HUMMING_DEVICE void multiply_span(uint32_t* part, uint32_t (&a)[Reader::kFragments][4], int token) const {
-    const uint64_t b = descriptor(token * kLineBytes / 16);
+  HUMMING_DEVICE void multiply_span(uint32_t* part, uint32_t (&a)[Reader::kFragments][4], uint64_t b) const {
     reader_.with_operands([&](auto operands) {
       reader_.with_span([&](auto first, auto count) {
         ptx::wgmma_fence();
@@ -178,6 +187,11 @@ class WgmmaTeam {
   HUMMING_DEVICE int k_groups() const { return Kernel::kPersistent ? 1 : p_.k_groups; }
   HUMMING_DEVICE void leave_slot() { release_weights(), weights_.advance(); }
 
+  HUMMING_DEVICE void leave_stage() {
+    draining_ = kShared ? weights_.empty_barrier() : activations_.empty_barrier();
+    activations_.advance();
+  }
+
   HUMMING_DEVICE void begin_step() {
     weights_.wait_until_full();
     reader_.load(weights_.data() + slot_at_);
@@ -190,38 +204,32 @@ class WgmmaTeam {
   HUMMING_DEVICE int x_stage() const {
     return kShared && !Kernel::kCanQuantize ? weights_.stage() : activations_.stage();
   }
-  HUMMING_DEVICE uint32_t activations_empty() const {
-    return kShared ? weights_.empty_barrier() : activations_.empty_barrier();
-  }
 
   HUMMING_DEVICE uint64_t descriptor(uint32_t units) const {
     return ptx::swizzled_tile(first_unit_ + x_stage() * (p_.x_ring.stage_bytes / 16u) + units);
   }
 
-  // One lane arrives for its warp, once every lane has read its part.
   HUMMING_DEVICE void release_weights() const {
-    __syncwarp();
-    if (!kShared && ptx::lane_index() == 0) ptx::arrive(weights_.empty_barrier());
+    if (!kShared) ptx::arrive(weights_.empty_barrier());
   }
 
-  HUMMING_DEVICE void release_activations(uint32_t barrier) const {
-    const int lane = ptx::lane_index();
-    if (Kernel::kMulticasts && p_.multicast > 1) {
-      if (lane < 2) ptx::arrive_remote(ptx::in_block(barrier, lane));
-    } else if (lane == 0) {
-      ptx::arrive(barrier);
-    }
+  // Under multicast the other block writes here too, and hears from one lane of each warp.
+  HUMMING_DEVICE void release_activations(uint32_t barrier, bool wanted = true) const {
+    if (wanted) ptx::arrive(barrier);
+    if (Kernel::kMulticasts && wanted && to_partner_) ptx::arrive_remote(barrier + to_partner_);
   }
 
   const GemmParams& p_;
   const Team team_;
+  const uint32_t base_;  // of shared memory. Passed through a shuffle, it is not fetched anew in each step.
   const int slot_at_;
   WeightRing weights_;
   ActivationRing<Kernel> activations_;
   Reader reader_;
   uint32_t batches_[2][Kernel::kBatch ? Kernel::kBatch : 1][4];
   uint32_t line_units_, first_unit_;
-  uint32_t draining_;  // the empty barrier of the stage that batches in flight may still read
+  uint32_t to_partner_ = 0;  // in that lane: from an address in this block to the same in the other
+  uint32_t draining_;        // the empty barrier of the stage that batches in flight may still read
 };
 
 }  // namespace humming

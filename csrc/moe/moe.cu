@@ -8,6 +8,16 @@
 namespace humming {
 namespace {
 
+ExpertEpilogue choose_epilogue(const ExpertParams& p) {
+  const auto is = [&](ActivationKind kind, Gating gating) {
+    return p.activation.kind == kind && p.activation.gating == gating;
+  };
+  if (is(ActivationKind::kSilu, Gating::kInterleaved) && !p.weights) return ExpertEpilogue::kGatedSilu;
+  const bool plain =
+      is(ActivationKind::kIdentity, Gating::kNone) && p.paired_stores && !(p.weights && p.weight_on_input);
+  return plain ? ExpertEpilogue::kPairs : ExpertEpilogue::kAny;
+}
+
 // One call's launches.
 class ExpertCall {
  public:
@@ -39,8 +49,8 @@ class ExpertCall {
   // `p` has the fields that ExpertParams adds, and token_tiles.
   void multiply(const PreparedLaunch& launch, ExpertParams p, const ExpertWeights& weights, const Inputs& x,
                 const int32_t* route_experts, void* y, int64_t y_stride) const {
-    const Preparation preparation{weights.first, p.routing.route_count / p.top_k, x,
-                                  kPieceBytes,   {route_experts, p.top_k},        weights.table_words};
+    const Preparation preparation{weights.first, p.routing.route_count / p.top_k.value, x,
+                                  kPieceBytes,   {route_experts, p.top_k.value},        weights.table_words};
     const PreparedInputs inputs = prepare_inputs(preparation, launcher, allocate_);
     const int token_tiles = p.token_tiles;
     static_cast<GemmParams&>(p) = launch.params;
@@ -48,8 +58,10 @@ class ExpertCall {
     p.token_tiles = token_tiles;
     p.table_words = weights.table_words;
     p.per_route = inputs.per_route;
-    p.paired_stores &= p.activation.kind == ActivationKind::kIdentity && p.activation.gating == Gating::kNone;
+    p.epilogue = choose_epilogue(p);
 
+    HUMMING_REQUIRE(y_stride <= kMaxRowBytes / 2, "the rows of out must be at most ", kMaxRowBytes / 2,
+                    " elements apart, got ", y_stride);
     const int64_t tiles = int64_t{p.row_tiles} * token_tiles;
     HUMMING_REQUIRE(tiles <= INT32_MAX / 2, "too many routes for a weight of ", p.n, " rows: ", p.routing.route_count);
     if (Variant(launch.codec, launch.tile).wgmma()) {

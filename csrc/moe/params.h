@@ -1,6 +1,8 @@
 // The expert kernels' argument. Their tiles are found on the device, so that no call waits for it.
 #pragma once
 
+#include <bit>
+
 #include "gemm/params.h"
 #include "moe/problem.h"
 
@@ -38,15 +40,34 @@ struct Routing {
   int sorted_length, block_size, tiles_per_block;
 };
 
+// Divides numbers below 2^30 by a multiplication.
+struct Divisor {
+  int value, shift;
+  uint32_t multiplier;
+
+  Divisor(int value = 1)
+      : value(value),
+        shift(30 + std::bit_width(uint32_t(value - 1))),
+        multiplier(ceil_div(uint64_t{1} << shift, value)) {}
+  HUMMING_HOST_DEVICE uint32_t divide(uint32_t number) const { return uint64_t{number} * multiplier >> shift; }
+};
+
+enum class ExpertEpilogue : uint8_t {
+  kPairs,      // no activation function, paired stores, and no weights on the input
+  kGatedSilu,  // and no weights at all
+  kAny,
+};
+
 // token_tiles is the most that there can be.
 struct ExpertParams : GemmParams {
   Routing routing;
-  int64_t table_words;    // from one expert's tables to the next one's
-  int top_k;              // route i has the scales of row i / top_k
+  uint32_t table_words;   // from one expert's tables to the next one's
+  Divisor top_k;          // route i has the scales of row i / top_k
   bool per_route;         // and reads row i of x, or else that row
   const float* weights;   // of the routes, or null
   bool weight_on_input;   // they multiply the product, and not the bias
   Activation activation;  // a gated one makes one output of each pair of rows
+  ExpertEpilogue epilogue;
 };
 
 }  // namespace humming

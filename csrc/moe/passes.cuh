@@ -74,11 +74,7 @@ __global__ void __launch_bounds__(kRoutingThreads) sort_routes(const SortParams 
   constexpr int kTogether = 8;
   for (int first = threadIdx.x; first < p.route_count; first += kTogether * blockDim.x) {
     int found[kTogether];
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      const int route = first + i * blockDim.x;
-      found[i] = route < p.route_count ? expert_of(p.router, route) : -1;
-    }
+    find_experts(p.router, first, blockDim.x, p.route_count, found);
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       if (found[i] >= 0) ptx::increment_shared((first + i * int(blockDim.x) < begin ? before : others).at(found[i]));
@@ -161,7 +157,8 @@ __global__ void __launch_bounds__(kSumThreads) mark_routes(const MarkParams p) {
   for (int index = blockIdx.x; index < p.token_tiles; index += gridDim.x) {
     const TokenTile tile = find_tile(p.routing, index, p.most_tokens);
     for (int token = threadIdx.x; token < tile.count; token += kSumThreads) {
-      if (const int route = route_at(p.routing, tile, token); route >= 0) p.route_experts[route] = tile.expert;
+      const uint32_t route = route_at(p.routing, tile, token);
+      if (route < uint32_t(p.routing.route_count)) p.route_experts[route] = tile.expert;
     }
   }
 }
@@ -184,24 +181,25 @@ __global__ void __launch_bounds__(kSumThreads) add_slots(const SumParams p) {
   float totals[kPieceValues] = {};
   ptx::start_next_kernel();
   for (int first = 0; first < p.top_k; first += kTogether) {
-    bool used[kTogether];  // the router's ids are settled, so they are read before the wait
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      used[i] = piece < p.pieces && first + i < p.top_k && expert_of(p.router, token * p.top_k + first + i) >= 0;
-    }
+    int experts[kTogether];  // the router's ids are settled, so they are read before the wait
+    find_experts(p.router, token * p.top_k + first, 1, (token + 1) * p.top_k, experts);
     ptx::wait_for_previous_kernel();
     uint4 terms[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      terms[i] = used[i] ? __ldcg(p.terms + (token * p.top_k + first + i) * p.pieces + piece) : uint4{};
+      terms[i] = experts[i] >= 0 && piece < p.pieces
+                     ? __ldcg(p.terms + (token * p.top_k + first + i) * p.pieces + piece)
+                     : uint4{};
     }
+    with_index<2>(int(p.dtype), [&](auto type) {
 #pragma unroll
-    for (const uint4& term : terms) {
-      float values[kPieceValues];
-      widen_piece(p.dtype, term, values);
+      for (const uint4& term : terms) {
+        float values[kPieceValues];
+        widen_piece(FloatType(type.value), term, values);
 #pragma unroll
-      for (int i = 0; i < kPieceValues; ++i) totals[i] += values[i];
-    }
+        for (int i = 0; i < kPieceValues; ++i) totals[i] += values[i];
+      }
+    });
   }
 
   uint32_t words[4];

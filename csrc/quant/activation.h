@@ -30,8 +30,16 @@ struct Activation {
 
 // On a GPU these are the hardware's approximations: good to a few last places of fp32, and free of calls.
 #ifdef __CUDA_ARCH__
-HUMMING_HOST_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
-HUMMING_HOST_DEVICE float logistic(float x) { return reciprocal(1 + __expf(-x)); }
+HUMMING_HOST_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HUMMING_HOST_DEVICE float logistic(float x) {
+  x *= -1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return reciprocal(1 + x);
+}
 #else
 HUMMING_HOST_DEVICE float reciprocal(float x) { return 1 / x; }
 HUMMING_HOST_DEVICE float logistic(float x) { return reciprocal(1 + std::exp(-x)); }

@@ -11,22 +11,38 @@ bool is_aligned(const void* data, int64_t stride_bytes, int rows) {
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_bytes % 16 == 0);
 }
 
+bool is_plain(const InputParams& p) {
+  const InputFormat& format = p.format;
+  const bool only_rounds = p.activation.kind == ActivationKind::kIdentity && p.activation.gating == Gating::kNone &&
+                           format.log2_hadamard == 0 && format.is_quantized() && !format.zero_point;
+  const bool whole = (p.columns | p.padded_columns) % kPlainValues == 0 && p.aligned_source && p.aligned_result;
+  return only_rounds && whole && format.scale != InputScale::kTensor &&
+         p.padded_columns <= kPlainValues * kMostPlainThreads;
+}
+
+Grid row_grid(int rows, int threads) {
+  constexpr int kEnoughThreads = 1 << 19;
+  threads = round_up(threads, 32);
+  return {dim3(std::min(rows, kEnoughThreads / threads)), threads, 32 * sizeof(uint32_t)};
+}
+
 void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, const AllocateScratch& allocate) {
   InputParams p{pass, use, is_aligned(pass.x.data, 2 * pass.x.stride, pass.rows),
                 is_aligned(pass.result, pass.format.element_bytes() * pass.result_stride, pass.rows)};
-  const bool plain = pass.activation.kind == ActivationKind::kIdentity && pass.activation.gating == Gating::kNone &&
-                     pass.format.log2_hadamard == 0 && pass.format.is_quantized();
-  const auto kernel = plain ? process_inputs<true> : process_inputs<false>;
-  const int needed = ceil_div(pass.padded_columns, kThreadValues), chunks = ceil_div(needed, most_input_threads(plain));
-  Grid grid{dim3(pass.rows), round_up(ceil_div(needed, chunks), 32), 32 * sizeof(uint32_t)};
+  if (is_plain(p))
+    return launcher.run(quantize_rows, row_grid(pass.rows, ceil_div(pass.padded_columns, kPlainValues)), p);
+
+  const int needed = ceil_div(pass.padded_columns, kThreadValues);
+  p.chunks = ceil_div(needed, kMostInputThreads);
+  Grid grid = row_grid(pass.rows, ceil_div(needed, p.chunks));
   if (pass.format.is_quantized() && pass.format.scale == InputScale::kTensor) {
     grid.blocks.x = p.magnitude_count = std::min(pass.rows, kEnoughBlocks / 4);
     p.magnitudes = static_cast<uint32_t*>(allocate(p.magnitude_count * sizeof(uint32_t)));
     p.measures = true;
-    launcher.run(kernel, grid, p);
+    launcher.run(process_inputs, grid, p);
     p.measures = false;
   }
-  launcher.run(kernel, grid, p);
+  launcher.run(process_inputs, grid, p);
 }
 
 // Rotates and quantizes into scratch, in whole k steps.
@@ -64,8 +80,7 @@ PreparedInputs describe(const Preparation& job, const Inputs& x, int columns, in
 const DeviceProfile& profile_of(int device) {
   thread_local std::map<int, DeviceProfile> profiles;
   if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
-  const void* kernels[] = {reinterpret_cast<const void*>(process_inputs<true>),
-                           reinterpret_cast<const void*>(process_inputs<false>)};
+  const void* kernels[] = {reinterpret_cast<const void*>(quantize_rows), reinterpret_cast<const void*>(process_inputs)};
   const DeviceProfile profile = device_profile(device, kernels[0]);
   for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
   return profiles.emplace(device, profile).first->second;
@@ -77,7 +92,9 @@ void process_inputs_cuda(const InputPass& pass, int device, void* stream, const 
 
 std::optional<PreparedInputs> inputs_in_place(const Preparation& job, int element_bytes) {
   const PreparedInputs x = describe(job, job.x, job.weight.shape.k, element_bytes);
-  if (!is_aligned(x.data, x.stride, job.rows) || x.stride < x.bytes || x.bytes % job.granule != 0) return {};
+  if (!is_aligned(x.data, x.stride, job.rows) || x.stride < x.bytes || x.stride > kMaxRowBytes ||
+      x.bytes % job.granule != 0)
+    return {};
   return x;
 }
 
@@ -86,6 +103,9 @@ PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, 
   const InputFormat& format = weight.format.input;
   const int element_bytes = format.element_bytes();
   Inputs x = job.x;
+  HUMMING_REQUIRE(!x.quantized || (job.rows - 1) * x.scales.row_stride <= kMaxRowBytes / 4,
+                  "the rows of x_scale must span at most ", kMaxRowBytes / 4, " elements, got ", job.rows,
+                  " rows that are ", x.scales.row_stride, " apart");
   if (!x.quantized && (format.is_quantized() || format.log2_hadamard)) {
     x = process(job, launcher, allocate);
     if (!weight.order) return describe(job, x, x.stride, element_bytes);

@@ -1,4 +1,4 @@
-// The kernels that prepare activations for a product. Both let their successor move in at once: a GEMM then fetches its
+// The kernels that prepare activations for a product. All let their successor move in at once: a GEMM then fetches its
 // weights while they wait and work.
 #pragma once
 
@@ -7,8 +7,9 @@
 
 namespace humming {
 
-constexpr int kThreadValues = 2 * kPieceValues, kStagingThreads = 256;
-HUMMING_HOST_DEVICE constexpr int most_input_threads(bool plain) { return plain ? 1024 : 512; }
+constexpr int kThreadValues = 2 * kPieceValues, kMostInputThreads = 512;
+constexpr int kPlainValues = 4 * kPieceValues, kMostPlainThreads = 1024;
+constexpr int kStagingThreads = 256;
 
 struct InputParams : InputPass {
   RowUse use;
@@ -17,6 +18,7 @@ struct InputParams : InputPass {
   bool measures;
   uint32_t* magnitudes;
   int magnitude_count;
+  int chunks;  // of a row
 };
 
 // Zeros stand in for whatever lies past the `count` values that remain.
@@ -131,11 +133,10 @@ HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int colum
   store_elements(to, p.padded_columns - column, p.aligned_result, words);
 }
 
-// A block takes a row at a time, in chunks of kThreadValues a thread. kPlain: there is no activation and no rotation.
-template <bool kPlain>
-__global__ void __launch_bounds__(most_input_threads(kPlain)) process_inputs(const __grid_constant__ InputParams p) {
+// A block takes a row at a time, in chunks of kThreadValues a thread.
+__global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid_constant__ InputParams p) {
   ptx::start_next_kernel();
-  const int chunk_values = blockDim.x * kThreadValues, chunks = ceil_div(p.padded_columns, chunk_values);
+  const int chunk_values = blockDim.x * kThreadValues, chunks = p.chunks;
   const bool quantizes = p.format.is_quantized(), per_token = quantizes && p.format.scale == InputScale::kToken;
   ptx::wait_for_previous_kernel();
 
@@ -155,18 +156,14 @@ __global__ void __launch_bounds__(most_input_threads(kPlain)) process_inputs(con
       const int column = abs(turn) * chunk_values + threadIdx.x * kThreadValues;
       const uint16_t* source = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride;
       float values[kThreadValues];
-      if constexpr (kPlain) {
-        load_values(p, source + column, p.columns - column, p.aligned_source, values);
-      } else {
-        load_activated(p, source, column, values);
-        if (p.format.log2_hadamard) rotate(p.format.log2_hadamard, values);
-      }
+      load_activated(p, source, column, values);
+      if (p.format.log2_hadamard) rotate(p.format.log2_hadamard, values);
       if ((per_token || p.measures) && turn <= 0) {
         largest = max(largest, largest_bits(values));
         if (turn < 0 || p.measures) continue;
         scale = dynamic_scale(p.format, largest_in_block(largest));
       }
-      if (kPlain || quantizes) {
+      if (quantizes) {
         store_quantized(p, row, column, scale, values);
       } else {
         uint32_t words[kThreadValues / 2];
@@ -181,6 +178,46 @@ __global__ void __launch_bounds__(most_input_threads(kPlain)) process_inputs(con
   if (p.measures) {
     largest = largest_in_block(largest);
     if (threadIdx.x == 0) p.magnitudes[blockIdx.x] = largest;
+  }
+}
+
+// The usual case of that, in a third of the instructions: aligned rows that a block holds at once, and nothing to do
+// but round them, by scales that no other row affects.
+__global__ void __launch_bounds__(kMostPlainThreads) quantize_rows(const __grid_constant__ InputParams p) {
+  ptx::start_next_kernel();
+  const int column = threadIdx.x * kPlainValues, group_lanes = p.format.group_size() / kPlainValues;
+  const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : column == 0;
+  const int group = group_lanes ? threadIdx.x >> (int(p.format.scale) - int(InputScale::kGroup32)) : 0;
+  ptx::wait_for_previous_kernel();
+  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+    if (!is_in_use(p, row)) continue;
+    const auto from =
+        reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(p.x.data) + row * p.x.stride + column);
+    uint4 pieces[4] = {};
+    if (column < p.columns) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pieces[i] = from[i];
+    }
+    float scale;
+    if (p.format.scale == InputScale::kStatic) {
+      scale = *p.x.scales.data;
+    } else {
+      const uint32_t largest = largest_bits(p.dtype, pieces);
+      scale = dynamic_scale(p.format, group_lanes ? largest_among(largest, group_lanes) : largest_in_block(largest));
+      float* to = const_cast<float*>(p.scales.data) + row * p.scales.row_stride + group * p.scales.group_stride;
+      if (writes_scale && column < p.padded_columns) *to = scale;
+    }
+    if (column >= p.padded_columns) continue;
+
+    float values[kPlainValues];
+    with_index<2>(int(p.dtype), [&](auto type) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) widen_piece(FloatType(type.value), pieces[i], values + i * kPieceValues);
+    });
+    uint32_t words[kPlainValues / 4];
+    round_values(p.format.type, values, scale, 0, words);
+    const auto to = reinterpret_cast<uint4*>(static_cast<uint8_t*>(p.result) + row * p.result_stride + column);
+    to[0] = {words[0], words[1], words[2], words[3]}, to[1] = {words[4], words[5], words[6], words[7]};
   }
 }
 

@@ -25,6 +25,19 @@ HUMMING_DEVICE uint32_t largest_bits(const float (&values)[kCount]) {
   return largest;
 }
 
+// The same for whole pieces. Magnitudes are ordered like their bits, so only the largest has to be widened.
+template <int kCount>
+HUMMING_DEVICE uint32_t largest_bits(FloatType dtype, const uint4 (&pieces)[kCount]) {
+  uint32_t pair = 0;
+#pragma unroll
+  for (const uint4& piece : pieces) {
+    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+    for (uint32_t word : words) pair = __vmaxu2(pair, word & 0x7fff7fff);
+  }
+  return __float_as_uint(widen(dtype, max(pair >> 16, pair & 0xffff))) & kMagnitudeBits;
+}
+
 template <int kCount>
 HUMMING_DEVICE void round_values(InputType type, const float (&values)[kCount], float scale, int zero_point,
                                  uint32_t (&words)[kCount / 4]) {

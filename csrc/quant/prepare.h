@@ -8,8 +8,9 @@
 
 namespace humming {
 
-constexpr int kEnoughBlocks = 4096;  // for a kernel that loops over rows
-constexpr int kPieceBytes = 16;      // what a thread copies at once
+constexpr int kEnoughBlocks = 4096;           // for a kernel that loops over rows
+constexpr int64_t kMaxRowBytes = UINT32_MAX;  // a stride that kernels take in 32 bits
+constexpr int kPieceBytes = 16;               // what a thread copies at once
 
 // Which rows of a mixture's input are in use, and by whom. Route i reads row i / top_k.
 struct RowUse {

@@ -52,11 +52,6 @@ auto __shfl_xor_sync(uint32_t mask, auto value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
-inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
-  for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(mask, value, distance));
-  return value;
-}
-
 namespace humming::ptx {
 
 constexpr int kArch = EMULATED_ARCH;
@@ -77,14 +72,24 @@ inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int lane_index() { return threadIdx.x % 32; }
 inline bool elect_one() { return emulator::sync_warp(), lane_index() == 7; }  // any lane may be the one
 
+inline uint32_t largest_in_warp(uint32_t value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}
+
 template <int kBarrier>
 void sync_threads(int count) {
   emulator::sync_named(kBarrier, count);
 }
 
-inline void store_global(void* to, uint32_t value) {
+template <class Value>
+void store_global_if(bool wanted, void* to, Value value) {
   emulator::require_previous_kernel_done();
-  *static_cast<uint32_t*>(to) = value;
+  if (wanted) *static_cast<Value*>(to) = value;
+}
+
+inline char* row_address(const void* first, uint32_t row, uint32_t stride) {
+  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(first) + uint64_t{row} * stride);
 }
 
 template <int kWords>
@@ -101,12 +106,14 @@ inline uint32_t increment_shared(uint32_t at) { return word_at(at)++; }
 inline void raise_shared(uint32_t at, uint32_t value) { word_at(at) = max(word_at(at), value); }
 inline void store_remote(uint32_t to, float4 v, uint32_t barrier) { emulator::write_async(to, &v, 16, barrier); }
 
-inline void copy_16_bytes(uint32_t to, const void* from, bool zeros = false) {
+inline void copy_16_bytes(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
+  if (!wanted) return;
   if (kArch >= 80) return emulator::copy_async(to, from, 16, zeros);
   store_shared(to, zeros ? float4{} : *static_cast<const float4*>(from));
 }
 
-inline void copy_4_bytes(uint32_t to, const void* from) {
+inline void copy_4_bytes(uint32_t to, const void* from, bool wanted = true) {
+  if (!wanted) return;
   if (kArch >= 80) return emulator::copy_async(to, from, 4, false);
   store_shared(to, *static_cast<const uint32_t*>(from));
 }
