@@ -1,10 +1,14 @@
 """Quantized matrix multiplication for PyTorch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import humming_guard
+
+# Before anything else: another distribution's files in this folder could stand in for ours.
+humming_guard.check_folder(__path__[0])
 
 from humming import dtypes
-from humming._import_hook import import_after
+from humming._import_hook import import_after, lazy_names
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.linear import Linear
@@ -17,12 +21,6 @@ if TYPE_CHECKING:
 __all__ = ["Activation", "Linear", "MoE", "MoEConfig", "QuantConfig", "dtypes", "explain", "load_model"]
 
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
-_LAZY = {"explain": "humming.planner", "load_model": "humming.model"}
+__getattr__ = lazy_names(__name__, {"humming.planner": ["explain"], "humming.model": ["load_model"]})
 
 import_after("transformers.quantizers.auto", "humming._transformers")
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'humming' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)

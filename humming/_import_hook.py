@@ -1,14 +1,27 @@
-"""Imports a module of ours once another package's is in use: transformers has no plugins, and is slow to import."""
+"""Imports that happen later: on a name's first use, or once another package is in use."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 
+def lazy_names(module: str, sources: dict[str, Sequence[str]]) -> Callable[[str], Any]:
+    """A `__getattr__` for `module`, which passes on some names of each source."""
+
+    def get(name: str) -> Any:
+        for source, names in sources.items():
+            if name in names:
+                return getattr(import_module(source), name)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return get
+
+
 def import_after(theirs: str, ours: str) -> None:
+    """For transformers, which has no plugins and is slow to import."""
     if theirs in sys.modules:
         import_module(ours)
     else:

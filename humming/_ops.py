@@ -29,6 +29,7 @@ repack = torch.ops.humming.repack.default
 unpack = torch.ops.humming.unpack.default
 dequantize = torch.ops.humming.dequantize.default
 quantize_activations = torch.ops.humming.quantize_activations.default
+quantize_activations_out = torch.ops.humming.quantize_activations_out.default
 gemm = torch.ops.humming.gemm.default
 gemm_no_grad = torch.ops.humming.gemm.no_grad
 gemm_out = torch.ops.humming.gemm_out.default
@@ -110,6 +111,11 @@ def _quantize_activations_fake(
         [0] if not fields.activation else [1] if isinstance(scale, str) else shape, dtype=torch.float32
     )
     return x.new_empty(*x.shape[:-1], k, dtype=_input_dtype(fields)), scales
+
+
+@torch.library.register_fake(quantize_activations_out)
+def _quantize_activations_out_fake(*arguments: Any) -> None:
+    pass
 
 
 @torch.library.register_fake(gemm)

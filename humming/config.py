@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -255,7 +256,7 @@ def _read_type(argument: str, value: DataType | str | torch.dtype) -> DataType:
 def _weight_type(value: DataType | str | torch.dtype) -> DataType:
     if isinstance(value, str) and value.lower() in _PRESETS.keys() - {"fp8"}:
         raise _unsupported(f"weight={value!r}", "that names a whole format", f"QuantConfig.parse({value!r})")
-    given = _read_type("weight", value)
+    given = replace(_read_type("weight", value), is_unsigned=False)
     bits = min(max(given.num_bits, 1), 8)
     if given.exponent_bits == 0 or bits < 3:
         nearest = DataType(bits)
@@ -455,3 +456,47 @@ class LayerConfig:
             folded=self.folded,
         )
         vars(self).update(scale_dtype=scale_dtype, format_code=fields.encode())
+
+
+# ---- The terms in which vLLM states a format and a call ----
+
+
+class GemmType(Enum):
+    DENSE = "dense"
+    INDEXED = "indexed"
+    GROUPED_CONTIGUOUS = "grouped_contiguous"
+    GROUPED_MASKED = "grouped_masked"
+
+
+class MmaType(Enum):
+    MMA = "mma"
+    WGMMA = "wgmma"
+
+
+class WeightScaleType(Enum):
+    GROUP = "group"
+    BLOCK = "block"
+    CHANNEL = "channel"
+    TENSOR = "tensor"
+
+
+class WeightScale2Type(Enum):
+    NONE = "none"
+    CHANNEL = "channel"
+    TENSOR = "tensor"
+
+
+class InputQuantizationMode(str, Enum):
+    """The last two, which have a second scale, are for 4-bit activations. No format has them."""
+
+    Disabled = "none"
+    StaticTensor = "static_tensor"
+    DynamicToken = "dynamic_token"
+    DynamicGroup = "dynamic_group"
+    StaticTensorDynamicGroup = "static_tensor_dynamic_group"
+    DynamicGroupToken = "dynamic_group_token"
+
+    def __init__(self, value: str) -> None:
+        self.should_quantize = value != "none"
+        self.has_group_scale = "group" in value
+        self.has_secondary_scale = self.has_group_scale and value != "dynamic_group"

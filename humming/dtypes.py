@@ -15,15 +15,16 @@ class DataType:
     is_floating_point_type: bool = False
     exponent_bits: int = 0
     mantissa_bits: int = 0
+    is_unsigned: bool = False
 
     @staticmethod
     def from_str(name: str) -> "DataType":
-        """Reads "int4", "float6e2m3", "bfloat16" and so on. Integer codes are stored unsigned: "uint4" is "int4"."""
+        """Reads "int4", "float6e2m3", "bfloat16" and so on."""
         text = name.strip().lower()
         if text in _NAMED:
             return _NAMED[text]
         if match := re.fullmatch(r"u?int([0-9]{1,2})", text):
-            return DataType(int(match[1]))
+            return DataType(int(match[1]), is_unsigned=text[0] == "u")
         if match := re.fullmatch(r"(?:float|fp)([0-9]{1,2})_?e([0-9])m([0-9]{1,2})", text):
             return DataType(int(match[1]), True, int(match[2]), int(match[3]))
         raise ValueError(f"{name!r} is not a type; names look like 'int4', 'float4e2m1', 'float8e4m3' or 'bfloat16'")
@@ -65,10 +66,13 @@ class DataType:
             return str(TORCH_DTYPES[self]).removeprefix("torch.")
         if self.is_floating_point_type:
             return f"float{self.num_bits}e{self.exponent_bits}m{self.mantissa_bits}"
-        return f"int{self.num_bits}"
+        return f"{'u' * self.is_unsigned}int{self.num_bits}"
 
 
 int1, int2, int3, int4, int5, int6, int7, int8 = (DataType(bits) for bits in range(1, 9))
+# vLLM's names for weights, whose codes are stored unsigned. As a weight's type, uint4 is int4.
+uint1, uint2, uint3, uint4, uint5, uint6, uint7, uint8 = (DataType(bits, is_unsigned=True) for bits in range(1, 9))
+float4e0m3 = DataType(4, True, 0, 3)  # vLLM names it; no format has it
 float4e2m1 = DataType(4, True, 2, 1)
 float6e2m3 = DataType(6, True, 2, 3)
 float6e3m2 = DataType(6, True, 3, 2)

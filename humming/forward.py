@@ -4,6 +4,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
+from humming._import_hook import lazy_names
 from humming._ops import gemm, gemm_no_grad, gemm_out
 from humming.config import LayerConfig
 
@@ -45,3 +46,6 @@ def linear(
     if not is_compiling():
         increment_version(out)  # so that autograd notices if it had saved the old contents
     return out
+
+
+__getattr__ = lazy_names(__name__, {"humming.vllm.calls": ["humming_forward", "may_process_input", "may_quant_input"]})

@@ -11,7 +11,7 @@ from humming import _ops, dtypes, standard, transform
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.forward import linear
-from humming.module import PackedModule, named_dtype
+from humming.module import PackedModule, invariant_plan, named_dtype
 from humming.quantize import quantize
 from humming.standard import Tensors
 
@@ -35,7 +35,7 @@ class Linear(PackedModule):
         if not isinstance(layer_config, LayerConfig):
             raise TypeError(f"layer_config must be a LayerConfig, got {layer_config!r}; see Linear.from_float")
         super().__init__(layer_config, packed)
-        self.plan = 0
+        self.plan = self._invariant_plan = 0
         self.register_parameter("bias", nn.Parameter(packed["bias"], requires_grad=False) if "bias" in packed else None)
 
     @classmethod
@@ -132,6 +132,15 @@ class Linear(PackedModule):
     def out_features(self) -> int:
         return self.layer_config.shape_n
 
+    @property
+    def batch_invariant(self) -> bool:
+        """If set, a token's output has the same bits alone and at any place in any batch."""
+        return bool(self._invariant_plan)
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        self._invariant_plan = invariant_plan(value, self.config)
+
     def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None) -> Tensor:
         """`x` has the layer's 16-bit type, or is the result of `quantize_input`, with its scales as `input_scale`."""
         # `self.weight` would reach these dicts only after a failed lookup and a call of Module.__getattr__.
@@ -143,7 +152,7 @@ class Linear(PackedModule):
             buffers["weight_scale"],
             self._parameters["bias"],
             out,
-            self.plan,
+            self.plan | self._invariant_plan,
             buffers["input_scale"] if input_scale is None else input_scale,
             buffers["input_zero_point"],
         )
@@ -167,7 +176,8 @@ class Linear(PackedModule):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"format={self.config}, dtype={self.dtype}"
         )
-        return text + ", act_order=True" * self.layer_config.reordered + f", plan={self.plan}" * bool(self.plan)
+        text += ", act_order=True" * self.layer_config.reordered + ", batch_invariant=True" * self.batch_invariant
+        return text + f", plan={self.plan}" * bool(self.plan)
 
     def _unpack(self) -> Tensors:
         return transform.unpack(self.layer_config, self._buffers)

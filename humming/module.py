@@ -23,6 +23,23 @@ def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | 
     return named or dtype
 
 
+def invariant_plan(batch_invariant: bool, *configs: QuantConfig) -> int:
+    """What the `batch_invariant` switch of a layer with these formats adds to its plan's code."""
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be True or False, got {batch_invariant!r}")
+    if not batch_invariant:
+        return 0
+    for config in configs:
+        if config.activation_scale_type == "tensor":
+            raise ValueError(
+                f"batch_invariant=True with {config} is not supported: its activation scale depends on the whole "
+                "batch. The nearest supported is activation_scale_type='token'."
+            )
+    from humming.planner import Plan  # a call that forces nothing needs no planner module
+
+    return Plan(batch_invariant=True).code
+
+
 class PackedModule(nn.Module):
     """Keeps packed tensors as buffers, and moves, casts, saves and loads them. A subclass says how to pack."""
 

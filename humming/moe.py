@@ -23,7 +23,7 @@ from humming.experts import (
     shard_rows,
     unpack_experts,
 )
-from humming.module import PackedModule, named_dtype
+from humming.module import PackedModule, invariant_plan, named_dtype
 from humming.standard import Tensors
 
 
@@ -139,7 +139,8 @@ class MoE(nn.Module):
         if (up.gated, down.gated, up.dtype) != (gated, False, down.dtype):
             raise ValueError(f"w13 must have gated={gated} and w2 gated=False, with one dtype; got {up} and {down}")
         self.w13, self.w2 = Projection(*w13), Projection(*w2)
-        self.activation, self.weight_on_input, self.plan = config.activation, weight_on_input, 0
+        self.activation, self.weight_on_input = config.activation, weight_on_input
+        self.plan = self._invariant_plan = 0
 
     @classmethod
     def from_float(
@@ -272,6 +273,15 @@ class MoE(nn.Module):
     def intermediate_size(self) -> int:
         return self.w2.layer_config.shape_k
 
+    @property
+    def batch_invariant(self) -> bool:
+        """If set, a token's output has the same bits alone and at any place in any batch."""
+        return bool(self._invariant_plan)
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        self._invariant_plan = invariant_plan(value, self.w13.config, self.w2.config)
+
     def forward(
         self,
         x: Tensor,
@@ -299,7 +309,8 @@ class MoE(nn.Module):
             *(up["weight"], up["weight_scale"], up["bias"], down["weight"], down["weight_scale"], down["bias"]),
             *(w13.layer_config.format_code, sizes.format_code, sizes.shape_n, sizes.shape_k),
             *self.activation.arguments,
-            *(self.weight_on_input, self.plan, up["input_scale"] if input_scale is None else input_scale),
+            *(self.weight_on_input, self.plan | self._invariant_plan),
+            up["input_scale"] if input_scale is None else input_scale,
             *(up["input_zero_point"], down["input_scale"], down["input_zero_point"]),
         )
         if out is not None:
@@ -329,11 +340,13 @@ class MoE(nn.Module):
         up = shard_rows(self.w13.layer_config, self.w13._buffers, start, end)
         layer = type(self)(up, down, self.activation, self.weight_on_input)
         layer.w13.may_fall_back, layer.w2.may_fall_back = self.w13.may_fall_back, self.w2.may_fall_back
+        layer.batch_invariant = self.batch_invariant
         return layer
 
     def extra_repr(self) -> str:
         text = f"num_experts={self.num_experts}, activation={self.activation}, dtype={self.dtype}"
-        return text + ", weight_on_input=True" * self.weight_on_input + f", plan={self.plan}" * bool(self.plan)
+        text += ", weight_on_input=True" * self.weight_on_input + ", batch_invariant=True" * self.batch_invariant
+        return text + f", plan={self.plan}" * bool(self.plan)
 
 
 def _check_sizes(w13: list[int], w2: list[int], gated: bool) -> None:

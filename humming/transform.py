@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from humming import _ops, dtypes, standard
+from humming._import_hook import lazy_names
 from humming.config import GROUP_UNIT, LayerConfig, QuantConfig, ceil_div
 from humming.dtypes import DataType
 from humming.standard import Tensors
@@ -260,3 +261,6 @@ def _restore_groups(layer_config: LayerConfig, tensors: Tensors, order: torch.Te
     }
     place = torch.arange(k, device=device) if order is None else order.argsort()[-k:]  # padding sorts first
     return restored | {"g_idx": source[place // layer_config.packed_group_size].int()}
+
+
+__getattr__ = lazy_names(__name__, {"humming.vllm.prepare": ["prepare_and_transform_humming_tensors"]})

@@ -1,4 +1,4 @@
-// The checks on activations, and the operator quantize_activations.
+// The checks on activations, and the operators quantize_activations and quantize_activations_out.
 #include "bindings/inputs.h"
 
 #include <torch/csrc/stable/ops.h>
@@ -34,52 +34,118 @@ void require_one(const Argument& tensor, int32_t dtype, const Argument& x, const
   tensor.sizes.empty() ? tensor.require(dtype, tensor.sizes, x, format) : tensor.require(dtype, {1}, x, format);
 }
 
-std::tuple<Tensor, Tensor> quantize_activations(const Tensor& x, int64_t format_code,
-                                                const std::optional<Tensor>& x_scale,
-                                                const std::optional<Tensor>& x_zero_point, int64_t function,
-                                                int64_t gating, double limit, double alpha, double beta) {
-  const Format format = Format::decode(format_code);
-  const Activation activation = checked_activation(function, gating, limit, alpha, beta);
-  const Argument source("x", x);
-  source.require(torch_dtype(format.dtype), source.sizes, source, format);
-  const int parts = activation.gating == Gating::kNone ? 1 : 2;
-  HUMMING_REQUIRE(!source.sizes.empty() && source.sizes.back() % parts == 0, "x must have shape [..., ",
-                  parts == 1 ? "k" : "2 * k", "], got ", describe(source.sizes));
-  const int64_t k = source.sizes.back() / parts;
-  check_columns(format.input, k);
-  const InputArguments arguments(x, x_scale, x_zero_point, format, parts * k, source);
+// The checked inputs of one pass.
+class Pass {
+ public:
+  Pass(const Tensor& x, int64_t format_code, const std::optional<Tensor>& x_scale,
+       const std::optional<Tensor>& x_zero_point, const Activation& activation)
+      : format(Format::decode(format_code)),
+        source("x", x),
+        k(checked_columns(format, source, activation)),
+        arguments(x, x_scale, x_zero_point, format, source.sizes.back(), source),
+        activation_(activation) {}
 
-  const Tensor result = allocate(with_columns(source.sizes, k), input_dtype(format), source.device);
-  const Tensor scales = allocate(scale_sizes(format.input, source.sizes, k), aoti_torch_dtype_float32(), source.device);
-  if (arguments.scale) copy(scales.get(), arguments.scale->handle);
-  if (arguments.rows == 0) {
-    if (format.input.scale == InputScale::kTensor) torch::stable::fill_(scales, dynamic_scale(format.input, 0));
-    return {result, scales};
-  }
-
-  Temporaries temporaries(source.device);
-  const InputScales written{static_cast<float*>(scales.mutable_data_ptr()),
-                            format.input.has_one_scale() ? 0 : format.input.groups(k), format.input.group_size() != 0};
-  const InputPass pass{format.input,
-                       format.dtype,
-                       activation,
-                       int(arguments.rows),
-                       int(k),
-                       arguments.resolve(temporaries),
-                       result.mutable_data_ptr(),
-                       k,
-                       int(k),
-                       written};
-  if (!source.device.is_cuda()) {
-    process_inputs_cpu(pass, parallel_for);
-  } else {
+  // There must be rows.
+  void run(void* result, int64_t result_stride, InputScales scales, const int32_t* used_rows) const {
+    Temporaries temporaries(source.device);
+    const InputPass pass{format.input, format.dtype,
+                         activation_,  int(arguments.rows),
+                         int(k),       arguments.resolve(temporaries),
+                         result,       result_stride,
+                         int(k),       scales,
+                         used_rows};
+    if (!source.device.is_cuda()) return process_inputs_cpu(pass, parallel_for);
     const CudaScope scope(source);
     if constexpr (kWithCuda) {
       process_inputs_cuda(pass, source.device.index, scope.stream(),
                           [&](size_t bytes) { return temporaries.bytes(bytes); });
     }
   }
+
+  const Format format;
+  const Argument source;
+  const int64_t k;
+  const InputArguments arguments;
+
+ private:
+  static int64_t checked_columns(const Format& format, const Argument& x, const Activation& activation) {
+    x.require(torch_dtype(format.dtype), x.sizes, x, format);
+    const int parts = activation.gating == Gating::kNone ? 1 : 2;
+    HUMMING_REQUIRE(!x.sizes.empty() && x.sizes.back() % parts == 0, "x must have shape [..., ",
+                    parts == 1 ? "k" : "2 * k", "], got ", describe(x.sizes));
+    check_columns(format.input, x.sizes.back() / parts);
+    return x.sizes.back() / parts;
+  }
+
+  const Activation activation_;
+};
+
+std::tuple<Tensor, Tensor> quantize_activations(const Tensor& x, int64_t format_code,
+                                                const std::optional<Tensor>& x_scale,
+                                                const std::optional<Tensor>& x_zero_point, int64_t function,
+                                                int64_t gating, double limit, double alpha, double beta) {
+  const Pass pass(x, format_code, x_scale, x_zero_point, checked_activation(function, gating, limit, alpha, beta));
+  const InputFormat& input = pass.format.input;
+  const Argument& source = pass.source;
+  const Tensor result = allocate(with_columns(source.sizes, pass.k), input_dtype(pass.format), source.device);
+  const Tensor scales = allocate(scale_sizes(input, source.sizes, pass.k), aoti_torch_dtype_float32(), source.device);
+  if (pass.arguments.scale) copy(scales.get(), pass.arguments.scale->handle);
+  if (pass.arguments.rows > 0) {
+    const InputScales written{static_cast<float*>(scales.mutable_data_ptr()),
+                              input.has_one_scale() ? 0 : input.groups(pass.k), input.group_size() != 0};
+    pass.run(result.mutable_data_ptr(), pass.k, written, nullptr);
+  } else if (input.scale == InputScale::kTensor) {
+    torch::stable::fill_(scales, dynamic_scale(input, 0));
+  }
   return {result, scales};
+}
+
+void require_apart(const Argument& out, std::initializer_list<std::optional<Argument>> others) {
+  HUMMING_REQUIRE(out.extent == 0 || !may_overlap_itself(out), out.name, " must not overlap itself, got shape ",
+                  describe(out.sizes), " with strides ", describe(out.strides));
+  for (const std::optional<Argument>& other : others) {
+    HUMMING_REQUIRE(!other || out.data >= other->data + other->extent || other->data >= out.data + out.extent, out.name,
+                    " must not overlap ", other->name, ", got views of the same memory");
+  }
+}
+
+void quantize_activations_out(const Tensor& out_tensor, const std::optional<Tensor>& out_scale, const Tensor& x,
+                              int64_t format_code, const std::optional<Tensor>& x_scale,
+                              const std::optional<Tensor>& x_zero_point, int64_t function, int64_t gating, double limit,
+                              double alpha, double beta, const std::optional<Tensor>& used_rows) {
+  const Argument out("out", out_tensor, Argument::kWrite);  // first: this may move a lazily copied storage
+  std::optional<Argument> scales, count;
+  if (out_scale) scales.emplace("out_scale", *out_scale, Argument::kWrite);
+  const Pass pass(x, format_code, x_scale, x_zero_point, checked_activation(function, gating, limit, alpha, beta));
+  const Format& format = pass.format;
+  const Argument& source = pass.source;
+  HUMMING_REQUIRE(source.sizes.size() == 2, "x must have 2 dimensions, got shape ", describe(source.sizes));
+  out.require(input_dtype(format), with_columns(source.sizes, pass.k), source, format);
+  if (used_rows) require_one(count.emplace("used_rows", *used_rows), aoti_torch_dtype_int32(), source, format);
+
+  const bool is_dynamic = format.input.is_quantized() && format.input.scale != InputScale::kStatic;
+  HUMMING_REQUIRE(scales.has_value() == is_dynamic, "out_scale must be ",
+                  is_dynamic ? "a float32 tensor, got None" : "None, got a tensor", " (format: ", format.describe(),
+                  ")");
+  InputScales written{};
+  if (scales) {
+    scales->require(aoti_torch_dtype_float32(), scale_sizes(format.input, source.sizes, pass.k), source, format);
+    require_apart(*scales, {source, count});
+    written.data = reinterpret_cast<const float*>(scales->data);
+    if (!format.input.has_one_scale()) written.row_stride = scales->strides[0];
+    if (format.input.group_size()) written.group_stride = scales->strides[1];
+  }
+  require_apart(out, {source, count, scales, pass.arguments.scale, pass.arguments.zero_point});
+  if (pass.arguments.rows == 0) return;
+  const std::optional<int64_t> stride = row_stride(out);
+  HUMMING_REQUIRE(stride, "out must have adjacent columns, got strides ", describe(out.strides));
+  pass.run(out.data, *stride, written, count ? reinterpret_cast<const int32_t*>(count->data) : nullptr);
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("quantize_activations", TORCH_BOX(&quantize_activations));
+  library.impl("quantize_activations_out", TORCH_BOX(&quantize_activations_out));
 }
 
 }  // namespace
@@ -158,12 +224,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(humming, library) {
   library.def(
       "quantize_activations(Tensor x, int format, Tensor? x_scale=None, Tensor? x_zero_point=None, int function=0, "
       "int gating=0, float limit=0., float alpha=0., float beta=0.) -> (Tensor, Tensor)");
+  library.def(
+      "quantize_activations_out(Tensor(a!) out, Tensor(b!)? out_scale, Tensor x, int format, Tensor? x_scale=None, "
+      "Tensor? x_zero_point=None, int function=0, int gating=0, float limit=0., float alpha=0., float beta=0., "
+      "Tensor? used_rows=None) -> ()");
 }
-STABLE_TORCH_LIBRARY_IMPL(humming, CPU, library) {
-  library.impl("quantize_activations", TORCH_BOX(&quantize_activations));
-}
-STABLE_TORCH_LIBRARY_IMPL(humming, CUDA, library) {
-  library.impl("quantize_activations", TORCH_BOX(&quantize_activations));
-}
+STABLE_TORCH_LIBRARY_IMPL(humming, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(humming, CUDA, library) { implement(library); }
 
 }  // namespace humming

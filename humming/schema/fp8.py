@@ -3,6 +3,7 @@
 import torch
 
 from humming import dtypes
+from humming._import_hook import lazy_names
 from humming.config import QuantConfig
 from humming.schema.base import InputSchema, Json, Tensors, block_option, choice, option
 from humming.schema.row_major import RowMajorSchema
@@ -28,3 +29,6 @@ class Fp8Schema(RowMajorSchema):
         if "weight_scale_inv" in tensors or (self.config.group_size and leaf not in tensors):
             leaf = "weight_scale_inv"
         return super().take_scales(tensors, n, k, leaf)
+
+
+__getattr__ = lazy_names(__name__, {"humming.vllm.weights": ["Fp8WeightSchema"]})

@@ -83,9 +83,10 @@ class GptqSchema(WeightSchema):
             standard |= take_group_index(tensors, "g_idx", k, self.group_size)
 
         # Symmetric files store zero points too. They are dropped only if they say what `sym` says.
-        zeros = self._true_zeros(take(tensors, "qzeros", [torch.int32], [groups, self._words(n)]), n)
-        if not self.symmetric or (zeros != 1 << (self.bits - 1)).any():
-            standard["zero_point"] = pack_stream(zeros, self.bits).t()
+        if not self.symmetric or "qzeros" in tensors:
+            zeros = self._true_zeros(take(tensors, "qzeros", [torch.int32], [groups, self._words(n)]), n)
+            if not self.symmetric or (zeros != 1 << (self.bits - 1)).any():
+                standard["zero_point"] = pack_stream(zeros, self.bits).t()
         config = QuantConfig(weight=f"int{self.bits}", group_size=self.group_size, zero_point="zero_point" in standard)
         return QuantizedWeight(config, standard, n, k)
 

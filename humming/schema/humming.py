@@ -142,6 +142,7 @@ def describe_module(weight: QuantizedWeight) -> dict[str, Any]:
         "is_fp_zero_point": config.float_zero_point,
         "hadamard_block_size": config.hadamard_block_size or 0,
         "shape_k": weight.shape_k if -weight.shape_k * bits % 32 >= bits else 0,
+        "desc_act": "g_idx" in weight.tensors,  # so that vLLM, which drops that tensor, can be refused
         "a_dtype": config.activation and str(config.activation),
         "input_quant_mode": mode if config.activation else "none",
         "input_scale_group_size": config.activation_group_size or 0,

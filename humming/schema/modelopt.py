@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from humming import dtypes
+from humming._import_hook import lazy_names
 from humming.config import QuantConfig
 from humming.schema.base import InputSchema, Json, Tensors, choice, option, take_factor, without_nulls
 from humming.schema.row_major import RowMajorSchema
@@ -41,3 +42,12 @@ class ModelOptSchema(RowMajorSchema):
         if "pre_quant_scale" in tensors:
             raise ValueError("a pre_quant_scale (a factor on each input) is not supported")
         return {"weight_scale_2": take_factor(tensors, "weight_scale_2")} if self.config.scale_2_type else {}
+
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "humming.vllm.weights": ["ModeloptMxfp8WeightSchema", "ModeloptNvfp4WeightSchema"],
+        "humming.vllm.inputs": ["ModeloptNvfp4InputSchema"],
+    },
+)

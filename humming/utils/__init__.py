@@ -1,0 +1,1 @@
+"""Holds a name that vLLM imports."""

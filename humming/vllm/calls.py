@@ -1,0 +1,220 @@
+"""What vLLM calls for every batch. Nothing here waits for the GPU, and a dense call is one operator."""
+
+import json
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from humming import _moe_ops, _ops
+from humming.config import (
+    HADAMARD_BLOCK_SIZES,
+    MAX_FEATURES,
+    Format,
+    GemmType,
+    InputQuantizationMode,
+    LayerConfig,
+    QuantConfig,
+    ceil_div,
+)
+from humming.dtypes import TORCH_DTYPES, DataType
+from humming.experts import ExpertsConfig
+from humming.vllm.expressions import NO_FUNCTION, recognise
+
+_DEFAULT_BLOCK_SIZE = 64  # vLLM's, where no row of the table applies
+_FEW_ROUTES = 20  # up to so many for each expert, the planner takes tiles of at most 32 tokens
+_NO_FIELDS = Format.decode(0)
+_ROTATIONS: dict[int | None, int] = {
+    **dict.fromkeys((None, 0, 1), 0),
+    **{size: _NO_FIELDS._replace(log2_hadamard=size.bit_length() - 1).encode() for size in HADAMARD_BLOCK_SIZES},
+}
+
+
+class PreparedLayer:
+    """A LayerConfig, with the attributes that vLLM reads."""
+
+    pad_shape_n = pad_shape_k = 0
+
+    def __init__(self, layer: LayerConfig, input_quant_mode: InputQuantizationMode, invariant_plan: int) -> None:
+        self.layer, self.input_quant_mode, self.invariant_plan = layer, input_quant_mode, invariant_plan
+        self.shape_n, self.shape_k = layer.shape_n, layer.shape_k
+        self.num_experts = layer.num_experts if isinstance(layer, ExpertsConfig) else 0
+        self.b_dtype = replace(layer.quant.weight, is_unsigned=not layer.quant.weight.is_floating_point_type)
+        self.c_dtype = DataType.from_torch_dtype(layer.dtype)
+        self.a_dtype = layer.quant.activation or self.c_dtype
+        # Without the rotation: vLLM names that in the call that is to apply it.
+        self.format_code = layer.format_code ^ _ROTATIONS[layer.quant.hadamard_block_size]
+
+    def __repr__(self) -> str:
+        return f"PreparedLayer({self.layer})"
+
+
+def _rotation(size: int | None) -> int:
+    if size not in _ROTATIONS:
+        raise ValueError(f"hadamard_block_size must be None, 0, 1 or one of {HADAMARD_BLOCK_SIZES}, got {size!r}")
+    return _ROTATIONS[size]
+
+
+def get_heuristics_config(
+    layer_config: PreparedLayer,
+    use_f16_accum: bool = False,
+    use_batch_invariant: bool = False,
+    gemm_type: GemmType | str = GemmType.DENSE,
+) -> list[list[Any]]:
+    """Rows of [low, high, choice], which tell vLLM the block size to sort `low < routes <= high` routes into.
+
+    The planner chooses all else. Blocks are large, as padding costs nothing and a tile cannot span two blocks.
+    """
+    few = _FEW_ROUTES * max(layer_config.num_experts, 1)
+    return [[0, few, {"block_shape": [32]}], [few, MAX_FEATURES**2, {"block_shape": [128]}]]
+
+
+@lru_cache(maxsize=256)
+def _read_table(text: str) -> list[tuple[int, int, int]]:
+    return [(low, high, choice["block_shape"][0]) for low, high, choice in json.loads(text)]
+
+
+def humming_forward(
+    config: PreparedLayer,
+    inputs: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+    weight_scale_2: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    input_scale_2: Tensor | None = None,
+    hadamard_block_size: int | None = None,
+    outputs: Tensor | None = None,
+    locks: Tensor | None = None,
+    compute_config: str | None = None,
+    tuning_config: str | None = None,
+    valid_shape_m: int = 0,
+    sorted_ids: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    num_tokens_padded: Tensor | None = None,
+    top_k: int = 1,
+    expert_layout: Tensor | None = None,
+) -> Tensor:
+    """The product with a prepared weight, or with one projection of experts. It records no gradient.
+
+    16-bit inputs are first rotated by `hadamard_block_size`, and quantized if the format says so.
+    """
+    if weight_scale_2 is None:
+        raise ValueError("weight_scale_2 must be the tensor that prepare_and_transform_humming_tensors gave, got None")
+    code, n, k = config.format_code, config.shape_n, config.shape_k
+    if hadamard_block_size:
+        code |= _rotation(hadamard_block_size)
+    # torch.compile cannot trace a JSON parser.
+    is_invariant = compute_config is not None and '"use_batch_invariant":true' in compute_config.replace(" ", "")
+    plan = config.invariant_plan if is_invariant else 0
+    if not config.num_experts:
+        if outputs is None:
+            return _ops.gemm_no_grad(inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
+        _ops.gemm_out(outputs, inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
+        return outputs
+
+    if getattr(config.layer, "gated", False):
+        raise ValueError("these experts were packed for fused_moe; unset HUMMING_VLLM_FUSED_MOE")
+    if outputs is None:
+        outputs = inputs.new_empty(inputs.shape[0] * top_k, n, dtype=config.layer.dtype)
+    block_size, offsets, counts = 0, None, None
+    if expert_layout is None:
+        if tuning_config is None:
+            raise ValueError("tuning_config must be the table of get_heuristics_config, as JSON, got None")
+        sizes = (size for low, high, size in _read_table(tuning_config) if low < valid_shape_m <= high)
+        block_size = next(sizes, _DEFAULT_BLOCK_SIZE)
+    elif expert_layout.numel() == config.num_experts:
+        counts = expert_layout
+    else:
+        offsets = expert_layout
+    _moe_ops.moe_gemm(
+        *(outputs, inputs, weight, weight_scale_2, bias, code, n, k),
+        *(sorted_ids, expert_ids, num_tokens_padded, block_size, top_k, offsets, counts),
+        *(None, valid_shape_m, plan, input_scale),
+    )
+    return outputs
+
+
+def may_process_input(
+    config: PreparedLayer,
+    inputs: Tensor,
+    outputs: Tensor | None = None,
+    token_scales: Tensor | None = None,
+    hadamard_block_size: int | None = None,
+    layout: str = "normal",
+    expert_tokens: Tensor | None = None,
+    scatter_idx: Tensor | None = None,
+    num_valid_tokens: Tensor | None = None,
+    activation_type: str | None = None,
+    activation_impl: str | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Applies an activation function, the rotation and the format's rounding to [rows, columns], in one pass.
+
+    Returns the values, their scales per group, and their scales per token, or the static one given as `token_scales`.
+    `outputs` is only room that may be used. With the layout "scatter", row r goes to the rows `scatter_idx[r]`.
+    """
+    if layout not in ("normal", "scatter", "grouped_mask") or (layout == "scatter") != (scatter_idx is not None):
+        given = f"{layout!r} with{'out' * (scatter_idx is None)} scatter_idx"
+        raise ValueError(f"layout must be 'normal', 'grouped_mask', or 'scatter' with scatter_idx, got {given}")
+    quant, rotation = config.layer.quant, _rotation(hadamard_block_size)
+    function = recognise(activation_type, activation_impl)
+    values, scales = inputs, None
+    if quant.activation or rotation or function != NO_FUNCTION:
+        rows, k = inputs.shape[0], config.shape_k
+        if outputs is None or scatter_idx is not None:
+            outputs = inputs.new_empty(rows, k, dtype=TORCH_DTYPES[config.a_dtype])
+        if quant.activation and not quant.activation_scale_type:
+            # A group's scales lie side by side, as the GEMM fetches them.
+            scales = inputs.new_empty(ceil_div(k, quant.activation_group_size or k), rows, dtype=torch.float32).t()
+        used_rows = None
+        if num_valid_tokens is not None and scatter_idx is None:
+            used_rows = num_valid_tokens.view(torch.int32)[:1]  # the low word
+        code = config.format_code | rotation
+        _ops.quantize_activations_out(outputs, scales, inputs, code, token_scales, None, *function, used_rows)
+        values = outputs
+
+    if scatter_idx is not None:
+        # Entries that are not in use go to a row that no expert has: the first past the valid ones, or a spare one.
+        target = scatter_idx.clamp(-1, scatter_idx.numel())
+        target = target.long() if num_valid_tokens is None else torch.minimum(target, num_valid_tokens)
+        values, scales = _scatter(values, target), None if scales is None else _scatter(scales, target)
+    if quant.activation_group_size:
+        return values, scales, None
+    return values, None, token_scales if scales is None else scales
+
+
+def _scatter(rows: Tensor, target: Tensor) -> Tensor:
+    result = rows.new_empty(target.numel() + 1, rows.shape[1])
+    # torch moves an element for each thread, so wide ones are faster. It has no kernel for 8-bit floats.
+    size = rows.element_size()
+    if rows.stride(1) != 1:
+        result[target] = rows[:, None]
+    else:
+        is_aligned = all(count * size % 8 == 0 for count in (rows.shape[1], rows.stride(0), rows.storage_offset()))
+        words = torch.int64 if is_aligned else torch.uint8
+        result.view(words)[target] = rows.view(words)[:, None]
+    return result[:-1]
+
+
+def may_quant_input(config: PreparedLayer, inputs: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    """`may_process_input`, returning the values and the `input_scale` of `humming_forward`."""
+    values, group_scales, token_scales = may_process_input(config, inputs, **keywords)
+    return values, token_scales if group_scales is None else group_scales
+
+
+def process_input(
+    inputs: Tensor,
+    quant_mode: str = "none",
+    hadamard_block_size: int | None = None,
+    activation_type: str | None = None,
+    activation_impl: str | None = None,
+) -> tuple[Tensor, None, None]:
+    """The activation function and the rotation of `may_process_input`, with no layer and so with no rounding."""
+    if quant_mode != InputQuantizationMode.Disabled:
+        raise ValueError(f"quant_mode must be 'none', got {quant_mode!r}; may_process_input quantizes for a layer")
+    code = LayerConfig(QuantConfig("int8"), inputs.dtype, 1, 1).format_code | _rotation(hadamard_block_size)
+    function = recognise(activation_type, activation_impl)
+    return _ops.quantize_activations(inputs, code, None, None, *function)[0], None, None

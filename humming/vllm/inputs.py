@@ -1,0 +1,202 @@
+"""vLLM's input schemas: the activations that a layer asks for, and whether it can have them."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from humming import dtypes, transform
+from humming.config import InputQuantizationMode, QuantConfig
+from humming.dtypes import DataType
+from humming.schema.base import InputSchema, Json, choice
+from humming.schema.checkpoint import FAMILIES
+from humming.standard import Tensors
+from humming.vllm.errors import refusing
+from humming.vllm.weights import Attrs, BaseWeightSchema, as_json, flat_config, input_layout
+
+_MMA_COLUMNS = 32  # of the 8-bit tensor cores
+
+
+class BaseInputSchema(ABC):
+    INPUT_SCHEMA_MAP: ClassVar[dict[str, type["_FamilySchema"]]]
+
+    @classmethod
+    def from_config(cls, config: Json) -> "BaseInputSchema":
+        """The schema of a flat config's `quant_method`."""
+        with refusing(f"quant_method {config.get('quant_method')!r}"):
+            return cls.INPUT_SCHEMA_MAP[choice(config, "quant_method", list(cls.INPUT_SCHEMA_MAP))](**config)
+
+    @abstractmethod
+    def to_humming_schema(self, param_dtype: torch.dtype) -> "HummingInputSchema": ...
+
+    def get_tensors_attrs(
+        self, shape_k: int, param_dtype: torch.dtype, stack_size: int = 1, num_experts: int | None = None
+    ) -> Attrs:
+        return {}
+
+    def convert_humming(
+        self,
+        tensors: Mapping[str, Tensor],
+        shape_n_stacks: Sequence[int],
+        shape_k_stacks: Sequence[int],
+        param_dtype: torch.dtype,
+        num_experts: int | None = None,
+    ) -> tuple["HummingInputSchema", Tensors]:
+        """With a static scale, the one that covers all fused modules and experts."""
+        schema = self.to_humming_schema(param_dtype)
+        if schema.input_quant_mode != InputQuantizationMode.StaticTensor:
+            return schema, {}
+        with refusing(schema):
+            if (scale := tensors.get("input_scale")) is None:
+                raise ValueError("static activations need the checkpoint's input_scale, and it has none")
+        return schema, {"input_scale": scale.detach().float().max().reshape(1)}
+
+
+@dataclass(kw_only=True)
+class HummingInputSchema(BaseInputSchema):
+    """Types and the mode may be given by name. With no mode, scales are dynamic: per group, or else per token."""
+
+    a_dtype: DataType | None = None
+    input_scale_group_size: int = 0
+    input_scale_dtype: DataType | None = None
+    input_quant_mode: InputQuantizationMode | None = None
+    _is_from_config: bool = field(default=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.a_dtype = self.a_dtype and DataType.from_any(self.a_dtype)
+        self.input_scale_dtype = self.input_scale_dtype and DataType.from_any(self.input_scale_dtype)
+        usual = "dynamic_group" if self.input_scale_group_size else "dynamic_token"
+        is_narrow = self.a_dtype is not None and self.a_dtype.num_bits < 16
+        self.input_quant_mode = InputQuantizationMode((self.input_quant_mode or usual) if is_narrow else "none")
+        if self.input_quant_mode == InputQuantizationMode.Disabled and is_narrow:
+            self.a_dtype = None
+
+    @classmethod
+    def from_config(cls, config: Json) -> "HummingInputSchema":
+        """Reads a dict that describes only activations, such as VLLM_HUMMING_INPUT_QUANT_CONFIG."""
+        with refusing(f"activations {dict(config)}"):
+            return _describing(FAMILIES["humming"].input_schema(_with_full_keys(as_json(config))))
+
+    @property
+    def static_tensor_scale_name(self) -> str | None:
+        names = {"static_tensor": "input_scale", "static_tensor_dynamic_group": "input_scale_2"}
+        return names.get(self.input_quant_mode or "")
+
+    def to_humming_schema(self, param_dtype: torch.dtype) -> "HummingInputSchema":
+        return copy(self)
+
+    def applied_to(self, weight: QuantConfig, dtype: torch.dtype) -> QuantConfig:
+        """The format of that weight under these activations, or a ValueError."""
+        weight.check_dtype(dtype)
+        mode = self.input_quant_mode
+        if self.a_dtype in (None, DataType.from_any(dtype)):
+            return weight
+        config = replace(
+            weight,
+            activation=self.a_dtype,
+            activation_group_size=self.input_scale_group_size if mode and mode.has_group_scale else None,
+            activation_scale_type="static" if mode == InputQuantizationMode.StaticTensor else None,
+            activation_power_of_two=self.input_scale_dtype == dtypes.float8e8m0,
+        )
+        if (mode and mode.has_secondary_scale) or self.input_scale_dtype == dtypes.float8e4m3:
+            raise ValueError(f"activation scales have one level, of float32 or float8e8m0, got {self}")
+        return config
+
+    def is_compatible_with(self, weight_schema: BaseWeightSchema, param_dtype: torch.dtype) -> bool:
+        """If not, vLLM offers other 8-bit types, and then 16 bits."""
+        with refusing(weight_schema):
+            weight = weight_schema.to_humming_schema(param_dtype).quant_config()
+            weight.check_dtype(param_dtype)
+        try:
+            config = self.applied_to(weight, param_dtype)
+        except ValueError:
+            return False
+        # Shorter groups leave half of an MMA idle, so NVFP4 is faster with 16 bits than with the FP8 that vLLM offers.
+        if config.activation and (weight.group_size or 0) % _MMA_COLUMNS and not self._is_from_config:
+            return False
+        return transform.can_run(config, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _describing(inputs: InputSchema) -> HummingInputSchema:
+    """vLLM's calls carry no zero point, so such activations stay in 16 bits, and no dynamic scale per tensor."""
+    if inputs.zero_point:
+        return HummingInputSchema()
+    return HummingInputSchema(
+        a_dtype=inputs.dtype,
+        input_scale_group_size=inputs.group_size or 0,
+        input_scale_dtype=dtypes.float8e8m0 if inputs.power_of_two else None,
+        input_quant_mode=InputQuantizationMode.StaticTensor if inputs.scale_type == "static" else None,
+        _is_from_config=True,
+    )
+
+
+def _with_full_keys(config: Json) -> Json:
+    short = {"dtype": "a_dtype", "group_size": "input_scale_group_size", "scale_dtype": "input_scale_dtype"}
+    if config.get("input_dtype"):
+        del short["dtype"]
+    return {full: config[key] for key, full in short.items() if key in config} | dict(config)
+
+
+class _FamilySchema(BaseInputSchema):
+    """What one of the checkpoint readers finds. Keywords are those of a flat config."""
+
+    method: ClassVar[str]
+
+    def __init__(self, /, **config: Any) -> None:
+        flat = self._flatten(as_json(config))
+        self.inputs, self.layout = FAMILIES[self.method].input_schema(flat), input_layout(flat, self.method)
+
+    def _flatten(self, config: Json) -> Json:
+        return flat_config(config, self.method)
+
+    def to_humming_schema(self, param_dtype: torch.dtype) -> HummingInputSchema:
+        return _describing(self.inputs)
+
+    def get_tensors_attrs(
+        self, shape_k: int, param_dtype: torch.dtype, stack_size: int = 1, num_experts: int | None = None
+    ) -> Attrs:
+        return {name: stored.attrs(1, shape_k, stack_size, num_experts) for name, stored in self.layout.items()}
+
+
+class HummingCheckpointInputSchema(_FamilySchema):
+    """vLLM sends a checkpoint's dict here, and also VLLM_HUMMING_INPUT_QUANT_CONFIG with the same `quant_method`."""
+
+    method = "humming"
+
+    def _flatten(self, config: Json) -> Json:
+        # In a checkpoint, short keys such as `dtype` describe the weights.
+        has_weight_keys = any(key.startswith(("b_dtype", "weight_", "has_zero_point")) for key in config)
+        is_variable = bool(os.environ.get("VLLM_HUMMING_INPUT_QUANT_CONFIG")) and not has_weight_keys
+        return _with_full_keys(config) if is_variable else config
+
+
+class CompressedTensorsInputSchema(_FamilySchema):
+    method = "compressed-tensors"
+
+    def _flatten(self, config: Json) -> Json:
+        return {"format": config.get("format"), "input_activations": dict(config)}
+
+
+class Fp8InputSchema(_FamilySchema):
+    method = "fp8"
+
+
+class QuarkInputSchema(_FamilySchema):
+    method = "quark"
+
+
+class ModeloptInputSchema(_FamilySchema):
+    method = "modelopt"
+
+
+class ModeloptNvfp4InputSchema(ModeloptInputSchema):
+    def _flatten(self, config: Json) -> Json:
+        return {"quant_algo": "NVFP4", **config}
+
+
+BaseInputSchema.INPUT_SCHEMA_MAP = {schema.method: schema for schema in _FamilySchema.__subclasses__()}
