@@ -28,8 +28,9 @@ def register_with_vllm() -> None:
 
 
 def _repair() -> str:
-    source = "PATH_TO_HUMMING"
-    for record in Path(__file__).parent.glob("humming_gemm-*.dist-info/direct_url.json"):
+    here = Path(__file__).parent
+    source = str(here) if (here / "setup.py").exists() else "HUMMING_SOURCE_FOLDER"
+    for record in here.glob("humming_gemm-*.dist-info/direct_url.json"):
         origin = json.loads(record.read_text())
         source = f"{origin['vcs_info']['vcs']}+{origin['url']}" if "vcs_info" in origin else origin["url"]
     pip = f"{shlex.quote(sys.executable)} -m pip"

@@ -119,6 +119,79 @@ class Ours(Contender):
         return out
 
 
+class OursInVllm(Ours):
+    """The same weights, called as vLLM calls them. Sorting and the top-k sum are the JIT peer's: vLLM's own kernels."""
+
+    SILU = (  # vLLM's text
+        '(__fdividef(a, 1.f + [](float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : '
+        '"f"(x * 1.4426950408889634f)); return y; }(-a))) * b'
+    )
+
+    def prepare(self, fmt: str, n: int, k: int, count: int | None = None) -> tuple:
+        from humming.schema import HummingInputSchema, HummingWeightSchema
+        from humming.transform import prepare_and_transform_humming_tensors
+
+        quant = self.lib.QuantConfig(**FORMATS[fmt])
+        weights = HummingWeightSchema.describing(quant)
+        inputs = HummingInputSchema(a_dtype=quant.activation, input_scale_group_size=quant.activation_group_size or 0)
+        rounded = weights.quant_tensor(normal((count or 1) * n, k, std=0.02), weights, BF16)
+        if count:  # one tall matrix is rounded sooner than many small ones
+            rounded = {
+                name: t.expand(count) if len(t) == 1 else t.unflatten(0, (count, -1)) for name, t in rounded.items()
+            }
+        config, tensors = prepare_and_transform_humming_tensors(
+            rounded, n, k, weights, inputs, num_experts=count, torch_dtype=BF16
+        )
+        return config, {name: tensors[name] for name in ("weight", "weight_scale_2")}
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer:
+        from humming.forward import humming_forward
+
+        config, tensors = self.prepare(fmt, n, k)
+        compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "dense"})
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            return humming_forward(config, inputs=x, **tensors, hadamard_block_size=0, compute_config=compute)
+
+        weight, tables = tensors.values()
+        layer.dequantize = self.lib.Linear(config.layer, {"weight": weight, "weight_scale": tables}).dequantize
+        return layer
+
+    def moe(self, fmt: str, e: Experts) -> Layer:
+        from humming.experts import dequantize_experts
+        from humming.forward import humming_forward, may_process_input
+        from humming.tune import get_heuristics_config
+
+        torch.ops.load_library(peers() / "_moe_C_stable_libtorch.abi3.so")
+        w13 = self.prepare(fmt, 2 * e.intermediate, e.hidden, e.count)
+        w2 = self.prepare(fmt, e.hidden, e.intermediate, e.count)
+        table = get_heuristics_config(w13[0], gemm_type="indexed")
+        silu = dict(activation_type="binary_split", activation_impl=self.SILU)
+        configs = dict(compute_config=json.dumps({"gemm_type": "indexed"}), tuning_config=json.dumps(table))
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            out, rows = torch.empty_like(x), ids.numel()
+            block = next(row[2]["block_shape"][0] for row in table if row[0] < rows <= row[1])
+            routes = dict(
+                zip(("sorted_ids", "expert_ids", "num_tokens_padded"), align(ids, e.count, block), strict=True)
+            )
+            for (config, tensors), top_k, function in ((w13, e.top_k, {}), (w2, 1, silu)):
+                x, group, token = may_process_input(config, x, **function)
+                scale = token if group is None else group
+                x = humming_forward(
+                    config, x, **tensors, input_scale=scale, **routes, top_k=top_k, valid_shape_m=rows, **configs
+                )
+            moe_ops.moe_sum(x.view(len(out), e.top_k, -1), out)  # unweighted, as for the peer
+            return out
+
+        layer.dequantize = lambda: [dequantize_experts(c.layer, *tensors.values()) for c, tensors in (w13, w2)]
+        return layer
+
+    def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        x, *routing = inputs
+        return super().expected(layer, x, *([torch.ones_like(routing[0]), routing[1]] if routing else []))
+
+
 class Cublas(Contender):
     """Unquantized bfloat16, filed under int4 as the reference line."""
 
@@ -323,6 +396,7 @@ class HummingJit(Contender):
 
 CONTENDERS: dict[str, type[Contender]] = {
     "ours": Ours,
+    "ours-vllm": OursInVllm,
     "humming-jit": HummingJit,
     "marlin": Marlin,
     "machete": Machete,

@@ -19,6 +19,8 @@ settings.load_profile("quick")
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
+collect_ignore = ["in_vllm"]  # test_vllm.py runs those in a process of their own
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 

@@ -272,3 +272,62 @@ def test_fake_kernels_agree_with_the_real_ones(device, name):
     ]:
         utils = ("test_faketensor",) if "fp8" in name else ("test_schema", "test_faketensor")  # it cannot compare FP8
         assert set(torch.library.opcheck(op.default, arguments, test_utils=utils).values()) == {"SUCCESS"}
+
+
+# ---- quantize_activations_out ----
+
+
+def out_arguments(name, device, rows=5):
+    layer = random_layer(name, N, 256, torch.float16, device)[0]
+    x = torch.randn(rows, 512, device=device).half()
+    codes, scales = ops.quantize_activations(x, layer.layer_config.format_code, layer.input_scale, None, 1, 1)
+    is_dynamic = layer.config.activation and layer.input_scale is None
+    arguments = {
+        "out": torch.zeros(rows, 300, device=device).to(codes.dtype)[:, 3:259],
+        "out_scale": scales.new_zeros(scales.shape[::-1]).t() if is_dynamic else None,
+        "x": x,
+        "format": layer.layer_config.format_code,
+        "x_scale": layer.input_scale,
+    }
+    return arguments | {"function": 1, "gating": 1}, codes, scales
+
+
+@pytest.mark.parametrize("used", [None, 0, 3, 99])
+@pytest.mark.parametrize("name", ["int4-h32", "int4-aint8", "int4-afp8-ag64", "int4-aint8-astatic"])
+def test_out_writes_the_rows_in_use(device, name, used):
+    arguments, codes, scales = out_arguments(name, device)
+    count = None if used is None else torch.tensor([used], dtype=torch.int32, device=device)
+    ops.quantize_activations_out(**arguments, used_rows=count)
+    for result, expected in ((arguments["out"], codes), (arguments["out_scale"], scales)):
+        if result is not None:
+            assert torch.equal(result[:used].float(), expected[:used].float())
+            assert used is None or not result[used:].float().any()
+
+
+def test_out_takes_a_scale_per_tensor_and_no_rows(device):
+    arguments, codes, scales = out_arguments("int4-aint8-atensor", device)
+    ops.quantize_activations_out(**arguments)
+    assert torch.equal(arguments["out"], codes) and torch.equal(arguments["out_scale"], scales)
+    ops.quantize_activations_out(**out_arguments("int4-aint8", device, rows=0)[0])
+    utils = ("test_schema", "test_faketensor")
+    torch.library.opcheck(ops.quantize_activations_out.default, (), arguments, test_utils=utils)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a: {"out": a["out"][1:]}, r"out must have shape \[5, 256\]"),
+        (lambda a: {"out": a["out"].half()}, "out must have dtype int8"),
+        (lambda a: {"out": a["out"].t().contiguous().t()}, "out must have adjacent columns"),
+        (lambda a: {"out": a["out"][:1].expand(5, -1)}, "out must not overlap itself"),
+        (lambda a: {"out": a["x"].view(torch.int8)[:, :256]}, "out must not overlap x"),
+        (lambda a: {"out_scale": None}, "out_scale must be a float32 tensor"),
+        (lambda a: {"out_scale": a["out_scale"][1:]}, r"out_scale must have shape \[5, 1\]"),
+        (lambda a: {"x": a["x"][None]}, "x must have 2 dimensions"),
+        (lambda a: {"used_rows": a["x"].new_ones(1).long()}, "used_rows must have dtype int32"),
+    ],
+)
+def test_out_refuses(device, change, message):
+    arguments = out_arguments("int4-aint8", device)[0]
+    with pytest.raises(ValueError, match=message):
+        ops.quantize_activations_out(**arguments | change(arguments))

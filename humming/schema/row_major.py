@@ -18,6 +18,13 @@ STORED_SCALES = {
 }
 
 
+def pack_signed(leaf: str, values: torch.Tensor, bits: int) -> torch.Tensor:
+    half = 1 << (bits - 1)
+    if int(values.min()) < -half or int(values.max()) >= half:
+        raise ValueError(f"{leaf} holds values that do not fit {bits} signed bits")
+    return pack_stream(values.to(torch.uint8) + half, bits)
+
+
 @dataclass(frozen=True)
 class RowMajorSchema(WeightSchema):
     """A family states the format, and overrides the steps in which its tensors differ."""
@@ -35,7 +42,7 @@ class RowMajorSchema(WeightSchema):
         weight_type = self.config.weight
         if not weight_type.is_floating_point_type:
             values = take(tensors, leaf, [torch.int8], [None, None])
-            return self.pack_signed(leaf, values), values.shape[0], values.shape[1]
+            return pack_signed(leaf, values, weight_type.num_bits), values.shape[0], values.shape[1]
         data = take(tensors, leaf, [dtypes.TORCH_DTYPES.get(weight_type, torch.uint8)], [None, None])
         k, rest = divmod(data.shape[1] * 8, weight_type.num_bits)
         if rest:
@@ -64,16 +71,10 @@ class RowMajorSchema(WeightSchema):
         shapes = [table[:kept] for kept in (2, 1, 0) if set(table[kept:]) <= {1}]
         return take(tensors, leaf, accepted, *shapes).reshape(table)
 
-    def pack_signed(self, leaf: str, values: torch.Tensor) -> torch.Tensor:
-        bits = self.config.weight.num_bits
-        half = 1 << (bits - 1)
-        if int(values.min()) < -half or int(values.max()) >= half:
-            raise ValueError(f"{leaf} holds values that do not fit {bits} signed bits")
-        return pack_stream(values.to(torch.uint8) + half, bits)
-
     def pack_zero_points(self, leaf: str, table: torch.Tensor, n: int) -> torch.Tensor:
         """The standard `zero_point`, which has a value for every row, from a table of signed ones."""
-        return self.pack_signed(leaf, table[torch.arange(n, device=table.device) // self._tile_rows(n)].t()).t()
+        by_row = table[torch.arange(n, device=table.device) // self._tile_rows(n)]
+        return pack_signed(leaf, by_row.t(), self.config.weight.num_bits).t()
 
     def _tile_rows(self, n: int) -> int:
         return n if self.config.scale_type == "tensor" else self.config.group_size_n or 1

@@ -75,28 +75,29 @@ def _split(name: str, tensor: Tensor, stored: Stored, sizes: Sequence[int]) -> l
     return [part.mT if stored.transposed else part for part in parts]
 
 
-def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int]) -> tuple[Tensors, QuantConfig]:
+def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k: int) -> tuple[Tensors, QuantConfig]:
     """Repeats for each row the scales that begin anew with each module. No weight changes its value."""
     result, n = dict(tensors), sum(sizes)
 
     def by_row(table: Tensor, block: int) -> Tensor:
         starts = accumulate((ceil_div(size, block) for size in sizes), initial=0)
         rows = [first + torch.arange(size, device="cpu") // block for first, size in zip(starts, sizes, strict=False)]
-        return table.view(torch.uint8)[:, torch.cat(rows).to(table.device)].view(table.dtype)
+        data = table.view(torch.uint8) if table.element_size() == 1 else table  # torch cannot index 8-bit floats
+        return data[:, torch.cat(rows).to(table.device)].view(table.dtype)
 
     def ungrouped(name: str) -> str:
         if 1 < result[name].shape[1] == len(sizes):
-            result[name] = by_row(result[name].flatten(1)[:, :, None].clone(memory_format=torch.contiguous_format), n)
+            result[name] = by_row(result[name], n)
         return "tensor" if result[name].shape[1] == 1 else "channel"
 
     scale = tensors["weight_scale"]
     if block := config.group_size_n:
         if any(size % block for size in sizes[:-1]) and scale.shape[1] >= sum(ceil_div(size, block) for size in sizes):
-            result["weight_scale"], config = by_row(scale.contiguous(), block), replace(config, group_size_n=None)
+            result["weight_scale"], config = by_row(scale, block), replace(config, group_size_n=None)
         elif scale.shape[1] == ceil_div(n, block) + 1:
             result["weight_scale"] = scale[:, :-1]
-    elif not config.group_size:
-        config = replace(config, scale_type=ungrouped("weight_scale"))
+    elif not config.group_size or (scale.shape[2] == 1 and config.group_size >= k):
+        config = replace(config, group_size=None, scale_type=ungrouped("weight_scale"))
     if config.scale_2_type:
         config = replace(config, scale_2_type=ungrouped("weight_scale_2"))
         result["weight_scale_2"] = result["weight_scale_2"].flatten(1)

@@ -111,9 +111,9 @@ def layout_of(reader: WeightSchema, dtype: torch.dtype) -> Layout:
     bits, group = config.weight.num_bits, config.group_size or 0
     per_word, scales = Fraction(32, bits), _scales(config, dtype)
     if not isinstance(reader, RowMajorSchema):
-        along_k = isinstance(reader, GptqSchema)
+        rows, columns = (1, per_word) if isinstance(reader, GptqSchema) else (per_word, 1)
         return {
-            "qweight": Stored(torch.int32, *((1, per_word) if along_k else (per_word, 1)), transposed=True),
+            "qweight": Stored(torch.int32, rows, columns, transposed=True),
             "scales": Stored(scales.dtype, 1, group, transposed=True),
             "qzeros": Stored(torch.int32, per_word, group, transposed=True) if config.zero_point else UNREAD,
         }

@@ -18,7 +18,7 @@ from humming.schema.base import Json, WeightSchema, choice, option
 from humming.schema.bitnet import BitNetSchema
 from humming.schema.checkpoint import FAMILIES
 from humming.schema.humming import HummingSchema
-from humming.schema.row_major import E8M0_DTYPES
+from humming.schema.row_major import E8M0_DTYPES, pack_signed
 from humming.standard import Tensors
 from humming.stream import unpack_stream
 from humming.vllm import fused
@@ -164,10 +164,10 @@ class BaseWeightSchema(ABC):
     ) -> tuple["HummingWeightSchema", Tensors]:
         """Standard tensors, with any bias, from a layer's parameters. `shape_n_stacks` has its fused modules' sizes."""
         with refusing(self):
-            layout, promised = self._layout(param_dtype), self.to_humming_schema(param_dtype)
+            layout, promised, k = self._layout(param_dtype), self.to_humming_schema(param_dtype), sum(shape_k_stacks)
             stacks = fused.gather(tensors, layout, shape_n_stacks, num_experts)
-            stacks = self._read(stacks, layout, shape_n_stacks, sum(shape_k_stacks))
-            stacks, config = fused.as_one_weight(stacks, promised.quant_config(), shape_n_stacks)
+            stacks = self._read(stacks, layout, shape_n_stacks, k)
+            stacks, config = fused.as_one_weight(stacks, promised.quant_config(), shape_n_stacks, k)
         result = {name: (stack if num_experts else stack[0]).contiguous() for name, stack in stacks.items()}
         if (bias := tensors.get("bias")) is not None:
             result["bias"] = bias.detach()
@@ -252,6 +252,13 @@ class HummingWeightSchema(BaseWeightSchema):
 
     def _layout(self, dtype: torch.dtype) -> Layout:
         return standard_layout(self.quant_config(), dtype)
+
+    def _read(self, tensors: Tensors, layout: Layout, sizes: Sequence[int], k: int) -> Tensors:
+        """For compressed-tensors' W4A8 with int8, vLLM passes a signed byte for each code, and does not say so."""
+        codes = tensors["weight"]
+        if self.b_dtype != dtypes.uint4 or codes.shape[-1] * 4 != k or k <= 4:
+            return tensors
+        return tensors | {"weight": pack_signed("weight", codes.view(torch.int8), 4)}
 
     @staticmethod
     def quant_tensor(tensor: Tensor, schema: "HummingWeightSchema", param_dtype: torch.dtype) -> Tensors:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import torch._dynamo
+import torch._dynamo  # before Triton is hidden from vLLM
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1")
@@ -46,6 +46,7 @@ with mock.patch("importlib.util.find_spec", return_value=None):  # no Triton ker
     import vllm.triton_utils
 
 import helper_operators
+import vllm.utils.humming
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.distributed import parallel_state
@@ -88,7 +89,7 @@ def quantization(config, flag=None):
 def engine(dtype, rank=0, ranks=1, backend="humming", expert_parallel=False, flag=None):
     """`backend` is the value of both --linear-backend and --moe-backend."""
     alone = SimpleNamespace(rank_in_group=0, world_size=1)
-    group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
+    group = SimpleNamespace(rank_in_group=rank, world_size=ranks, device=DEVICE)
     CONFIG.kernel_config.linear_backend = CONFIG.kernel_config.moe_backend = backend
     CONFIG.parallel_config.enable_expert_parallel = expert_parallel
     CONFIG.compilation_config.static_forward_context.clear()
@@ -121,7 +122,8 @@ def dense_layer(config, prefix, modules, sizes, k, dtype, kind="column", flag=No
         keys |= dict(params_dtype=dtype, return_bias=False)
         shards = [None]
         if kind == "row":
-            layer = linear.RowParallelLinear(k, *sizes, reduce_results=False, **keys)
+            layer = linear.RowParallelLinear(k, *sizes, **keys)
+            layer.reduce_results = False
         elif kind == "replicated":
             layer = linear.ReplicatedLinear(k, *sizes, **keys)
         elif len(sizes) == 1:

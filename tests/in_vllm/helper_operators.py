@@ -97,3 +97,4 @@ if not HAS_ROUTING_KERNELS:
 flags = "float least,float low,float high,bool a,bool b,bool c"
 define("_C", "per_token_group_fp8_quant", tensors(f"x,codes,scales,int size,{flags}"), quantize_groups)
 define("_C", "static_scaled_fp8_quant", tensors("codes,x,scale,int[]? group_shape=None"), quantize_static)
+define("_C", "cutlass_scaled_mm_supports_fp4", "int capability", lambda capability: False, "bool")

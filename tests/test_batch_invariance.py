@@ -1,0 +1,106 @@
+"""With `batch_invariant` set, a token's output has the same bits alone and at any place in any batch."""
+
+import copy
+
+import pytest
+import torch
+from moe_reference import assert_moe, random_moe, random_routing
+from reference import assert_output, random_layer
+
+from humming.planner import Plan
+
+FORMATS = [
+    *(
+        "int4-g128",
+        "int3-g64-zp",
+        "int2-g32-fzp",
+        "int8",
+        "int4-g128-h64",
+        "fp8",
+        "fp8-block",
+        "nvfp4",
+        "mxfp4",
+        "mxfp6",
+    ),
+    *("int8-aint8", "int4-g128-zp-aint8-ag64", "int8-aint8-astatic-azp", "int4-g128-afp8", "fp8-afp8"),
+    *("fp8-block-afp8-ag128", "mxfp4-afp8", "nvfp4-afp8", "mxfp8-afp8-ag32-apow2", "fp8-tensor-afp8-astatic-h32"),
+]
+TOKENS = 257
+
+
+def assert_invariant(run, *inputs):
+    """Every token alone, and in batches of 4, 64 and 257 that each put it in another place."""
+    whole = run(*inputs)
+    for size in (1, 4, 64, TOKENS):
+        order = torch.randperm(TOKENS, device=whole.device)[: TOKENS if size > 4 else 16]
+        for tokens in order.split(size):
+            part = run(*(tensor[tokens] for tensor in inputs))
+            assert torch.equal(part.view(torch.int16), whole[tokens].view(torch.int16)), f"among {size} tokens"
+    return whole
+
+
+def shape(device):
+    """On a GPU, K is long enough for the planner to want to split it in small batches."""
+    return (200, 4096) if device == "cuda" else (72, 384)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_dense(device, name):
+    n, k = shape(device)
+    layer, weight = random_layer(name, n, k, torch.float16, device, bias=True)
+    layer.batch_invariant = True
+    x = torch.randn(TOKENS, k, device=device).half()
+    assert_output(assert_invariant(layer, x), layer, x, weight)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts(device, name):
+    """A GPU sorts the routes of every batch but a single token."""
+    hidden, intermediate, experts = (1024, 512, 8) if device == "cuda" else (128, 64, 4)
+    layer = random_moe(name, experts, hidden, intermediate, torch.float16, device, bias=True)
+    layer.module.batch_invariant = True
+    inputs = layer.inputs(TOKENS), *random_routing(TOKENS, experts, 3, device, "skewed")
+    assert_invariant(layer.module, *inputs)
+    assert_moe(layer, *(tensor[:5] for tensor in inputs), plans=[0])
+
+
+def layers(name):
+    return random_layer(name, 8, 64, torch.float16, "cpu")[0], random_moe(name, 2, 64, 64, torch.float16, "cpu").module
+
+
+def test_the_switch_reaches_the_operator_beside_a_forced_plan():
+    plans = []
+
+    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+            if operator.namespace == "humming":
+                names = [argument.name for argument in operator._schema.arguments]
+                plans.append(dict(zip(names, arguments, strict=False))["plan"])
+            return operator(*arguments, **keywords or {})
+
+    x = torch.ones(1, 64).half()
+    for layer, inputs in zip(layers("int4"), [(x,), (x, *random_routing(1, 2, 1, "cpu"))], strict=True):
+        assert layer.batch_invariant is False
+        layer.batch_invariant, layer.plan = True, Plan(tokens=16).code
+        layer = copy.deepcopy(layer)
+        assert layer.batch_invariant is True and "batch_invariant=True" in repr(layer)
+        with Spy():
+            layer(*inputs)
+            layer.batch_invariant = False
+            layer(*inputs)
+    assert plans == [Plan(tokens=16, batch_invariant=True).code, Plan(tokens=16).code] * 2
+
+
+def test_a_shard_keeps_the_switch():
+    moe = layers("int4")[1]
+    moe.batch_invariant = True
+    assert moe.shard(0, 2).batch_invariant
+
+
+def test_refusals():
+    for layer in layers("int4-aint8-atensor"):
+        with pytest.raises(ValueError, match="int4-aint8-atensor.*depends on the whole batch"):
+            layer.batch_invariant = True
+        with pytest.raises(TypeError, match="True or False, got 'no'"):
+            layer.batch_invariant = "no"
+        assert not layer.batch_invariant
