@@ -42,6 +42,8 @@ def module(name, n, k, seed):
         weight = dequantize(tensors, config, n, k).double()
         if config.activation_scale_type == "static":
             tensors["input_scale"] = torch.tensor([1 / 32])
+        if config.activation_zero_point:
+            tensors["input_zero_point"] = torch.tensor([5], dtype=torch.int32)
         return {"quant_method": "humming", **describe_module(QuantizedWeight(config, tensors, n, k))}, tensors, weight
     if rest:
         bits, group_size, kind = rest.split(",")

@@ -1,5 +1,7 @@
 """vLLM's linear layers: create weights, load them, process them, and apply them."""
 
+from unittest import mock
+
 import engine
 import pytest
 import torch
@@ -24,7 +26,7 @@ def as_linear(layer):
     packed = {"weight": layer.weight.data, "weight_scale": layer.weight_scale_2.data}
     if config.quant.activation_scale_type == "static":
         packed["input_scale"] = layer.input_scale.data
-    if layer.bias is not None and getattr(layer, "tp_rank", 0) * hasattr(layer, "reduce_results") == 0:
+    if layer.bias is not None:
         packed["bias"] = layer.bias.data
     return humming.Linear(config, packed)
 
@@ -196,6 +198,28 @@ def test_packed_weights_with_quantized_activations(group_size, inputs, runs):
     layer, (weight,) = build(f"compressed_tensors:4,{group_size},sym", config=lambda c: with_inputs(c, **inputs))
     assert str(as_linear(layer).config) == runs
     check(layer, weight)
+
+
+@pytest.mark.parametrize(("name", "runs"), [("int8-aint8-atensor", "int8-aint8"), ("int8-aint8-astatic-azp", "int8")])
+def test_activations_that_vllm_has_no_form_for(name, runs):
+    layer, (weight,) = build(f"humming:{name}", flag="humming")
+    assert str(as_linear(layer).config) == runs
+    check(layer, weight)
+
+
+def test_fused_modules_share_their_largest_static_scale():
+    layer, _ = build("modelopt-fp8", (64, 32, 32), flag="humming")
+    assert layer.input_scale.tolist() == [3 / 64]
+
+
+def test_a_gpu_without_fp8_falls_back():
+    def can_run(config, device):
+        return "float" not in str(config.activation)
+
+    inputs = {"dtype": "float8e4m3", "allow_fallback": True}
+    with mock.patch("humming.transform.can_run", can_run), variable("VLLM_HUMMING_INPUT_QUANT_CONFIG", inputs):
+        layers = [build(name, flag="humming")[0] for name in ("gptq:4,64,sym", "ct-fp8-channel")]
+    assert [str(as_linear(layer).config) for layer in layers] == ["int4-g64-aint8", "fp8"]
 
 
 def test_strict_mode_keeps_the_checkpoints_activations():

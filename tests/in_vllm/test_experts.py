@@ -215,10 +215,12 @@ def test_packed_integers_with_no_flag(bits):
     check(layer)
 
 
-def test_w4a8():
+@pytest.mark.parametrize("flag", [None, "humming"])
+def test_w4a8(flag):
     source = checkpoint("compressed_tensors:4,128,sym", 2, 256, 256)
     source.config = with_inputs(source.config, num_bits=8, type="float", strategy="token", dynamic=True)
-    layer = load(source)
+    with variable("VLLM_STRICT_QUANT_SCHEME", "1"):
+        layer = load(source, flag=flag)
     assert runs(layer) == "int4-g128-afp8"
     assert_weights(layer, source.gate, source.up, source.down)
     check(layer)
@@ -229,6 +231,7 @@ def test_w4a8():
     [
         *((name, None, 128) for name in ("ct-fp8-channel", "ct-mxfp8", "modelopt-mxfp8")),
         *((name, "humming", 128) for name in ("gptq:3,-1,asym", "ct-mxfp4", "quark-fp8", "humming:int4-g32-fzp")),
+        *((name, "humming", 128) for name in ("ct-mxfp8", "modelopt-mxfp8", "autoround", "ct-int4-zp")),
         ("fp8-128", "humming", 192),
         ("awq:4,32,asym", "moe_wna16", 128),
         ("autoround:3,32,sym", None, 128),
