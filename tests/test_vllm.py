@@ -30,6 +30,7 @@ def test_vllms_own_classes_drive_humming():
     if not os.environ.get("HUMMING_VLLM"):
         pytest.skip("HUMMING_VLLM does not name a folder made by scripts/fetch-vllm")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["OMP_NUM_THREADS"] = "1"  # the layers are tiny, and other tests run beside these
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("in_vllm")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-4000:]
