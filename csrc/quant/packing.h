@@ -4,6 +4,12 @@
 #include "cpu/parallel.h"
 #include "quant/layout.h"
 
+#ifdef __CUDACC__
+#define HUMMING_OUT_OF_LINE __host__ __device__ __noinline__
+#else
+#define HUMMING_OUT_OF_LINE __attribute__((noinline))
+#endif
+
 namespace humming {
 
 struct StridedMatrix {

@@ -180,35 +180,53 @@ struct PackGroups : RepackPass {
   }
 };
 
+// The rarer parts of packing codes. They are compiled once, and not into every copy of its unrolled loops.
+struct CodePass : RepackPass {
+  // One-byte scales have no sign, so an e2m1 code takes that of its NVFP4 scale. Gives a bit for each of the four
+  // groups from `column` on.
+  HUMMING_OUT_OF_LINE uint32_t negative_groups(int row, int column) const {
+    if (result.format.scale_type != FloatType::kE4m3 || slot_layout(result.format).scale_bytes != 1) return 0;
+    uint32_t flips = 0;
+    for (int i = 0; i < 4 && column / 16 + i < standard.groups; ++i) {
+      flips |= bit_cast<uint32_t>(source_scale(row, column / 16 + i)) >> 31 << i;
+    }
+    return flips;
+  }
+
+  HUMMING_OUT_OF_LINE void gather_stream(int row, int column, int k, uint32_t flips, uint32_t* stream) const {
+    const int bits = result.format.bits;
+    for (int word = 0; word < kHalfK * bits / 32; ++word) {
+      stream[word] = stream_word(bits, word, kHalfK, [&](int at) -> uint32_t {
+        const int from = result.order[column + at];
+        if (from < 0 || from >= k) return 0;
+        const uint32_t code = stream_code(bits, from, [&](int i) { return source.codes.at<uint32_t>(row, i); });
+        return code ^ (flips >> at / 16 & 1) << 3;
+      });
+    }
+  }
+};
+
 // Needs the column order.
 template <int kBits, bool kBytes>
-struct PackCodes : RepackPass {
+struct PackCodes : CodePass {
   static constexpr int kField = field_bits(kBits), kStreamWords = kHalfK * kBits / 32;
-
-  // One-byte scales have no sign, so an e2m1 code takes that of its NVFP4 scale.
-  HUMMING_HOST_DEVICE bool flips_sign(int row, int column) const {
-    if (kBits != 4 || kBytes || result.format.scale_type != FloatType::kE4m3 ||
-        slot_layout(result.format).scale_bytes != 1) {
-      return false;
-    }
-    return bit_cast<uint32_t>(source_scale(row, column / 16)) >> 31;
-  }
 
   // The stream of a row's 64 packed columns from `column` on, with zeros for padding.
   HUMMING_HOST_DEVICE void read_stream(int row, int column, uint32_t (&stream)[kStreamWords]) const {
-    const auto word_at = [&](int word) { return source.codes.at<uint32_t>(row, word); };
     const int k = row < result.shape.n ? result.shape.k : 0;
+    const uint32_t flips = kBits == 4 && !kBytes && k > 0 ? negative_groups(row, column) : 0;
+    if (result.order) {
+      uint32_t gathered[kStreamWords];
+      gather_stream(row, column, k, flips, gathered);
+      HUMMING_UNROLL
+      for (int word = 0; word < kStreamWords; ++word) stream[word] = gathered[word];
+      return;
+    }
     HUMMING_UNROLL
     for (int word = 0; word < kStreamWords; ++word) {
       uint32_t value = 0;
-      if (result.order) {
-        value = stream_word(kBits, word, kHalfK, [&](int at) -> uint32_t {
-          const int from = result.order[column + at];
-          if (from < 0 || from >= k) return 0;
-          return stream_code(kBits, from, word_at) ^ (flips_sign(row, column + at) ? 8 : 0);
-        });
-      } else if (const int bits_left = (k - column) * kBits - word * 32; bits_left > 0) {
-        value = word_at(column / 32 * kBits + word) ^ (flips_sign(row, column + word * 8) ? 0x88888888 : 0);
+      if (const int bits_left = (k - column) * kBits - word * 32; bits_left > 0) {
+        value = source.codes.at<uint32_t>(row, column / 32 * kBits + word) ^ (flips >> word / 2 & 1 ? 0x88888888 : 0);
         if (bits_left < 32) value &= (1u << bits_left) - 1;
       }
       stream[word] = value;
@@ -255,7 +273,7 @@ void run_passes(const Repack& job, ForEach for_each) {
   for_each(shape.padded_n(), PackRowTables{pass});
   for_each(slot_pairs, PackGroups{pass});
   with_code_layout(job.result.format, [&](auto bits, auto bytes) {
-    for_each(slot_pairs, PackCodes<decltype(bits)::value, decltype(bytes)::value>{pass});
+    for_each(slot_pairs, PackCodes<decltype(bits)::value, decltype(bytes)::value>{{pass}});
   });
 }
 

@@ -163,41 +163,48 @@ void run_passes(const Unpack& job, ForEach for_each) {
 
 // ---- Dequantize -----------------------------------------------------------------------------------------------
 
-// Item: one lane's share of a row's half step, so that a warp's stores lie close together.
-template <int kBits, bool kBytes>
-struct DequantizeCodes {
+struct DequantizePass {
   PackedSource source;
   void* result;
   FloatType result_type;
 
-  HUMMING_HOST_DEVICE void operator()(int64_t item) const {
+  // Takes the 16 codes of a lane, a byte each. It is compiled once for all widths.
+  HUMMING_OUT_OF_LINE void store_codes(int row, int first, int t, uint64_t low, uint64_t high) const {
     const Format& format = source.format;
-    const int lanes = source.shape.k_steps * 8, row = int(item / lanes), t = int(item % 4);
-    const int first = int(item % lanes) / 4 * kHalfK;
-    const PackedSource::LaneCodes<kBits, kBytes> lane(source, row, first, t);
     const float factor = source.table(kFactor, row), second = factor != factor ? factor : source.table(kSecond, row);
     float scale = 0, zero = 0;
     HUMMING_UNROLL
-    for (int quad = 0; quad < 4; ++quad) {
-      if ((quad * 16 & (source.layout.group - 1)) == 0) {
-        scale = source.scale(row, first + quad * 16);
-        zero = source.zero(row, first + quad * 16);
+    for (int index = 0; index < 16; ++index) {
+      if (index % 4 == 0 && (4 * index & (source.layout.group - 1)) == 0) {
+        scale = source.scale(row, first + 4 * index);
+        zero = source.zero(row, first + 4 * index);
       }
-      HUMMING_UNROLL
-      for (int next = 0; next < 4; ++next) {
-        const int packed_column = first + lane_column(kBytes, t, 4 * quad + next);
-        const int column = source.order ? source.order[packed_column] : packed_column;
-        if (column < 0 || column >= source.shape.k) continue;
-        const uint32_t code = lane.code(lane_column(kBytes, 0, 4 * quad + next));
-        const float value = (format.is_float() ? weight_minifloat(format).decode(code) : code - zero) * scale * second;
-        const int64_t at = int64_t{row} * source.shape.k + column;
-        if (result_type == FloatType::kFloat32) {
-          static_cast<float*>(result)[at] = value;
-        } else {
-          static_cast<uint16_t*>(result)[at] = encode_half(result_type, value);
-        }
+      const int packed_column = first + lane_column(format.input.is_quantized(), t, index);
+      const int column = source.order ? source.order[packed_column] : packed_column;
+      if (column < 0 || column >= source.shape.k) continue;
+      const uint32_t code = (index < 8 ? low : high) >> index % 8 * 8 & 0xff;
+      const float value = (format.is_float() ? weight_minifloat(format).decode(code) : code - zero) * scale * second;
+      const int64_t at = int64_t{row} * source.shape.k + column;
+      if (result_type == FloatType::kFloat32) {
+        static_cast<float*>(result)[at] = value;
+      } else {
+        static_cast<uint16_t*>(result)[at] = encode_half(result_type, value);
       }
     }
+  }
+};
+
+// Item: one lane's share of a row's half step, so that a warp's stores lie close together.
+template <int kBits, bool kBytes>
+struct DequantizeCodes : DequantizePass {
+  HUMMING_HOST_DEVICE void operator()(int64_t item) const {
+    const int lanes = source.shape.k_steps * 8, row = int(item / lanes), t = int(item % 4);
+    const int first = int(item % lanes) / 4 * kHalfK;
+    const PackedSource::LaneCodes<kBits, kBytes> lane(source, row, first, t);
+    uint64_t codes[2] = {};
+    HUMMING_UNROLL
+    for (int i = 0; i < 16; ++i) codes[i / 8] |= uint64_t{lane.code(lane_column(kBytes, 0, i))} << i % 8 * 8;
+    store_codes(row, first, t, codes[0], codes[1]);
   }
 };
 
@@ -206,7 +213,7 @@ void run_passes(const Dequantize& job, ForEach for_each) {
   const PackedShape& shape = job.source.shape;
   with_code_layout(job.source.format, [&](auto bits, auto bytes) {
     for_each(int64_t{shape.n} * shape.k_steps * 8, DequantizeCodes<decltype(bits)::value, decltype(bytes)::value>{
-                                                       PackedSource(job.source), job.result, job.result_type});
+                                                       {PackedSource(job.source), job.result, job.result_type}});
   });
 }
 
