@@ -65,7 +65,7 @@ struct CostModel {
   float quantizing_launch = 3340;
   float quantizing_per_token = 880;  // in a block that does it itself
   float quantizing_per_step = 81.2;
-  float quantizing_exposed = 1.42;  // the share of that during which no weights stream
+  float quantizing_exposed = 1.42;  // how much of that delays the streaming of weights
 
   // Of experts.
   float gathering_per_token = 0.561;
