@@ -155,8 +155,9 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
 
   const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;
   const float streams = shape.experts && load.waves > 1 ? 1 + c.expert_streams / plan.row_groups : 1;
-  // An expert's weights cannot be fetched ahead of its routing.
-  const float delay = quantizing * c.quantizing_exposed + (shape.experts ? start - c.start : 0);
+  // An expert's weights wait for its routing, and under mma.sync for each block to look its tile up.
+  const float delay =
+      quantizing * c.quantizing_exposed + (shape.experts ? start - c.start + (wgmma ? 0 : c.next_wave) : 0);
   const float memory =
       streams * all_weights / (c.memory_rate * device.sm_count) + c.memory_start + epilogue * load.cold + delay;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
