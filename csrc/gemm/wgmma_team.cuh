@@ -118,7 +118,8 @@ class WgmmaTeam {
     constexpr int kPart = kParts == 1 ? kWidth : round_up(kWidth / 2, kUnit);
     constexpr int kSpareRegisters =
         (Kernel::kTaken ? Kernel::kTaken : Kernel::kRegisters) - (kParts + 1) * kPart / 2 - 16;
-    constexpr int kEarlyOctets = std::max(kSpareRegisters - (Kernel::kExperts ? 40 : 32), 0) / 2;
+    constexpr int kOtherRegisters = Reader::kOperands == Operands::kInt8 ? 64 : Kernel::kExperts ? 40 : 32;
+    constexpr int kEarlyOctets = std::max(kSpareRegisters - kOtherRegisters, 0) / 2;
     constexpr bool kAhead = !kShared && Reader::kOnePass;
     if (kAhead) begin_step(), wait_for_activations();
     uint64_t b = descriptor(0);
