@@ -79,8 +79,8 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
 
 
 PLANTED_FAULTS = {
-    "swizzle": (80, "gemm/copies.cuh", "(piece ^ token % 8)", "piece", "wrong result"),
-    "row past the end": (80, "gemm/epilogue.cuh", "row_ + odd < p.n", "row_ + odd <= p.n", "heap-buffer-overflow"),
+    "swizzle": (80, "gemm/copies.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
+    "row past the end": (80, "gemm/epilogue.cuh", "row + odd < p.n", "row + odd <= p.n", "heap-buffer-overflow"),
     "no wait for copies": (80, "gemm/mma_kernel.cuh", "ptx::wait_for_copies<", "// ", "in flight|wrong result"),
     "no block barrier": (75, "gemm/mma_kernel.cuh", "__syncthreads();", "", "wrong result"),
     "late wgmma wait": (
