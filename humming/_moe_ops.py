@@ -6,24 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from humming import _ops  # noqa: F401  It loads the library.
-from humming.config import Format
-from humming.dtypes import ACTIVATION_DTYPES
+from humming._ops import check_fake_x
 
 fused_moe = torch.ops.humming.fused_moe.default
 fused_moe_no_grad = torch.ops.humming.fused_moe.no_grad
 fused_moe_out = torch.ops.humming.fused_moe_out.default
 moe_gemm = torch.ops.humming.moe_gemm.default
-
-
-def _check_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype:
-    fields = Format.decode(format)
-    dtype = ACTIVATION_DTYPES[fields.dtype]
-    is_quantized = bool(fields.activation) and x.element_size() == 1
-    torch._check(x.dtype == dtype or is_quantized, lambda: f"x must be {dtype}, got {x.dtype}")
-    torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
-    torch._check(x.device == weight.device, lambda: f"x must be on the weights' {weight.device}, got {x.device}")
-    return dtype
 
 
 @torch.library.register_fake(fused_moe)
@@ -44,7 +32,7 @@ def _fused_moe_fake(
     hidden: int,
     *others: Any,
 ) -> Tensor:
-    return x.new_empty(x.shape, dtype=_check_x(x, w13, w13_format, hidden))
+    return x.new_empty(x.shape, dtype=check_fake_x(x, w13, w13_format, hidden))
 
 
 @torch.library.register_fake(fused_moe_out)
@@ -64,7 +52,7 @@ def _moe_gemm_fake(
     k: int,
     *_: Any,
 ) -> None:
-    _check_x(x, weight, format, k)
+    check_fake_x(x, weight, format, k)
 
 
 def _refuse_backward(ctx: Any, grad: Tensor) -> None:

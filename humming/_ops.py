@@ -118,6 +118,17 @@ def _quantize_activations_out_fake(*arguments: Any) -> None:
     pass
 
 
+def check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype:
+    """What a fake kernel can check of a product's input. Returns the type of its output."""
+    fields = Format.decode(format)
+    dtype = ACTIVATION_DTYPES[fields.dtype]
+    accepted = dict.fromkeys((dtype, _input_dtype(fields)))
+    torch._check(x.dtype in accepted, lambda: f"x must be {' or '.join(map(str, accepted))}, got {x.dtype}")
+    torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
+    torch._check(x.device == weight.device, lambda: f"x must be on weight's device {weight.device}, got {x.device}")
+    return dtype
+
+
 @torch.library.register_fake(gemm)
 @torch.library.register_fake(gemm_no_grad)
 def _gemm_fake(
@@ -132,13 +143,7 @@ def _gemm_fake(
     x_scale: Tensor | None = None,
     x_zero_point: Tensor | None = None,
 ) -> Tensor:
-    fields = Format.decode(format)
-    dtype = ACTIVATION_DTYPES[fields.dtype]
-    accepted = dict.fromkeys((dtype, _input_dtype(fields)))
-    torch._check(x.dtype in accepted, lambda: f"x must be {' or '.join(map(str, accepted))}, got {x.dtype}")
-    torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
-    torch._check(x.device == weight.device, lambda: f"x must be on weight's device {weight.device}, got {x.device}")
-    return x.new_empty(*x.shape[:-1], n, dtype=dtype)
+    return x.new_empty(*x.shape[:-1], n, dtype=check_fake_x(x, weight, format, k))
 
 
 @torch.library.register_fake(gemm_out)

@@ -191,7 +191,7 @@ def shard_columns(
         else:
             groups, quant = torch.arange(start, end, unit, device=device) // size, replace(quant, group_size=unit)
             for name in tensors.keys() & {"weight_scale", "zero_point"}:
-                tensors[name] = _select(tensors[name].mT, groups).mT
+                tensors[name] = standard.select_rows(tensors[name].mT, groups).mT
     return repack_experts(tensors, quant, end - start, config.dtype, gated=config.gated)
 
 
@@ -217,12 +217,7 @@ def _to_streams(zeros: Tensor, config: QuantConfig) -> Tensor:
 def _take_rows(name: str, stack: Tensor, rows: Tensor, config: QuantConfig, n: int) -> Tensor:
     if name == "zero_point" and not stack.is_floating_point():
         return _to_streams(_from_streams(stack, config, n)[:, rows], config)
-    return _select(stack, rows)
-
-
-def _select(stack: Tensor, index: Tensor) -> Tensor:
-    """Along dimension 1, also for the 8-bit floats that torch cannot index."""
-    return stack.view(torch.uint8)[:, index].view(stack.dtype) if stack.element_size() == 1 else stack[:, index]
+    return standard.select_rows(stack, rows)
 
 
 @dataclass(frozen=True)

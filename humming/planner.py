@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 
 from humming.config import LayerConfig, QuantConfig
+from humming.experts import MAX_EXPERTS
 from humming.transform import has_folded_form
 
 _planner = import_module("humming._planner")
 
 FAMILIES = (None, "mma.sync", "wgmma")  # in the order of the enum in csrc/gemm/instances.h
-MAX_TOKENS, MAX_EXPERTS = 2**30, 4096
+MAX_TOKENS = 2**30
 
 
 class Gpu(NamedTuple):
@@ -146,8 +147,8 @@ def _find_gpu(gpu: str | Gpu | None) -> Gpu:
 
 def format_code(config: QuantConfig | str, dtype: torch.dtype, n: int, k: int) -> int:
     """Of a typical weight: one that is folded if its format allows it."""
-    layer = LayerConfig(QuantConfig.parse(config), dtype, n, k)
-    return replace(layer, folded=has_folded_form(QuantConfig.parse(config))).format_code
+    config = QuantConfig.parse(config)
+    return replace(LayerConfig(config, dtype, n, k), folded=has_folded_form(config)).format_code
 
 
 def legal_launches(

@@ -193,3 +193,8 @@ def dequantize(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig |
     if config.scale_2_type:
         scale = scale * checked["weight_scale_2"][:, None]
     return values * scale[:, group]
+
+
+def select_rows(stack: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Along dimension 1, also for the 8-bit floats that torch cannot index."""
+    return stack.view(torch.uint8)[:, index].view(stack.dtype) if stack.element_size() == 1 else stack[:, index]

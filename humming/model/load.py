@@ -222,7 +222,7 @@ class WeightLoader:
     def _stack_experts(self, module: str, leaf: str, empty: torch.Tensor) -> torch.Tensor:
         where = self.names.experts[module]
         check_complete(self.checkpoint, where, len(empty))
-        projections = where.projections[2:] if leaf == "down_proj" else where.projections[:2]
+        projections = where.parts(leaf)
         part = empty[0].chunk(len(projections))[0]
         sources = [f"{name}.weight" for expert in zip(*map(where.names, projections), strict=True) for name in expert]
         return torch.cat([self._take(source, part).to(self.device, empty.dtype) for source in sources]).view(

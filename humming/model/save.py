@@ -117,7 +117,7 @@ class Contents:
                 continue
             self._seen.add(id(tensor))
             if where and where.count and leaf in FUSED_PROJECTIONS:
-                projections = where.projections[2:] if leaf == "down_proj" else where.projections[:2]
+                projections = where.parts(leaf)
                 for projection, part in zip(projections, tensor.chunk(len(projections), 1), strict=True):
                     yield from zip((f"{each}.weight" for each in where.names(projection)), part, strict=True)
             else:

@@ -31,6 +31,10 @@ class ExpertModules:
     def names(self, projection: str) -> list[str]:
         return [f"{self.prefix}.{expert}.{projection}" for expert in range(self.count)]
 
+    def parts(self, fused: str) -> tuple[str, ...]:
+        """The stored projections that make up one of `FUSED_PROJECTIONS`."""
+        return self.projections[2:] if fused == "down_proj" else self.projections[:2]
+
     def modules(self) -> list[str]:
         return [name for projection in self.projections for name in self.names(projection)] or [self.prefix]
 

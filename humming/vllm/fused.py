@@ -9,7 +9,7 @@ from torch import Tensor
 
 from humming.config import QuantConfig, ceil_div
 from humming.schema.base import WeightSchema
-from humming.standard import Tensors, check_tensor
+from humming.standard import Tensors, check_tensor, select_rows
 from humming.stream import pack_stream
 from humming.vllm.layouts import Layout, Stored
 
@@ -82,8 +82,7 @@ def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k
     def by_row(table: Tensor, block: int) -> Tensor:
         starts = accumulate((ceil_div(size, block) for size in sizes), initial=0)
         rows = [first + torch.arange(size, device="cpu") // block for first, size in zip(starts, sizes, strict=False)]
-        data = table.view(torch.uint8) if table.element_size() == 1 else table  # torch cannot index 8-bit floats
-        return data[:, torch.cat(rows).to(table.device)].view(table.dtype)
+        return select_rows(table, torch.cat(rows).to(table.device))
 
     def ungrouped(name: str) -> str:
         if 1 < result[name].shape[1] == len(sizes):
