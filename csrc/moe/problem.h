@@ -5,6 +5,7 @@
 #pragma once
 
 #include "quant/input.h"
+#include "quant/marlin.h"
 
 namespace humming {
 
@@ -18,6 +19,7 @@ struct ExpertWeights {
   const void* bias;     // [count, n], contiguous, or null
 
   PackedWeight operator[](int64_t expert) const {
+    if (first.format.is_marlin()) return marlin_expert(first, expert);
     const int64_t slots = expert * first.shape.row_blocks() * first.shape.k_steps;
     return {first.format, first.shape, first.slots + slots * (slot_layout(first.format).bytes() / 4),
             first.tables + expert * table_words, first.order ? first.order + expert * table_words : nullptr};

@@ -79,6 +79,7 @@ std::string Format::describe() const {
   if (second_scale != SecondScale::kNone) text += ", second scale";
   if (reordered) text += ", reordered";
   if (folded) text += ", folded";
+  if (is_marlin()) text += layout == Layout::kMarlin ? ", Marlin's layout" : ", Marlin's layout with uneven groups";
   text += concat(", ", kTypeNames[static_cast<int>(dtype)]);
   if (input.log2_hadamard) text += concat(", rotated in blocks of ", 1 << input.log2_hadamard);
   if (!input.is_quantized()) return text;

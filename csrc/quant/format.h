@@ -10,6 +10,7 @@ namespace humming {
 enum class FloatType : uint8_t { kFloat16, kBfloat16, kFloat32, kE4m3, kE8m0 };
 enum class ZeroPoint : uint8_t { kNone, kInteger, kFloat };
 enum class SecondScale : uint8_t { kNone, kTensor, kChannel };
+enum class Layout : uint8_t { kPacked, kMarlin, kMarlinUneven /* each column names its group */ };
 
 constexpr int64_t kMaxTokens = int64_t{1} << 30;    // M
 constexpr int64_t kMaxFeatures = int64_t{1} << 24;  // N and K
@@ -62,8 +63,10 @@ struct Format {
   int group_size_n;          // rows that share a scale, or 0 for all of N
   InputFormat input;
   bool folded;  // MXFP4 under e4m3 activations: a row's scales span so little that they can go into e4m3 weights
+  Layout layout;  // no part of the code: the operator decides it
 
   HUMMING_HOST_DEVICE constexpr bool is_float() const { return exponent_bits > 0; }
+  HUMMING_HOST_DEVICE constexpr bool is_marlin() const { return layout != Layout::kPacked; }
   auto operator<=>(const Format&) const = default;
 
   // Fields from bit 0 up, with their widths: bits 4, exponent_bits 3, dtype 1, scale_type 3, zero_point 2,

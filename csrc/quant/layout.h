@@ -231,12 +231,25 @@ struct PackedShape {
   HUMMING_HOST_DEVICE constexpr int padded_k() const { return k_steps * kStepK; }
 };
 
+// What a weight in Marlin's layout (marlin.h) has beside its codes. Its n and k are multiples of 64. The format's
+// group_size is 0 for one group and for uneven ones; otherwise it divides k, and is 32, 64, 128 or NVFP4's 16.
+struct MarlinTensors {
+  const void *scales, *zeros;  // `groups` lines each, 16-byte aligned. Zeros are null if the format has none.
+  int groups;
+  const void* global_scale;    // one value under NVFP4, else null
+  FloatType global_type;       // float32, or the format's dtype
+  const int32_t* group_index;  // [k] for uneven groups, 16-byte aligned. A group that does not exist has the scale NaN.
+};
+
 struct PackedWeight {
   Format format;
   PackedShape shape;
-  const uint32_t* slots;  // 16-byte aligned
-  const float* tables;    // [kRowTables][padded_n], 16-byte aligned
-  const int32_t* order;   // [padded_k] if reordered, else null. An entry outside [0, k) is padding.
+  const uint32_t* slots;  // or Marlin's codes; 16-byte aligned
+  const float* tables;    // [kRowTables][padded_n], 16-byte aligned; null in Marlin's layout
+  const int32_t* order;   // if reordered, else null. An entry outside [0, k) is padding.
+  MarlinTensors marlin;
+
+  HUMMING_HOST_DEVICE constexpr int order_length() const { return format.is_marlin() ? shape.k : shape.padded_k(); }
 };
 
 }  // namespace humming
