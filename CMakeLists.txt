@@ -46,11 +46,14 @@ if(pybind11_DIR)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_planner NO_EXTRAS csrc/bindings/planner.cpp)
   target_link_libraries(_planner PRIVATE humming_planner humming_format)
+  list(JOIN HUMMING_CUDA_ARCHS " " archs)
+  target_compile_definitions(_planner PRIVATE HUMMING_ARCHS="${archs}")
 endif()
 
 if(HUMMING_TORCH_DIR)
-  add_library(humming MODULE csrc/bindings/arguments.cpp csrc/bindings/gemm.cpp csrc/bindings/inputs.cpp
-                             csrc/bindings/moe.cpp csrc/bindings/packing.cpp)
+  file(GLOB bindings CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/bindings/*.cpp)
+  list(REMOVE_ITEM bindings csrc/bindings/planner.cpp)
+  add_library(humming MODULE ${bindings})
   target_compile_definitions(humming PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
   target_include_directories(humming SYSTEM PRIVATE "${HUMMING_TORCH_DIR}/include")
   # We use no symbol of libtorch itself, but through it the loader finds libtorch_cuda where there is one.
