@@ -8,12 +8,15 @@ enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
 # humming_cuda_target(<target> <architecture>...) gives each architecture machine code, and refuses slow code.
+# One such as 75-ptx gets only PTX, which the driver compiles for any later GPU.
 function(humming_cuda_target target)
   # Warning 128 is about loops that some instance of a template never reaches.
   set(flags -O3 --expt-relaxed-constexpr -diag-suppress=128 -Xfatbin=-compress-all -Xptxas=-v)
   foreach(arch IN LISTS ARGN)
     if(arch STREQUAL "120f")  # the newest family also carries PTX, for GPUs that come after it
       list(APPEND flags -gencode=arch=compute_120,code=sm_120 -gencode=arch=compute_120,code=compute_120)
+    elseif(arch MATCHES "^([0-9]+)-ptx$")
+      list(APPEND flags "-gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1}")
     else()
       list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
     endif()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from humming import _device
+
 
 @dataclass(frozen=True, repr=False)
 class DataType:
@@ -114,6 +116,6 @@ def activation_dtype(name: object) -> torch.dtype | None:
 
 def default_dtype(device: torch.device, *hints: torch.dtype | None) -> torch.dtype:
     """The first 16-bit type among the hints, else bfloat16. A GPU without bfloat16 always gets float16."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type == "cuda" and _device.gpu_profile(device).arch < 80:
         return torch.float16
     return next((hint for hint in hints if hint is not None and hint in ACTIVATION_DTYPES), torch.bfloat16)

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
-from typing import NamedTuple
 
 import torch
 
+from humming._device import Gpu, gpu_profile
 from humming.config import LayerConfig, QuantConfig
 from humming.experts import MAX_EXPERTS
 from humming.transform import has_folded_form
@@ -13,16 +13,8 @@ from humming.transform import has_folded_form
 _planner = import_module("humming._planner")
 
 FAMILIES = (None, "mma.sync", "wgmma")  # in the order of the enum in csrc/gemm/instances.h
+LAYOUTS = ("packed", "marlin", "marlin-uneven")  # and of that in csrc/quant/format.h
 MAX_TOKENS = 2**30
-
-
-class Gpu(NamedTuple):
-    """What the planner knows about a GPU: the architecture of the code that it runs, its SMs, and their memory."""
-
-    arch: int
-    sm_count: int
-    shared_kib: int
-
 
 GPUS = {
     "T4": Gpu(75, 40, 64),
@@ -129,16 +121,18 @@ def built_kernels() -> list[str]:
     return _planner.built_kernels()
 
 
+def built_architectures() -> list[str]:
+    """The GPU architectures that this build has kernels for, such as "80" and "90a"."""
+    return _planner.architectures.split()
+
+
 def _find_gpu(gpu: str | Gpu | None) -> Gpu:
     if isinstance(gpu, Gpu):
         if gpu.arch < 75 or not 1 <= gpu.sm_count <= 4096 or not 64 <= gpu.shared_kib <= 1024:
             raise ValueError(f"gpu must have arch 75 or later, 1 to 4096 SMs and 64 to 1024 KiB, got {gpu}")
         return gpu
     if gpu is None and torch.cuda.is_available():
-        found = torch.cuda.get_device_properties(torch.cuda.current_device())
-        arch = 10 * found.major + found.minor
-        arch = arch if arch in (75, 89) else 10 * found.major
-        return Gpu(arch, found.multi_processor_count, found.shared_memory_per_multiprocessor // 1024)
+        return gpu_profile()
     name = "H200" if gpu is None else str(gpu).upper()
     if name not in GPUS:
         raise ValueError(f"gpu must be None, a Gpu or one of {', '.join(GPUS)}, got {gpu!r}")
@@ -161,15 +155,22 @@ def legal_launches(
     gpu: str | Gpu | None = None,
     experts: int = 0,
     plan: Plan | None = None,
+    layout: str = "packed",
 ) -> list[Launch]:
-    """Every launch that agrees with `plan`, the planner's choice first. The other arguments are `explain`'s."""
+    """Every launch that agrees with `plan`, the planner's choice first.
+
+    `layout` is "marlin" for the calls of `humming.marlin`, or "marlin-uneven" for their act-order shards. The other
+    arguments are `explain`'s.
+    """
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
     if not isinstance(m, int) or not 1 <= m <= MAX_TOKENS:
         raise ValueError(f"m must be an integer from 1 to {MAX_TOKENS} (no kernel runs for 0), got {m!r}")
     gpu = _find_gpu(gpu)
     if not isinstance(experts, int) or not 0 <= experts <= MAX_EXPERTS:
         raise ValueError(f"experts must be an integer from 0 to {MAX_EXPERTS}, got {experts!r}")
     code = format_code(config, dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
-    found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code)
+    found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code, LAYOUTS.index(layout))
     return [Launch(Plan(**{**keys, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
 
 

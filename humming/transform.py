@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from humming import _ops, dtypes, standard
+from humming import _device, _ops, dtypes, standard
 from humming._import_hook import lazy_names
 from humming.config import GROUP_UNIT, LayerConfig, QuantConfig, ceil_div
 from humming.dtypes import DataType
@@ -110,7 +110,7 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def can_run(config: QuantConfig, device: torch.device) -> bool:
     """Whether `device` has tensor cores for the config's activations. The CPU runs everything."""
     needs_fp8 = config.activation is not None and config.activation.is_floating_point_type
-    return not needs_fp8 or device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+    return not needs_fp8 or device.type != "cuda" or _device.gpu_profile(device).arch >= 89
 
 
 def check_device(config: QuantConfig, device: torch.device) -> None:

@@ -8,9 +8,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import currently_in_test_context, reject
 from hypothesis import strategies as st
 
 import humming
+from humming._device import gpu_profile
 
 DTYPES = [pytest.param(torch.float16, id="fp16"), pytest.param(torch.bfloat16, id="bf16")]
 MMA_SYNC, WGMMA = 1, 2
@@ -27,14 +29,13 @@ def needs_bfloat16(weight_type):
     return str(weight_type) != "float8e5m2" and str(weight_type) in MINIFLOATS and int(str(weight_type)[-3]) >= 5
 
 
-@st.composite
-def configs(draw, activations=(None,), rotations=(None,)):
+def choose_config(choose, activations=(None,), rotations=(None,)):
     """Any format that runs in both 16-bit types, with one of these activation types and Hadamard block sizes."""
-    activation, rotation = (draw(st.sampled_from(c)) if len(c) > 1 else c[0] for c in (list(activations), rotations))
+    activation, rotation = choose(list(activations)), choose(rotations)
     if activation is None:
-        weight = draw(st.sampled_from(INTEGERS) | st.sampled_from([f for f in MINIFLOATS if not needs_bfloat16(f)]))
+        weight = choose(choose([INTEGERS, [f for f in MINIFLOATS if not needs_bfloat16(f)]]))
     else:
-        weight = draw(st.sampled_from(INTEGERS if activation == "int8" else FP8_WEIGHTS))
+        weight = choose(INTEGERS if activation == "int8" else FP8_WEIGHTS)
     options = [
         ["", "-tensor", "-g16", "-g32", "-g48", "-g64", "-g128", "-g256", "-b3x32", "-b128x128"],
         ["", "-zp", "-fzp"] if weight in INTEGERS else [""],
@@ -45,23 +46,47 @@ def configs(draw, activations=(None,), rotations=(None,)):
         dynamic = ["", "-ag32", "-ag64", "-ag128", "-atensor", "-apow2", "-ag32-apow2", "-atensor-apow2"]
         static = ["-astatic", "-astatic-azp"] if activation == "int8" else ["-astatic"]
         options.append([f"-a{activation}{scale}" for scale in dynamic + static])
-    name = weight + "".join(draw(st.sampled_from(choices)) for choices in options)
+    name = weight + "".join(choose(choices) for choices in options)
     return humming.QuantConfig.parse(name + f"-h{rotation}" * bool(rotation))
+
+
+@st.composite
+def configs(draw, activations=(None,), rotations=(None,)):
+    return choose_config(lambda choices: draw(st.sampled_from(choices)), activations, rotations)
+
+
+def arch_of(device):
+    """Of the code that runs there. The CPU has every number type."""
+    return gpu_profile(device).arch if torch.device(device).type == "cuda" else math.inf
+
+
+def has_fp8(device):
+    return arch_of(device) >= 89
+
+
+def bfloat16_if_any(device):
+    return torch.bfloat16 if arch_of(device) >= 80 else torch.float16
 
 
 def families(device):
     """A plan for each kernel family that the device has."""
     if torch.device(device).type == "cpu":
         return [0]
-    return [MMA_SYNC, WGMMA] if torch.cuda.get_device_capability(device) == (9, 0) else [MMA_SYNC]
+    return [MMA_SYNC, WGMMA] if arch_of(device) == 90 else [MMA_SYNC]
+
+
+def missing_type(dtype, device, config=None):
+    if config is not None and "float" in str(humming.QuantConfig.parse(config).activation) and not has_fp8(device):
+        return "FP8"
+    return "bfloat16" if dtype == torch.bfloat16 and arch_of(device) < 80 else None
 
 
 def skip_if_unsupported(dtype, device, config=None):
-    is_fp8 = config is not None and "float" in str(humming.QuantConfig.parse(config).activation)
-    if is_fp8 and torch.device(device).type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
-    if dtype == torch.bfloat16 and torch.device(device).type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this GPU has no bfloat16")
+    """A property goes on with other examples."""
+    if missing := missing_type(dtype, device, config):
+        if currently_in_test_context():
+            reject()
+        pytest.skip(f"this GPU has no {missing}")
 
 
 def to_stream(codes, bits):

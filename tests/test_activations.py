@@ -15,6 +15,7 @@ from reference import (
     assert_layer,
     assert_output,
     assert_weight,
+    bfloat16_if_any,
     configs,
     families,
     fp8_sum_error,
@@ -62,7 +63,7 @@ def test_every_weight_type(device, activation):
 def test_any_format_and_shape(device, config, m, n, k, bfloat16):
     torch.manual_seed(0)
     k += -k % (config.hadamard_block_size or 1)
-    check_layer(config, m, n, k, torch.bfloat16 if bfloat16 else torch.float16, device)
+    check_layer(config, m, n, k, bfloat16_if_any(device) if bfloat16 else torch.float16, device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -90,9 +91,9 @@ def test_every_weight_scale_against_each_activation_scale(device, inputs):
 
 @pytest.mark.parametrize("name", [*POPULAR, "int4-g128-h128", "nvfp4-afp8-h16"])
 def test_token_counts(device, name):
-    layer, weight = random_layer(name, 264, 1024, torch.bfloat16, device, bias=True)
+    layer, weight = random_layer(name, 264, 1024, bfloat16_if_any(device), device, bias=True)
     for m in (0, 1, 7, 16, 33, 129, 300):
-        assert_layer(layer, torch.randn(m, 1024, device=device).bfloat16(), weight)
+        assert_layer(layer, torch.randn(m, 1024, device=device).to(layer.dtype), weight)
 
 
 @pytest.mark.parametrize("name", ["fp8-afp8", "int3-g32-aint8-ag32", "int4-g128-h8"])
@@ -281,8 +282,8 @@ def test_mxfp4_is_folded_only_if_that_is_exact(device, exponents, zero_groups, f
 @pytest.mark.parametrize("name", POPULAR)
 def test_scratch_is_the_quantized_activations_and_little_else(gpu, name):
     m, n, k = 2048, 4096, 4096
-    layer, weight = random_layer(name, n, k, torch.bfloat16, gpu)
-    x, out = torch.randn(m, k, device=gpu).bfloat16(), torch.empty(m, n, device=gpu, dtype=torch.bfloat16)
+    layer, weight = random_layer(name, n, k, torch.float16, gpu)
+    x, out = torch.randn(m, k, device=gpu).half(), torch.empty(m, n, device=gpu, dtype=torch.float16)
     torch.cuda.reset_peak_memory_stats()
     layer(x, out=out)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1.25 * m * k

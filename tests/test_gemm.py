@@ -12,6 +12,7 @@ from reference import (
     assert_layer,
     assert_product,
     assert_weight,
+    bfloat16_if_any,
     configs,
     needs_bfloat16,
     random_layer,
@@ -59,7 +60,7 @@ def test_every_scale_kind(device, dtype, scales):
 @pytest.mark.parametrize("name", ["int4-g128", "int3-g32-zp", "nvfp4", "fp8"])
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (3, 17), (64, 128), (65, 129), (199, 760), (520, 1128)])
 def test_awkward_shapes(device, name, n, k):
-    dtype = torch.float16 if n % 2 else torch.bfloat16
+    dtype = torch.float16 if n % 2 else bfloat16_if_any(device)
     layer, weight = random_layer(name, n, k, dtype, device, bias=True)
     for m in (0, 1, 7, 16, 33, 129, 300):
         assert_layer(layer, torch.randn(m, k, device=device).to(dtype), weight)

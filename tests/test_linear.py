@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import humming
 from humming import Linear, _ops, transform
+from humming.planner import GPUS
 
 N, K = 72, 256
 VARIANTS = {
@@ -51,7 +52,7 @@ def test_from_float_keeps_device_and_16_bit_type(device, source):
 
 
 def test_a_gpu_without_bfloat16_defaults_to_float16(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(humming._device, "gpu_profile", lambda device: GPUS["T4"])
     assert humming.dtypes.default_dtype(torch.device("cuda"), torch.bfloat16) == torch.float16
     assert humming.dtypes.default_dtype(torch.device("cpu"), torch.float32) == torch.bfloat16
 

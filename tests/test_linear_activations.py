@@ -16,7 +16,7 @@ from reference import (
     skip_if_unsupported,
 )
 
-from humming import Linear, QuantConfig, transform
+from humming import Linear, QuantConfig, _device, transform
 
 N, K = 72, 256
 STATIC = "int8-aint8-astatic-azp"
@@ -117,10 +117,10 @@ def test_auto_falls_back_where_the_columns_demand_it(name, k, g_idx, runs):
     assert str(Linear.from_quantized(tensors, name, activation="auto").config) == runs
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (8, 9), (9, 0), (12, 0)])
-def test_fp8_needs_compute_capability_8_9(monkeypatch, capability):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    for name, runs in (("int8-aint8", True), ("int4-afloat8e5m2", capability >= (8, 9))):
+@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+def test_fp8_needs_compute_capability_8_9(monkeypatch, arch):
+    monkeypatch.setattr(_device, "gpu_profile", lambda device: _device.Gpu(arch, 1, 64))
+    for name, runs in (("int8-aint8", True), ("int4-afloat8e5m2", arch >= 89)):
         config = transform.select_activation({}, QuantConfig.parse(name), K, torch.device("cuda"), "auto")[1]
         assert bool(config.activation) == runs
 

@@ -26,14 +26,13 @@ from tiny import (
 import humming
 from humming import cli
 from humming.model.build import choose_dtype, find_folder
+from humming.planner import GPUS
 from humming.schema import Checkpoint, CheckpointError
 
 
 # A plain 16-bit run of this model is off by about this share of a token's largest logit.
 @pytest.mark.parametrize(("dtype", "plain_error"), [(torch.float16, 0.001), (torch.bfloat16, 0.013)], ids=str)
 def test_gptq_model_gives_its_stored_logits(fixtures, device, dtype, plain_error):
-    if dtype == torch.bfloat16 and choose_dtype(None, dtype, torch.device(device)) != dtype:
-        pytest.skip("this GPU has no bfloat16")
     folder = fixtures / "models" / "llama_gptq_w4_g128"
     expected = load_file(folder / "expected.safetensors")
     model = humming.load_model(folder, device, dtype)
@@ -182,7 +181,7 @@ def test_bad_arguments(tmp_path, arguments, error, message):
 
 
 def test_turing_defaults_to_float16(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(humming._device, "gpu_profile", lambda device: GPUS["T4"])
     assert choose_dtype(None, torch.bfloat16, torch.device("cuda")) == torch.float16
     assert choose_dtype(None, torch.bfloat16, torch.device("cpu")) == torch.bfloat16
     with pytest.raises(ValueError, match=r"accepted on cuda: torch\.float16"):
@@ -226,8 +225,6 @@ def test_float_weights_do_not_pile_up(tmp_path, monkeypatch):
 # The errors of transformers' own 16-bit layers on this model's exactly decoded weights.
 @pytest.mark.parametrize(("dtype", "plain_error"), [(torch.float16, 0.0027), (torch.bfloat16, 0.013)], ids=str)
 def test_moe_model_gives_its_stored_logits(fixtures, device, dtype, plain_error):
-    if choose_dtype(None, dtype, torch.device(device)) != dtype:
-        pytest.skip("this GPU has no bfloat16")
     folder = fixtures / "models" / "qwen3_moe_ct_w4a16_g128"
     expected = load_file(folder / "expected.safetensors")
     model = humming.load_model(folder, device, dtype)

@@ -18,7 +18,7 @@ from moe_reference import (
     random_routing,
     read_back,
 )
-from reference import DTYPES, assert_weight, configs, families, skip_if_unsupported
+from reference import DTYPES, assert_weight, configs, families, has_fp8, skip_if_unsupported
 
 from humming import Activation, MoE, MoEConfig, QuantConfig
 
@@ -178,7 +178,7 @@ def test_inputs_that_are_already_quantized(device, name):
 )
 def test_any_format_shape_and_routing(device, dtype, formats, activation, options, sizes, routing, seed):
     on_input, bias = options
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+    if not has_fp8(device):
         formats = [config.without_activation() for config in formats]
     layer = random_moe(MoEConfig(*formats, activation, on_input), *sizes, dtype, device, seed, bias)
     for actual, weights in zip(layer.module.dequantize(), (layer.w13, layer.w2), strict=True):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from moe_reference import FORMS, assert_moe_gemm, gemm_routing, random_weights
-from reference import DTYPES, assert_product, configs, families
+from reference import DTYPES, assert_product, bfloat16_if_any, configs, families, has_fp8
 from test_moe import FORMATS, FORMATS_A8
 
 from humming.experts import quantize_experts, repack_experts
@@ -16,7 +16,7 @@ COUNTS = [1, 0, 17, 130, 8, 0, 49, 300]
 
 @pytest.mark.parametrize("name", FORMATS + FORMATS_A8)
 def test_every_format_in_every_form(device, name):
-    dtype = torch.float16 if len(name) % 2 else torch.bfloat16
+    dtype = torch.float16 if len(name) % 2 else bfloat16_if_any(device)
     weights = random_weights(name, 4, 72, 288, dtype, device, bias=True)
     for form in FORMS:
         keywords, owners = gemm_routing(form, [3, 70, 0, 18], device, top_k=2)
@@ -59,7 +59,7 @@ def test_column_orders_and_no_routes(device, form):
 )
 def test_any_format_shape_and_routing(device, dtype, config, shape, counts, routing, options, seed):
     (form, block_size, top_k), (bias, weighted, quantized) = routing, options
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+    if not has_fp8(device):
         config = config.without_activation()
     weights = random_weights(config, len(counts), *shape, dtype, device, seed, bias)
     keywords, owners = gemm_routing(form, counts, device, block_size, top_k)

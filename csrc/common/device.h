@@ -15,4 +15,7 @@ struct DeviceProfile {
   constexpr int max_warps() const { return arch < 80 ? 32 : shared_bytes > 128 * 1024 ? 64 : 48; }
 };
 
+// The profile of the current GPU, which is `device`. The first call also loads the input kernels.
+const DeviceProfile& profile_of(int device);
+
 }  // namespace humming

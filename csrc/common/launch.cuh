@@ -3,6 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
 #include "common/base.h"
 #include "common/device.h"
 
@@ -12,6 +16,28 @@ inline void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again
   throw std::runtime_error(concat("CUDA error while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+// Plans for a smaller GPU. `text` is HUMMING_GPU_PROFILE: its SMs, and optionally a comma and an SM's KiB of shared
+// memory.
+inline DeviceProfile forced_profile(DeviceProfile profile, std::string_view text) {
+  constexpr int kMostSms = 4096, kLeastKib = 64;
+  const auto number = [](std::string_view digits) {
+    int value = 0;
+    return std::from_chars(digits.data(), digits.data() + digits.size(), value).ptr == digits.data() + digits.size()
+               ? value
+               : 0;
+  };
+  const size_t comma = text.find(',');
+  const int most_kib = profile.shared_bytes / 1024, sms = number(text.substr(0, comma));
+  const int kib = comma == text.npos ? most_kib : number(text.substr(comma + 1));
+  HUMMING_REQUIRE(sms >= 1 && sms <= kMostSms && kib >= kLeastKib && kib <= most_kib,
+                  "HUMMING_GPU_PROFILE must be SMS or SMS,KIB, with 1 to ", kMostSms, " SMs and ", kLeastKib, " to ",
+                  most_kib, " KiB of shared memory, got '", std::string(text), "'");
+  // Turing reserves nothing, so there a block may have all of it.
+  if (profile.arch < 80 && kib < most_kib) profile.reserved_shared_bytes = 0;
+  profile.sm_count = sms, profile.shared_bytes = kib * 1024;
+  return profile;
 }
 
 // `kernel` is any of the library's. It tells which architecture's code this device runs, which may be an older one.
@@ -29,8 +55,11 @@ inline DeviceProfile device_profile(int device, const void* kernel) {
                               " (7.5 is the oldest supported; rebuild with TORCH_CUDA_ARCH_LIST naming this GPU)")
                            .c_str());
   }
-  return {built.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), attribute(cudaDevAttrReservedSharedMemoryPerBlock)};
+  const DeviceProfile profile{built.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+                              attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                              attribute(cudaDevAttrReservedSharedMemoryPerBlock)};
+  const char* forced = std::getenv("HUMMING_GPU_PROFILE");
+  return forced && *forced ? forced_profile(profile, forced) : profile;
 }
 
 inline void allow_all_shared_memory(const void* kernel, const DeviceProfile& device) {
