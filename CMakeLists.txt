@@ -5,6 +5,8 @@ project(humming LANGUAGES CXX)
 set(HUMMING_CUDA_ARCHS "" CACHE STRING "GPU architectures, of 75;80;90a;100f;110f;120f. Empty: the CPU only")
 set(HUMMING_OUTPUT_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where libhumming.so and the _planner module land")
 set(HUMMING_TORCH_DIR "" CACHE PATH "The folder of the torch package, 2.10 or later, CPU or CUDA")
+option(HUMMING_BENCHMARKS "Build humming_bench, with Google Benchmark" OFF)
+option(HUMMING_TESTS "Build the C++ unit tests, with GoogleTest" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -37,6 +39,14 @@ if(HUMMING_CUDA_ARCHS)
   add_library(humming_packing STATIC csrc/quant/packing.cu)
   target_link_libraries(humming_packing PUBLIC humming_format)
   humming_cuda_target(humming_packing ${HUMMING_CUDA_ARCHS})
+endif()
+
+if(HUMMING_BENCHMARKS)
+  add_subdirectory(csrc/bench)
+endif()
+if(HUMMING_TESTS)
+  enable_testing()
+  add_subdirectory(csrc/tests)
 endif()
 
 # ---- Bindings ----

@@ -5,7 +5,7 @@ if(NOT HUMMING_CUDA_ARCHS)
   return()
 endif()
 
-set(HUMMING_CODECS "" CACHE STRING "For quick development builds: the indices in kCodecs to compile (default: all)")
+set(HUMMING_CODECS "" CACHE STRING "For quick development builds: the indices in kCodecs to compile, or none (default: all)")
 
 # The rows of kCodecs are instantiated in generated units. Each costs seconds for every architecture before its first
 # kernel, so a full build puts three rows into one.
