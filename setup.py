@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,14 +16,16 @@ ROOT = Path(__file__).resolve().parent
 OPERATORS = "libhumming"  # loaded by torch, not imported, so its name has no Python version
 
 CPU_ONLY_HINT = 'To build for the CPU alone, set TORCH_CUDA_ARCH_LIST="".'
+PYPI_TOOLKIT = "cuda-toolkit[nvcc,cudart,cccl]"  # has nvcc from CUDA 13 on
 
 ARCH_NAMES = {"turing": "7.5", "ampere": "8.0", "ada": "8.9", "hopper": "9.0", "blackwell": "10.0;12.0"}
 ARCH_OF_MAJOR = {7: "75", 8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
 
 DESCRIBE_TORCH = """
-import json, torch
+import json, sys, torch
 gpus = ["%d.%d" % torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
-print(json.dumps({"dir": torch.__path__[0], "version": torch.__version__, "cuda": torch.version.cuda, "gpus": gpus}))
+found = {"dir": torch.__path__[0], "version": torch.__version__, "cuda": torch.version.cuda, "gpus": gpus}
+print(json.dumps({**found, "path": sys.path}))
 """
 
 
@@ -32,6 +35,8 @@ def find_torch() -> dict | None:
     pip isolates a build through environment variables. Without them this interpreter sees the torch of the
     environment being installed into, which saves downloading gigabytes for a few headers.
     """
+    if folder := os.environ.get("HUMMING_TORCH_DIR"):  # its headers and libraries serve any Python
+        return {"dir": os.path.abspath(folder), "cuda": None, "gpus": [], "path": sys.path}
     unisolated = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     for env in (unisolated, os.environ):
         result = subprocess.run([sys.executable, "-c", DESCRIBE_TORCH], env=env, capture_output=True, text=True)
@@ -42,10 +47,20 @@ def find_torch() -> dict | None:
     return None
 
 
-def find_nvcc() -> str | None:
+def find_nvcc(package_folders: list[str]) -> str | None:
     in_home = [f"{os.environ[name]}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    candidates = [os.environ.get("CUDACXX", ""), *in_home, "nvcc", "/usr/local/cuda/bin/nvcc"]
+    from_pypi = [str(nvcc) for folder in package_folders for nvcc in Path(folder).glob("nvidia/cu*/bin/nvcc")]
+    candidates = [os.environ.get("CUDACXX", ""), *in_home, "nvcc", *from_pypi, "/usr/local/cuda/bin/nvcc"]
     return next(filter(None, map(shutil.which, candidates)), None)
+
+
+def nvcc_advice(torch_cuda: str | None) -> str:
+    """torch pins NVIDIA's packages, so they must be of its CUDA version."""
+    version = torch_cuda or "13.0"
+    if int(version.split(".")[0]) < 13:
+        return f"Install the CUDA toolkit {version}, and put its nvcc on PATH."
+    install = shlex.join([sys.executable, "-m", "pip", "install", f"{PYPI_TOOLKIT}=={version}.*"])
+    return f"Put the CUDA toolkit's on PATH, or get it with: {install}"
 
 
 def parse_archs(text: str) -> list[str]:
@@ -86,10 +101,10 @@ class CMakeBuild(build_ext):
 
         if TORCH is None:
             raise SystemExit("Building Humming needs torch 2.10 or later. Install it first.")
-        nvcc = find_nvcc()
+        nvcc = find_nvcc(TORCH["path"])
         archs = select_archs(TORCH, nvcc)
         if archs and not nvcc:
-            raise SystemExit(f"Kernels for {archs} need the CUDA toolkit: put nvcc on PATH. {CPU_ONLY_HINT}")
+            raise SystemExit(f"GPU kernels need nvcc. {nvcc_advice(TORCH['cuda'])}\n{CPU_ONLY_HINT}")
         print(f"Building Humming for the CPU and {'CUDA architectures ' + ', '.join(archs) if archs else 'no GPU'}")
 
         tools = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
@@ -108,10 +123,20 @@ class CMakeBuild(build_ext):
         }
         if archs:
             settings["CMAKE_CUDA_COMPILER"] = nvcc
-        definitions = [f"-D{name}={value}" for name, value in settings.items()]
+            # NVIDIA's PyPI packages have lib/ where nvcc expects lib64/, and lack the name libcudart.so.
+            toolkit = Path(nvcc).parents[1]
+            if toolkit.parent.name == "nvidia" and (runtime := next(toolkit.glob("lib/libcudart.so.*"), None)):
+                settings["CUDA_CUDART"] = runtime
+                searched = [str(runtime.parent), os.environ.get("LIBRARY_PATH")]
+                os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, searched))
+        # -U: the options of an earlier build in this folder, such as HUMMING_CODECS, must not linger.
+        definitions = ["-UHUMMING_*", *(f"-D{name}={value}" for name, value in settings.items())]
+        definitions += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.check_call([cmake, "-S", ROOT, "-B", self.build_temp, "-G", "Ninja", *definitions])
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        subprocess.check_call([cmake, "--build", self.build_temp, "--parallel", jobs])
+        subprocess.check_call(
+            [cmake, "--build", self.build_temp, "--parallel", jobs, "--target", "humming", "_planner"]
+        )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
-"""The choice of GPU architectures, and the check that keeps slow kernels out of a build."""
+"""The choice of architectures and of nvcc, the check that keeps slow kernels out of a build, and packaging."""
 
+import os
 import runpy
+import shutil
 import subprocess
+import sys
+import tarfile
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -53,10 +58,16 @@ def test_compiler_failure_is_passed_on(tmp_path):
 
 
 @pytest.fixture
-def select_archs(monkeypatch):
-    pytest.importorskip("setuptools")
-    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    return runpy.run_path(str(ROOT / "setup.py"))["select_archs"]
+def setup(monkeypatch):
+    pytest.importorskip("setuptools", minversion="77")
+    for name in ("TORCH_CUDA_ARCH_LIST", "CUDACXX", "CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    return runpy.run_path(str(ROOT / "setup.py"))
+
+
+@pytest.fixture
+def select_archs(setup):
+    return setup["select_archs"]
 
 
 @pytest.mark.parametrize(
@@ -90,3 +101,60 @@ def test_architectures_without_a_list(select_archs, tmp_path):
     assert select_archs({"cuda": "13.0", "gpus": []}, nvcc) == ["75", "80", "90a", "100f", "120f"]
     assert select_archs({"cuda": "13.0", "gpus": []}, None) == []
     assert select_archs({"cuda": None, "gpus": []}, nvcc) == []
+
+
+def test_nvcc_from_pypi_is_found_unless_one_is_on_the_path(setup, tmp_path, monkeypatch):
+    folders = [tmp_path / "packages/nvidia/cu13/bin", tmp_path / "toolkit/bin"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        (folder / "nvcc").touch(0o755)
+    for path, chosen in [(tmp_path, folders[0]), (folders[1], folders[1])]:
+        monkeypatch.setenv("PATH", str(path))
+        assert setup["find_nvcc"]([str(tmp_path), str(tmp_path / "packages")]) == str(chosen / "nvcc")
+
+
+def test_advice_on_nvcc_follows_torch(setup):
+    assert setup["nvcc_advice"]("13.2").endswith("-m pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.2.*'")
+    assert "toolkit 12.8" in setup["nvcc_advice"]("12.8") and "pip" not in setup["nvcc_advice"]("12.8")
+
+
+def test_sdist_has_every_tracked_file(setup, tmp_path):
+    listing = subprocess.run("git ls-files -z", shell=True, cwd=ROOT, capture_output=True, text=True).stdout
+    tracked = {name for name in listing.split("\0") if (ROOT / name).is_file() and not name.startswith(".")}
+    if not tracked:
+        pytest.skip("needs a git checkout")
+    # In a copy, because setuptools also packs whatever an earlier build listed in the egg-info folder.
+    for name in tracked:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "humming/libhumming.so").touch()
+    build = [sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('dist')"]
+    subprocess.run(build, cwd=tmp_path, env={**os.environ, "HUMMING_TORCH_DIR": "unused"}, check=True)
+    with tarfile.open(*tmp_path.glob("dist/*.tar.gz")) as sdist:
+        packed = {member.name.partition("/")[2] for member in sdist if member.isfile()}
+    assert {name for name in packed if ".egg-info/" not in name} - {"PKG-INFO", "setup.cfg"} == tracked
+
+
+def test_wheel_check_names_each_fault(tmp_path):
+    find_faults = runpy.run_path(str(ROOT / "scripts/check_wheel.py"))["find_faults"]
+
+    def library(name, *options):
+        command = ["c++", "-shared", "-o", name, f"-Wl,-soname,{name},--no-as-needed", *options, "-xc++", os.devnull]
+        subprocess.check_call(command, cwd=tmp_path)
+        return (tmp_path / name).read_bytes()
+
+    def faults(members):
+        with ZipFile(tmp_path / "a.whl", "w") as wheel:
+            for name, content in members.items():
+                if content is not None:
+                    wheel.writestr(name, content)
+        return list(find_faults(tmp_path / "a.whl", []))
+
+    good = dict.fromkeys(["humming/libhumming.so", "humming/_planner.cpython.so"], library("libcudart.so.13"))
+    good |= {"humming/py.typed": "", "a.dist-info/licenses/LICENSE": ""}
+    assert faults(good) == []
+    assert faults(good | {"humming/py.typed": None}) == ["lacks humming/py.typed"]
+    linked = library("linked.so", "libcudart.so.13")
+    assert faults(good | {"humming/libhumming.so": linked}) == ["needs libcudart.so.13 for libhumming.so"]
+    (too_large,) = faults(good | {"padding": bytes(100_000_000)})
+    assert "at most 100000000" in too_large
