@@ -1,37 +1,10 @@
-"""One timing method for every contender."""
+"""One timing method for every contender: that of `humming bench`.
 
-import itertools
-import statistics
-from collections.abc import Callable, Sequence
+It is loaded by its path because in one peer's process the name `humming` belongs to that peer.
+"""
 
-import torch
+import runpy
+from pathlib import Path
 
-COLD_BYTES = 200 << 20  # rotate through this much weight, so that none of it is found in L2
-
-
-def graph_us(calls: Sequence[Callable[[], object]], budget_ms: float = 25) -> float:
-    """Median time of one call, replayed back to back in a CUDA graph as an engine runs it."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for call in calls:
-            call()
-        stream.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
-
-        def replay_ms(times: int) -> list[float]:
-            marks = [torch.cuda.Event(enable_timing=True) for _ in range(times + 1)]
-            graph.replay()  # keeps the GPU busy while the timed replays are queued
-            marks[0].record()
-            for mark in marks[1:]:
-                graph.replay()
-                mark.record()
-            stream.synchronize()
-            return [a.elapsed_time(b) for a, b in itertools.pairwise(marks)]
-
-        times = max(3, min(40, int(budget_ms / replay_ms(1)[0])))
-        return statistics.median(replay_ms(times)) * 1e3 / len(calls)
+_method = runpy.run_path(str(Path(__file__).resolve().parents[1] / "humming" / "timing.py"))
+COLD_BYTES, graph_us = _method["COLD_BYTES"], _method["graph_us"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from humming import diagnosis, speed
 from humming.config import QuantConfig
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
@@ -20,10 +21,11 @@ from humming.model.save import parse_size
 from humming.moe import MoE
 from humming.schema import Checkpoint
 from humming.schema.files import as_path
-from humming.summary import format_size, format_table, list_layers
+from humming.summary import device_name, format_size, format_table, list_layers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
+DTYPES = ("float16", "bfloat16")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # What a saved model takes along from its source.
 COPIED_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "LICENSE*", "NOTICE*")
@@ -38,6 +40,11 @@ EXAMPLES = {
         "./my-moe ./my-moe-mixed --quantize experts=int3-g64-zp --quantize int8",
     ],
     "inspect": ["./my-gptq-model"],
+    "info": ["--device cpu"],
+    "bench": [
+        "nvfp4 --shapes 4096x4096 28672x4096 --tokens 1 32 1024",
+        f"int4-g64 --model {DEFAULT_MODEL} --plot speed.png",
+    ],
 }
 
 
@@ -176,6 +183,29 @@ def inspect(args: argparse.Namespace) -> None:
         raise ValueError(f"{len(failed)} of {len(layers)} layers cannot run; the first is {failed[0]}")
 
 
+def info(args: argparse.Namespace) -> None:
+    device = choose_device(args.device)
+    print(diagnosis.describe_installation(), end="\n\n", flush=True)
+    checks = diagnosis.self_test(device)
+    print(diagnosis.format_checks(checks, device))
+    if failed := [check for check in checks if not check.passed]:
+        raise RuntimeError(
+            f"the self-test failed in {len(failed)} of {len(checks)} cases; the first: {failed[0].outcome}"
+        )
+
+
+def bench(args: argparse.Namespace) -> None:
+    config, device = QuantConfig.parse(args.format), choose_device(args.device)
+    dtype = choose_dtype(activation_dtype(args.dtype), None, device)
+    plot = None if args.plot is None else speed.check_plot_path(args.plot)
+    shapes = list(map(speed.parse_shape, args.shapes)) if args.model is None else speed.model_shapes(args.model)
+    timings = speed.measure(config, shapes, args.tokens or speed.DEFAULT_TOKENS[device.type], device, dtype)
+    title = f"{config} against torch's {str(dtype).removeprefix('torch.')} matmul on {device_name(device)}"
+    print(title, speed.format_timings(timings), sep="\n")
+    if plot:
+        speed.plot_timings(timings, title, plot)
+
+
 def build_parser() -> argparse.ArgumentParser:
     def style(*commands: str) -> dict[str, Any]:
         lines = [f"  humming {command} {example}" for command in commands for example in EXAMPLES[command]]
@@ -185,31 +215,46 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="humming", description=summary, **style(*EXAMPLES))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add_command(run: Callable[[argparse.Namespace], None], summary: str, loads: bool) -> Callable[..., Any]:
+    def add_command(run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(run.__name__, help=summary, description=summary, **style(run.__name__))
         command.set_defaults(run=run)
-        add = command.add_argument
-        add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-        if loads:
-            add("--dtype", choices=["float16", "bfloat16"], help="of activations (default: the model's)")
-            formats = "for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups); repeat it with patterns"
-            add("--quantize", action="append", default=[], metavar="[PATTERN=]FORMAT", help=formats)
+        command.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+        return command
+
+    def add_loader(run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., Any]:
+        add = add_command(run, summary).add_argument
+        add("--dtype", choices=DTYPES, help="of activations (default: the model's)")
+        formats = "for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups); repeat it with patterns"
+        add("--quantize", action="append", default=[], metavar="[PATTERN=]FORMAT", help=formats)
         return add
 
     source = "a folder, or a name on the Hugging Face Hub"
-    add = add_command(generate, "stream text from a quantized checkpoint, or a float model quantized on load", True)
+    add = add_loader(generate, "stream text from a quantized checkpoint, or a float model quantized on load")
     add("prompt", nargs="?", default=DEFAULT_PROMPT, help="goes through the model's chat template, if it has one")
     add("--model", default=DEFAULT_MODEL, help=f"{source} (default: %(default)s)")
     add("--max-tokens", type=int, default=128, metavar="N", help="stop after N new tokens (default: %(default)s)")
     add("--temperature", type=float, default=0.0, metavar="T", help="above 0, sample instead of taking the likeliest")
 
-    add = add_command(quantize, "quantize a float model, or convert a quantized checkpoint, and save it", True)
+    add = add_loader(quantize, "quantize a float model, or convert a quantized checkpoint, and save it")
     add("model", metavar="MODEL", help=source)
     add("out", metavar="OUT", help="the folder to write; a model that is there is replaced")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file of weights (default: %(default)s)")
 
-    add = add_command(inspect, "list each layer's format, bits per weight and size, and how it runs here", False)
+    add = add_command(inspect, "list each layer's format, bits per weight and size, and how it runs here").add_argument
     add("path", metavar="PATH", help=source)
+
+    add_command(info, "show versions, built architectures and GPUs, and run a self-test")
+
+    command = add_command(bench, "time a format against torch's 16-bit matmul")
+    add, add_layers = command.add_argument, command.add_mutually_exclusive_group().add_argument
+    add("format", nargs="?", default="int4-g128", metavar="FORMAT", help="nvfp4, fp8-afp8, ... (default: %(default)s)")
+    add_layers(
+        "--shapes", nargs="+", default=["4096x4096"], metavar="NxK", help="outputs x inputs (default: 4096x4096)"
+    )
+    add_layers("--model", help=f"take the shapes of its dense layers: {source}; only config.json is read")
+    add("--tokens", nargs="+", type=int, metavar="M", help="batch sizes (default: 1 to 4096; on the CPU, 1 to 16)")
+    add("--dtype", choices=DTYPES, help="of inputs and outputs (default: bfloat16 where the device has it)")
+    add("--plot", metavar="FILE", help="also draw the speed-ups, into a .png, .svg or .pdf file")
     return parser
 
 

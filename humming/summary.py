@@ -120,14 +120,21 @@ def format_size(size: int) -> str:
 
 def format_table(layers: Sequence[Layer], device: torch.device) -> str:
     weights, size = sum(layer.weights for layer in layers), sum(layer.size for layer in layers if layer.weights)
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    rows = [("layer", "shape", "format", "bits/weight", "size", f"runs on {where}")]
+    rows = [("layer", "shape", "format", "bits/weight", "size", f"runs on {device_name(device)}")]
     for each in [*layers, Layer("total", size, "", f"{weights:,}", "", weights)]:
         bits = f"{8 * each.size / each.weights:.2f}" if each.weights else "?"
         rows.append((each.name, each.shape, each.format, bits, format_size(each.size), each.runs))
+    return align_columns(rows, "<<<>><")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+def align_columns(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """`sides` has a "<" or ">" for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>><", widths, strict=True))
-        for row in rows
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)) for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
