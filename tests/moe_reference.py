@@ -398,23 +398,29 @@ def assert_moe(layer, x, topk_weights, topk_ids, expert_map=None, plans=None):
     layer.module.plan = 0
 
 
-def assert_moe_gemm(weights, keywords, owners, route_weights=None, quantized=False, plans=None):
-    """Runs a routing of `gemm_routing` between guard bands. Rows of x that are not in use hold NaN."""
-    (_, n, k), device, top_k = weights.values.shape, owners.device, keywords.get("top_k", 1)
-    config, packed = repack_experts(weights.tensors, weights.config, k, weights.dtype)
-    routes = (owners >= 0).nonzero().flatten()
-    x = torch.randn(len(owners) // top_k, k, device=device).to(weights.dtype)
+def gemm_problem(weights, owners, top_k=1, route_weights=None, quantized=False):
+    """x, any keyword for its scales, and the expected rows of the routes in use. Rows of x that are not hold NaN."""
+    routes, scale = (owners >= 0).nonzero().flatten(), {}
+    x = torch.randn(len(owners) // top_k, weights.values.shape[2], device=owners.device).to(weights.dtype)
     unused = (owners.view(-1, top_k) < 0).all(1, keepdim=True)
     if quantized:
         x, scales = quantize_inputs(x, weights.config, *weights.static)
         inputs = Estimate.exact(input_values(x, weights.config, scales, weights.static[1])[routes // top_k])
-        packed["input_scale"] = scales if weights.config.activation_scale_type else scales.masked_fill(unused, math.nan)
+        scale["input_scale"] = scales if weights.config.activation_scale_type else scales.masked_fill(unused, math.nan)
     else:
         x = x.masked_fill(unused, math.nan)
         inputs = exact_inputs(x[routes // top_k], weights)
-
     expected = with_bias(multiply(inputs, weights, owners[routes]), weights, owners[routes])
-    expected = (expected if route_weights is None else expected.times(route_weights[routes])).rounded(weights.dtype)
+    expected = expected if route_weights is None else expected.times(route_weights[routes])
+    return x, scale, expected.rounded(weights.dtype)
+
+
+def assert_moe_gemm(weights, keywords, owners, route_weights=None, quantized=False, plans=None):
+    """Runs a routing of `gemm_routing` between guard bands."""
+    (_, n, k), device, routes = weights.values.shape, owners.device, (owners >= 0).nonzero().flatten()
+    config, packed = repack_experts(weights.tensors, weights.config, k, weights.dtype)
+    x, scale, expected = gemm_problem(weights, owners, keywords.get("top_k", 1), route_weights, quantized)
+    packed |= scale
     for plan in plans or {0, *families(device)}:
         band = torch.full((len(owners) + 4, n + 16), 77.0, dtype=weights.dtype, device=device)
         out = band[2:-2, 8:-8]

@@ -1,13 +1,16 @@
 """With `batch_invariant` set, a token's output has the same bits alone and at any place in any batch."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 import pytest
+import test_plans
 import torch
 from moe_reference import assert_moe, random_moe, random_routing
-from reference import assert_output, random_layer
+from reference import DTYPES, assert_output, random_layer
 
-from humming.planner import Plan
+from humming.planner import Plan, legal_launches
 
 FORMATS = [
     *(
@@ -62,6 +65,67 @@ def test_experts(device, name):
     inputs = layer.inputs(TOKENS), *random_routing(TOKENS, experts, 3, device, "skewed")
     assert_invariant(layer.module, *inputs)
     assert_moe(layer, *(tensor[:5] for tensor in inputs), plans=[0])
+
+
+EVERY_CODEC = list(dict.fromkeys([*test_plans.FORMATS, *FORMATS]))
+
+
+def tiles(name, m, n, k, dtype, experts=0):
+    """The codes of some batch-invariant plans, which between them have every kernel and width of a block."""
+    launches = legal_launches(name, m, n, k, dtype=dtype, experts=experts, plan=Plan(batch_invariant=True))
+    chosen = test_plans.sample_by(launches, lambda each: (each.kernel, each.plan.row_groups, each.plan.multicast), m)
+    assert chosen
+    return [replace(launch.plan, weight_stages=0, x_stages=0).code for launch in chosen]
+
+
+def assert_same_bits(y, expected, plan):
+    assert torch.equal(y.view(torch.int16), expected.view(torch.int16)), f"{len(y)} tokens under plan {plan}"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", EVERY_CODEC)
+def test_dense_under_every_tile(gpu, name, dtype):
+    n, k = shape(gpu)
+    layer, weight = random_layer(name, n, k, dtype, gpu, bias=True)
+    layer.batch_invariant = True
+    x = torch.randn(TOKENS, k, device=gpu).to(dtype)
+    whole = layer(x)
+    assert_output(whole, layer, x, weight)
+    for m in (3, 130):
+        for layer.plan in tiles(name, m, n, k, dtype):
+            assert_same_bits(layer(x[-m:]), whole[-m:], layer.plan)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", EVERY_CODEC)
+def test_experts_under_every_tile(gpu, name, dtype):
+    experts, size = 3, 384
+    layer = random_moe(name, experts, size, size, dtype, gpu, bias=True)
+    layer.module.batch_invariant = True
+    inputs = layer.inputs(TOKENS), *random_routing(TOKENS, experts, 2, gpu, "skewed")
+    whole = layer.module(*inputs)
+    assert whole.isfinite().all() and whole.any()
+    for m in (1, 130):
+        for layer.module.plan in tiles(name, 2 * m, size, size, dtype, experts):
+            assert_same_bits(layer.module(*(tensor[-m:] for tensor in inputs)), whole[-m:], layer.module.plan)
+
+
+@pytest.mark.parametrize("name", ["int4-g128", "nvfp4", "int8-aint8-atensor", "fp8-block-afp8-ag128"])
+def test_the_default_mode_repeats_bit_for_bit(device, name):
+    """Whichever block of a split finishes first, and whatever order the routes are sorted into."""
+    n, k = shape(device)
+    layer, moe = (
+        random_layer(name, n, k, torch.float16, device)[0],
+        random_moe(name, 4, 256, 128, torch.float16, device),
+    )
+    for m in (1, 40, TOKENS):
+        calls = [
+            partial(layer, torch.randn(m, k, device=device).half()),
+            partial(moe.module, moe.inputs(m), *random_routing(m, 4, 3, device)),
+        ]
+        for call in calls:
+            first, *others = (call() for _ in range(50 if device == "cuda" else 3))
+            assert first.isfinite().all() and (torch.stack(others) == first).all()
 
 
 def layers(name):

@@ -1,11 +1,15 @@
 """Shapes, ranges and layouts that break kernels of this kind."""
 
 import math
+import os
+from dataclasses import replace
 
 import pytest
 import torch
+import writers
 from reference import (
     DTYPES,
+    arch_of,
     assert_layer,
     assert_weight,
     families,
@@ -15,7 +19,7 @@ from reference import (
     to_stream,
 )
 
-from humming import Linear, QuantConfig
+from humming import Linear, QuantConfig, _ops
 
 
 def constant_layer(name, code, k, scales, dtype, device, **tensors):
@@ -73,6 +77,18 @@ def test_codes_at_their_zero_point_give_exactly_zero(device, dtype, bits, place)
     zero = to_stream(torch.full((2, 64), code), bits).T
     layer = constant_layer(f"int{bits}-g128-zp", code, 256, torch.rand(64), dtype, device, zero_point=zero)
     assert_rows_equal(layer, torch.randn(3, 256, device=device).to(dtype), [0] * 64)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("wraps", [False, True], ids=["middle", "zero"])
+def test_stored_zero_points_of_gptq(tmp_path, device, bits, layout, wraps):
+    """The first layout stores one less: 7 for the 8 of int4, and 15 for a true 0."""
+    zero, weight = 0 if wraps else 2 ** (bits - 1), writers.random_weight(bits)
+    config, tensors = writers.gptq(replace(weight, codes=torch.full_like(weight.codes, zero)), layout)
+    tensors["qzeros"] = to_stream(torch.full(weight.zeros.T.shape, (zero - (layout == "gptq")) % 2**bits), bits)
+    layer = Linear.from_checkpoint(writers.write_layer(tmp_path, config, tensors), writers.MODULE, device=device)
+    assert_rows_equal(layer, torch.randn(3, layer.in_features, device=device).half(), [0] * layer.out_features)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -167,3 +183,27 @@ def test_two_streams_at_once(gpu):
                 changed[index].logical_or_((layer(inputs[index]) != expected[index]).any())
     torch.cuda.synchronize()
     assert changed.tolist() == [False, False]
+
+
+def test_a_large_batch_keeps_up_with_dequantizing_first(gpu):
+    """Times at the power limit vary by a tenth, so each is the least of several."""
+    if "PYTEST_XDIST_WORKER" in os.environ or arch_of(gpu) != 90:
+        pytest.skip("needs a Hopper GPU to itself")
+    m, n, k = 16384, 4096, 11008
+    layer = Linear.from_float(torch.randn(n, k, device=gpu).bfloat16(), "int4-g128")
+    x, packed = torch.randn(m, k, device=gpu).bfloat16(), (layer.weight, layer.weight_scale)
+
+    def milliseconds(call):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(5):
+            call(x)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    def dequantizing(x):
+        return x @ _ops.dequantize(*packed, layer.layer_config.format_code, n, k, False).T
+
+    ours, theirs = map(min, zip(*((milliseconds(layer), milliseconds(dequantizing)) for _ in range(6)), strict=True))
+    assert ours <= 1.1 * theirs

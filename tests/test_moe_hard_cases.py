@@ -1,6 +1,7 @@
 """Shapes, ranges and routings that break MoE kernels. The largest run on a GPU only."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from moe_reference import (
     random_weights,
     read_back,
 )
-from reference import DTYPES, families
+from reference import DTYPES, families, random_layer
 from test_moe_gemm import needs_memory
 
 from humming import Activation, MoE, MoEConfig
@@ -115,6 +116,18 @@ def test_no_tokens(device, name):
     assert layer.module(x, *routing).shape == layer.module(x, *routing, out=x.clone()).shape == (0, 128)
 
 
+def test_no_tokens_inside_a_graph(gpu):
+    dense, _ = random_layer("int4-g128", 1408, 2048, torch.float16, gpu)
+    moe, routing = random_moe("int4-g128", 2, 128, 64, torch.float16, gpu), random_routing(0, 2, 2, gpu)
+    x, rows, replays = torch.empty(0, 2048, device=gpu).half(), moe.inputs(0), torch.zeros(1, device=gpu)
+    assert x.data_ptr() == 0
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = dense(x), moe.module(rows, *routing)
+        replays += 1
+    graph.replay()
+    assert [y.shape for y in results] == [(0, 1408), (0, 128)] and replays.item() == 1
+
+
 def test_every_token_on_the_last_expert(device):
     layer = repeated_moe("int4-g128", 64, 256, 128, device, distinct=5)
     assert_repeated(layer, layer.inputs(512), *random_routing(512, 64, 1, device, "one_expert"))
@@ -195,6 +208,15 @@ def test_scratch_memory_does_not_grow_with_the_experts(gpu):
     arguments = layer.inputs(tokens), *random_routing(tokens, 512, top_k, gpu)
     scratch, _ = peak_bytes(lambda: layer.module(*arguments))
     assert scratch <= 8 * tokens * top_k * (hidden + intermediate)
+
+
+def test_the_source_can_be_freed_after_packing(device):
+    tensors = random_weights("mxfp4", 3, 128, 256, torch.float16, device, bias=True, gated=True).tensors
+    sources = [weakref.ref(tensor.untyped_storage()) for tensor in tensors.values()]
+    _, packed = repack_experts(tensors, "mxfp4", 256, torch.float16, gated=True)
+    assert all(source() is not None for source in sources)
+    del tensors
+    assert [source() for source in sources] == [None] * 3 and len(packed) == 3
 
 
 def test_packing_needs_room_for_a_few_experts(gpu):

@@ -1,0 +1,20 @@
+// Usage: main MAJOR MINOR SMS SHARED_BYTES RESERVED_BYTES CODE_ARCH THREADS
+// Prints that GPU's profile and launches a block of so many threads, or prints the error.
+#include <iostream>
+
+#include "common/launch.cuh"
+
+void kernel(int) {}
+
+int main(int, char** arguments) {
+  for (int i = 0; i < 5; ++i) attributes[i] = std::atoi(arguments[1 + i]);
+  code_arch = std::atoi(arguments[6]);
+  try {
+    const auto [arch, sms, shared, reserved] = humming::device_profile(0, nullptr);
+    humming::Launcher{nullptr, false}.run(kernel, {dim3(1), std::atoi(arguments[7])}, 0);
+    std::cout << arch << " " << sms << " " << shared << " " << reserved;
+  } catch (const std::exception& error) {
+    std::cout << error.what();
+  }
+  return last_error != cudaSuccess;  // it would be blamed on the next caller
+}
