@@ -1,6 +1,5 @@
 """Runs the CUDA kernels' source on the host, under AddressSanitizer. tests/emulator/machine.h says how."""
 
-import itertools
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ import pytest
 
 EMULATOR = Path(__file__).parent / "emulator"
 SOURCE = Path(__file__).parents[1] / "csrc"
-KINDS = re.findall(r"{{CodecKind::(\w+)", (SOURCE / "gemm/instances.h").read_text())
+KINDS = re.findall(r"{{CodecKind::(\w+).*?(Uneven)?}", (SOURCE / "gemm/instances.h").read_text())
 FP8_KINDS = {"kE4m3", "kInt4AsE4m3", "kFoldedMxfp4"}
 SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
 
@@ -66,21 +65,28 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
     with ThreadPoolExecutor(2) as pool:
         formats, plans, experts = pool.map(lambda suite: passed_cases(driver, suite), ["formats", "plans", "experts"])
 
-    codecs = [str(index) for index, kind in enumerate(KINDS) if arch >= 89 or kind not in FP8_KINDS]
-    assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == set(itertools.product(codecs, families))
+    expected = {
+        (str(index), family)
+        for index, (kind, uneven) in enumerate(KINDS)
+        for family in ("1" if uneven else families)
+        if arch >= 89 or kind not in FP8_KINDS
+    }
+    if arch < 80:  # Marlin's MXFP4 needs bfloat16
+        expected.remove((str(max(index for index, (kind, _) in enumerate(KINDS) if kind == "kMxfp4")), "1"))
+    assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == expected
     assert ("bfloat16" in formats) == (arch > 75)
     for family in families:
         for feature in ["k_groups=2", "k_groups=3", "split=2", "split=3", "row_groups=2"]:
             assert re.search(f"family={family}.*{feature}", plans)
-        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered"]:
+        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
             assert re.search(f"{feature}.*family={family}", experts)
-    for feature in ["reordered", "bias", "m=1 ", "x at 1", *["multicast=2"] * (arch == 90)]:
+    for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *["multicast=2"] * (arch == 90)]:
         assert feature in plans
 
 
 PLANTED_FAULTS = {
     "swizzle": (80, "gemm/copies.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
-    "row past the end": (80, "gemm/epilogue.cuh", "row + odd < p.n", "row + odd <= p.n", "heap-buffer-overflow"),
+    "row past the end": (80, "gemm/packed_source.cuh", "row + odd < p.n", "row + odd <= p.n", "heap-buffer-overflow"),
     "no wait for copies": (80, "gemm/mma_kernel.cuh", "ptx::wait_for_copies<", "// ", "in flight|wrong result"),
     "no block barrier": (75, "gemm/mma_kernel.cuh", "__syncthreads();", "", "wrong result"),
     "late wgmma wait": (

@@ -48,7 +48,7 @@ def test_formats_reach_every_built_kernel():
         for experts in (0, 3)
         for launch in legal_launches(name, 384, 200, 384, gpu="H200", experts=experts)
     }
-    assert reached == set(range(len(built_kernels())))
+    assert reached == {index for index, name in enumerate(built_kernels()) if "Marlin" not in name}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

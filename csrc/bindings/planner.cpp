@@ -28,12 +28,14 @@ std::vector<std::string> built_kernels() {
   constexpr const char* kKindNames[] = {"symmetric",       "affine",        "minifloat",  "NVFP4",
                                         "MXFP4",           "e4m3",          "int8",       "integer-to-e4m3",
                                         "integer-to-int8", "MXFP4-to-e4m3", "any-to-byte"};
+  constexpr const char* kLayoutNames[] = {"", ", Marlin's layout", ", Marlin's layout with uneven groups"};
   std::vector<std::string> names;
   for (const auto& [codec, tile] : kernel_table()) {
     const CodecSpec& spec = kCodecs[codec].spec;
     names.push_back(concat(kTiles[tile].family == Family::kWgmma ? "wgmma" : "mma.sync", ", ", kTiles[tile].tokens,
                            kTiles[tile].for_experts() ? " tokens of an expert, " : " tokens, ", spec.bits, "-bit ",
-                           kKindNames[int(spec.kind)], " codec with a scale every ", spec.span, " columns"));
+                           kKindNames[int(spec.kind)], " codec with a scale every ", spec.span, " columns",
+                           kLayoutNames[int(spec.layout)]));
   }
   return names;
 }
@@ -68,8 +70,9 @@ std::vector<float> estimates(const std::vector<std::array<int64_t, 6>>& cases, G
   return times;
 }
 
-py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request) {
-  const GemmShape shape = make_shape(format, m, n, k, experts);
+py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request, int layout) {
+  GemmShape shape = make_shape(format, m, n, k, experts);
+  shape.format.layout = Layout(layout);
   const DeviceProfile device = make_profile(gpu);
   const auto table = kernel_table();
   py::list result;
@@ -94,6 +97,7 @@ py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int
 }  // namespace
 
 PYBIND11_MODULE(_planner, module) {
+  module.attr("architectures") = HUMMING_ARCHS;
   module.def("built_kernels", built_kernels);
   module.def("plan_code", plan_code);
   module.def("launches", launches);

@@ -253,4 +253,22 @@ HUMMING_DEVICE void multicast_box(uint32_t to, const void* map, int y, int z, ui
       : "memory");
 }
 
+// The corner (0, y, z, w) of a box in a four-dimensional tensor map.
+struct Corner {
+  int y, z, w;
+};
+
+HUMMING_DEVICE void copy_box(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(map), "r"(0), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+HUMMING_DEVICE void prefetch_box(const void* map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(0), "r"(at.y),
+               "r"(at.z), "r"(at.w));
+}
+
 }  // namespace humming::ptx

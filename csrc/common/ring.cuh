@@ -41,4 +41,6 @@ class BulkRing {
   int stage_ = 0, phase_ = 0;
 };
 
+using WeightRing = BulkRing<kWeightBarriersAt>;
+
 }  // namespace humming

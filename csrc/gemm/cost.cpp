@@ -25,7 +25,8 @@ float decode_instructions(const CodecSpec& codec) {
   if (codec.gives_bytes()) return codec.bits == 8 ? 3 : codec.kind == CodecKind::kInt4AsInt8 ? 9 : 17;
   const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 16.5f;
   const float per_group = codec.kind == CodecKind::kAffine ? 8 : 4;
-  return core + expansion + per_group * 16 / codec.span;
+  const float loads = codec.layout == Layout::kPacked ? 0 : codec.layout == Layout::kMarlin ? 1 : 24;
+  return core + expansion + loads + per_group * 16 / codec.span;
 }
 
 // The tiles along the tokens. For experts these are expectations under random routing.
@@ -35,14 +36,15 @@ struct TokenTiles {
 };
 
 TokenTiles token_tiles(const Launch& launch, const GemmShape& shape) {
-  const float most = launch.plan.tokens, step = kTiles[launch.tile].width_step;
+  const float most = shape.block_size ? std::min(launch.plan.tokens, shape.block_size) : launch.plan.tokens;
+  const float step = kTiles[launch.tile].width_step;
   if (!shape.experts) return {float(launch.params.token_tiles), std::min<float>(most, shape.m), most, 1};
   const float used = std::clamp(shape.experts * -std::expm1(-1.f * shape.m / shape.experts), 1.f, 1.f * shape.m);
   const float mean = shape.m / used, spread = std::sqrt(mean - 0.99f);
   float tiles = 0;
   for (float deviations : {-1.3f, -0.5f, 0.f, 0.5f, 1.3f})
     tiles += std::ceil(std::max(mean + deviations * spread, 1.f) / most) / 5;
-  return {used * tiles, mean / tiles, std::clamp(mean / tiles + step / 2, step, most), used};
+  return {used * tiles, mean / tiles, std::max(std::min(mean / tiles + step / 2, most), step), used};
 }
 
 // How a launch's tiles fall on the SM that gets the most.

@@ -8,54 +8,14 @@
 
 namespace humming {
 
-// What a lane's two rows contribute: y = (sum * factor + offset) * the token's scale + bias. The constructor only
-// begins the loads, so it can come well before their use.
-template <class Reader>
-class RowTerms {
- public:
-  // Brings what the constructor loads into L2. Holding it in registers through the main loop would cost too many.
-  template <class Tiles>
-  static HUMMING_DEVICE void prefetch(const GemmParams& p, const Tiles& tiles, int first_row) {
-    if (first_row >= p.n) return;
-    ptx::prefetch(tiles.tables() + first_row + ptx::lane_index() % kTileRows);
-    if (p.bias) ptx::prefetch(tiles.bias() + first_row);
-  }
-
-  template <class Tiles>
-  HUMMING_DEVICE RowTerms(const GemmParams& p, const Tiles& tiles, int first_row)
-      : row(first_row + ptx::lane_index() / 4 * 2), p_(p) {
-    const int padded_n = p.row_blocks * kBlockRows;
-    const float* table = tiles.tables() + uint32_t(min(row, padded_n - 2));
-    factors_ = __ldcg(reinterpret_cast<const float2*>(table));
-    if (p.bias) {
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) biases_[odd] = row + odd < p.n ? __ldcg(tiles.bias() + row + odd) : 0;
-    }
-    if (Reader::kBytes && p.input.zero_point) {
-      const float2 sums = __ldcg(reinterpret_cast<const float2*>(table + kWeightSum * padded_n));
-      const float zero = __ldcg(p.x_zero_point);
-      offsets_ = {-zero * sums.x, -zero * sums.y};
-    }
-  }
-
-  HUMMING_DEVICE float factor(int odd) const { return (odd ? factors_.y : factors_.x) * p_.codec.row_gain[odd]; }
-  HUMMING_DEVICE float offset(int odd) const { return odd ? offsets_.y : offsets_.x; }
-  HUMMING_DEVICE float bias(int odd) const { return widen(Reader::dtype(p_.codec), biases_[odd]); }
-
-  const int row;
-
- private:
-  const GemmParams& p_;
-  float2 factors_, offsets_ = {};
-  uint16_t biases_[2] = {};
-};
-
 HUMMING_DEVICE float as_float(float sum) { return sum; }
 HUMMING_DEVICE float as_float(uint32_t sum) { return int(sum); }
 
 // Scales and stores 16 rows of a dense tile. A lane owns two adjacent outputs of a token, so nothing is transposed.
-template <class Reader, int kTokens, bool kCanQuantize>
+template <class Source, int kTokens, bool kCanQuantize>
 class RowWriter {
+  using Reader = typename Source::Reader;
+
  public:
   template <class Tiles>
   HUMMING_DEVICE RowWriter(const GemmParams& p, const Tiles& tiles, int first_row)
@@ -73,6 +33,7 @@ class RowWriter {
   HUMMING_DEVICE void convert(const typename Reader::Sum (&sums)[kTokens / 2], float (&values)[kTokens / 2]) const {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) values[i] = as_float(sums[i]);
+    terms_.pair_rows(values);
     if (!Reader::kBytes || p_.x_groups) return;
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
@@ -137,7 +98,7 @@ class RowWriter {
   }
 
   const GemmParams& p_;
-  const RowTerms<Reader> terms_;
+  const typename Source::RowTerms terms_;
   const int first_token_;
   float scales_[(kTokens + 31) / 32] = {};
 };

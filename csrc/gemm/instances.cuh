@@ -3,7 +3,9 @@
 
 #include <utility>
 
+#include "gemm/marlin_source.cuh"
 #include "gemm/mma_kernel.cuh"
+#include "gemm/packed_source.cuh"
 #include "gemm/wgmma_kernel.cuh"
 #include "moe/epilogue.cuh"
 #include "quant/byte_reader.cuh"
@@ -23,13 +25,18 @@ struct KernelOf {
   static constexpr bool kPersistent = kVariant.persistent(), kMulticasts = kWide && !kExperts;
   static constexpr bool kSharesBarriers = kVariant.shares_barriers(), kCanQuantize = kVariant.can_quantize();
 
-  using Reader = std::conditional_t<kVariant.codec.gives_bytes(),
-                                    ByteReader<kVariant.codec.kind, kVariant.codec.bits, kVariant.codec.span>,
-                                    PackedReader<kType, kVariant.codec.kind, kVariant.codec.bits, kVariant.codec.span>>;
+  static constexpr CodecSpec kSpec = kVariant.codec;
+  using Source = std::conditional_t<
+      kSpec.layout == Layout::kPacked,
+      PackedSource<std::conditional_t<kSpec.gives_bytes(), ByteReader<kSpec.kind, kSpec.bits, kSpec.span>,
+                                      PackedReader<kType, kSpec.kind, kSpec.bits, kSpec.span>>>,
+      MarlinSource<kType, kSpec.kind, kSpec.bits, kSpec.span, kVariant.spread(),
+                   kSpec.layout == Layout::kMarlinUneven>>;
+  using Reader = typename Source::Reader;
   using Scheduler =
       std::conditional_t<kExperts, ExpertScheduler<kTokens, kPersistent>, DenseScheduler<kTokens, kPersistent>>;
   using Writer =
-      std::conditional_t<kExperts, ExpertWriter<Reader, Scheduler, kTokens>, RowWriter<Reader, kTokens, kCanQuantize>>;
+      std::conditional_t<kExperts, ExpertWriter<Source, Scheduler, kTokens>, RowWriter<Source, kTokens, kCanQuantize>>;
   using Copier = std::conditional_t<kExperts, GatherCopier<kStageLines, kTokens>, StridedCopier<kStageLines>>;
   using Params = typename Scheduler::Params;
 };
@@ -38,7 +45,7 @@ template <int kCodec, int kTile, FloatType kType>
 const void* kernel_address() {
   // Under 8-bit activations the 16-bit type matters only to the epilogue, which chooses at run time.
   using Kernel = KernelOf<kCodec, kTile, kCodecs[kCodec].spec.gives_bytes() ? FloatType::kFloat16 : kType>;
-  if constexpr (!is_built(kCodec, kTile)) {
+  if constexpr (!is_built(kCodec, kTile) || !kCodecs[kCodec].spec.has_type(kType)) {
     return nullptr;
   } else if constexpr (kTiles[kTile].family == Family::kWgmma) {
     return reinterpret_cast<const void*>(wgmma_kernel<Kernel>);

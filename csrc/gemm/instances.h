@@ -8,13 +8,13 @@
 
 namespace humming {
 
-constexpr int kMaxTeams = 8;
+constexpr int kMaxTeams = 8, kMmaTeamThreads = 64;
 constexpr int kLineBytes = 128;  // activations lie in shared memory in swizzled lines of this length
 
 enum class Family : uint8_t { kAny, kMma, kWgmma };
 
 // Popular formats have a codec of their own, with every tile. The general codecs read all the rest, with a few tiles.
-enum Suite : uint8_t { kPopular, kGeneral, kPopularBytes, kGeneralBytes };
+enum Suite : uint8_t { kPopular, kGeneral, kPopularBytes, kGeneralBytes, kGeneralMarlin, kUnevenMarlin };
 
 struct CodecEntry {
   CodecSpec spec;
@@ -59,6 +59,15 @@ constexpr CodecEntry kCodecs[] = {
     {{CodecKind::kAnyBytes, 6, 16}, kGeneralBytes},
     {{CodecKind::kAnyBytes, 7, 16}, kGeneralBytes},
     {{CodecKind::kAnyBytes, 8, 16}, kGeneralBytes},
+    {{CodecKind::kSymmetric, 4, 128, Layout::kMarlin}, kPopular},
+    {{CodecKind::kAffine, 4, 128, Layout::kMarlin}, kPopular},
+    {{CodecKind::kSymmetric, 4, 128, Layout::kMarlinUneven}, kUnevenMarlin},
+    {{CodecKind::kAffine, 4, 32, Layout::kMarlin}, kGeneralMarlin},
+    {{CodecKind::kAffine, 8, 32, Layout::kMarlin}, kGeneralMarlin},
+    {{CodecKind::kMinifloat, 8, 32, Layout::kMarlin}, kGeneralMarlin},
+    {{CodecKind::kNvfp4, 4, 16, Layout::kMarlin}, kGeneralMarlin},
+    {{CodecKind::kMxfp4, 4, 32, Layout::kMarlin}, kGeneralMarlin},
+    {{CodecKind::kSymmetric, 8, 128, Layout::kMarlinUneven}, kUnevenMarlin},
 };
 
 struct TileEntry {
@@ -119,16 +128,30 @@ constexpr TileEntry kTiles[] = {
     {kGeneralBytes, Family::kMma, 32, 255},
     {kGeneralBytes, Family::kWgmma, 64, 128, 0, 152, 56, 32},
     {kGeneralBytes, Family::kMma, 32, 255, 0, 0, 0, 32},
+
+    {kGeneralMarlin, Family::kWgmma, 16, 96, 4},
+    {kGeneralMarlin, Family::kWgmma, 32, 96, 4},
+    {kGeneralMarlin, Family::kWgmma, 64, 128, 4},
+    {kGeneralMarlin, Family::kWgmma, 128, 168, 4},
+    {kGeneralMarlin, Family::kMma, 16, 128},
+    {kGeneralMarlin, Family::kMma, 64, 255},
+    {kGeneralMarlin, Family::kWgmma, 16, 80, 2, 96, 48, 8},
+    {kGeneralMarlin, Family::kWgmma, 64, 128, 4, 152, 56, 16},
+    {kGeneralMarlin, Family::kMma, 32, 168, 0, 0, 0, 16},
+
+    {kUnevenMarlin, Family::kMma, 16, 168},
+    {kUnevenMarlin, Family::kMma, 64, 255},
 };
 
 constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
 constexpr bool is_built(int codec, int tile) { return kCodecs[codec].suite == kTiles[tile].suite; }
 
-constexpr int codec_of(const Format& format) {
-  int codec = 0;
-  while (!kCodecs[codec].spec.reads(format)) ++codec;
-  return codec;
+inline int codec_of(const Format& format) {
+  for (int codec = 0; codec < kCodecCount; ++codec) {
+    if (kCodecs[codec].spec.reads(format) && kCodecs[codec].spec.has_type(format.dtype)) return codec;
+  }
+  throw std::invalid_argument("no kernel reads " + format.describe());
 }
 
 // What follows from a codec and a tile, for the planner and for the kernel.
@@ -162,6 +185,9 @@ struct Variant {
 
   // The block can quantize its activations itself, which saves a launch.
   constexpr bool can_quantize() const { return codec.gives_bytes() && wgmma() && tile.tokens == 8; }
+
+  // The tiles of Marlin's layout that a warp draws on. With more tokens, stores matter more and loads of weights less.
+  constexpr int spread() const { return tile.tokens <= 32 ? 4 : wide() ? 1 : 2; }
 
   // Only a whole warpgroup can give up its registers.
   constexpr int producer_warps() const { return tile.taken ? 4 : 2; }

@@ -22,24 +22,17 @@ class TeamLoader {
   HUMMING_DEVICE TeamLoader(const GemmParams& p, const Tiles& tiles, Team team)
       : share{team.row_group * kThreads + int(threadIdx.x % kThreads), p.row_groups * kThreads},
         p_(p),
+        weights_(p, tiles, team),
         lines_(p, tiles, share, {Kernel::kStepBytes, kLineBytes}),
         scales_(p, tiles, share) {
     weight_step_ = x_step_ = tiles.first_step() + team.k_group;
     end_step_ = tiles.end_step();
-    slot_ = slot_address(p, tiles.expert(), tiles.first_block() + team.row_group, weight_step_) +
-            threadIdx.x % kThreads * 16;
   }
 
   HUMMING_DEVICE void fetch_weights(uint32_t slot) {
     if (weight_step_ >= end_step_) return;
-    constexpr int kCodeBytes = Kernel::Reader::kCodeBytes, kMostTableBytes = Kernel::Reader::kBytes ? 3072 : 2048;
-    const int mine = threadIdx.x % kThreads * 16;
-#pragma unroll
-    for (int at = 0; at < kCodeBytes + kMostTableBytes; at += 16 * kThreads) {
-      if (at < kCodeBytes || at + mine < p_.codec.slot_bytes) ptx::copy_16_bytes(slot + mine + at, slot_ + at);
-    }
+    weights_.copy(slot, weight_step_);
     weight_step_ += p_.k_groups;
-    slot_ += p_.k_groups * p_.codec.slot_bytes;
   }
 
   HUMMING_DEVICE void fetch_activations(uint32_t lines, uint32_t scales) {
@@ -52,12 +45,12 @@ class TeamLoader {
   const Share share;
 
  private:
-  static constexpr int kThreads = 64;
+  static constexpr int kThreads = kMmaTeamThreads;
 
   const GemmParams& p_;
+  typename Kernel::Source::Copier weights_;
   const typename Kernel::Copier lines_;
   const ScaleCopier<Kernel::kTokens, kThreads> scales_;
-  const char* slot_;
   int weight_step_, x_step_, end_step_;
 };
 
@@ -144,7 +137,7 @@ HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
   const auto lines = place(p.x_ring, team.k_group * kTokens * Kernel::kStepBytes);
   const auto scales = place(p.scale_ring, team.k_group * p.x_groups * kTokens * sizeof(float));
 
-  // Fill all stages but one. The weights do not depend on the previous kernel.
+  // Fill all stages but one. Weights that we packed do not depend on the previous kernel.
 #pragma unroll 1
   for (int stage = 0; stage < stages - 1; ++stage) loader.fetch_weights(slot(stage));
   if constexpr (ptx::kArch >= 90 && !Kernel::kExperts) {
@@ -159,9 +152,12 @@ HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
 
   const int first_row = (tiles.first_block() + team.row_group) * kBlockRows + first_row_tile * kTileRows;
 #pragma unroll
-  for (int i = 0; i < 2; ++i) RowTerms<Reader>::prefetch(p, tiles, first_row + i * kTileRows);
+  for (int i = 0; i < 2; ++i) Kernel::Source::RowTerms::prefetch(p, tiles, first_row + i * kTileRows);
 
-  Reader readers[2] = {{p.codec, first_row_tile}, {p.codec, first_row_tile + 1}};
+  const auto reader = [&](int i) {
+    return Kernel::Source::template make_reader<typename Kernel::Scheduler>(p, team, first_row_tile + i);
+  };
+  Reader readers[2] = {reader(0), reader(1)};
   typename Reader::Sum sums[2][kTokens / 2] = {};
   int stage = 0, spent = stages - 1;
   for (int left = tiles.end_step() - tiles.first_step(); left > 0; left -= p.k_groups) {

@@ -11,6 +11,25 @@
 
 namespace humming {
 
+// One plane of Marlin's layout (quant/marlin.h), and its box in a stage. It is all zeros if it is not loaded.
+struct MarlinPlane {
+  const char* data;
+  int block_bytes;            // of 64 rows in a line
+  int lines;                  // of one weight
+  int step_lines, box_lines;  // of a k step, or 0 if one line serves all; and of a row group in a stage
+  int stage_at;
+};
+
+constexpr int kMarlinPlanes = 3;
+
+struct MarlinParams {
+  MarlinPlane planes[kMarlinPlanes];  // codes, group scales, zero points
+  int box_bytes;                      // of them all
+  int ahead;
+  const uint16_t* row_scales;  // or null
+  MarlinTensors tensors;
+};
+
 struct GemmParams {
   const char* slots;
   const float* tables;
@@ -47,6 +66,14 @@ struct GemmParams {
   bool quantizes;              // x has 16 bits, and the two rings hold the block's whole share of K
 
   int tile_ring_at;  // of the expert scheduler
+
+  MarlinParams marlin;
+};
+
+// The wgmma kernel's other argument: that of the activations, then those of the weight's planes if it has any.
+template <class Map, int kPlanes>
+struct TensorMaps {
+  Map maps[1 + kPlanes];
 };
 
 // That scheduler describes a tile by a header and an entry for each token, of 16 bytes each.

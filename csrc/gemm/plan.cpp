@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMaxSplit = 8, kMaxResidency = 4;
 constexpr int kSchedulerRegisters = 16384;  // a quarter of an SM's; each warp lives in one quarter
-constexpr int kSwizzleAlignment = 1024;
+constexpr int kSwizzleAlignment = 1024, kBoxAlignment = 128;
 
 bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
 
@@ -51,7 +51,7 @@ int box_tokens(const Variant& variant, const Plan& plan, const GemmShape& shape)
   if (!variant.wgmma() || plan.multicast > 1) return plan.tokens;
   if (!shape.experts) return std::min(plan.tokens, shape.m);
   const int enough = std::min<int64_t>(shape.m, 48 + int64_t{shape.m} * 5 / 4 / shape.experts);  // for most experts
-  return std::min(plan.tokens, round_up(enough, variant.tile.width_step));
+  return std::min(plan.tokens, round_up(shape.block_size ? shape.block_size : enough, variant.tile.width_step));
 }
 
 // Lays out shared memory as | barriers | activations | weights | scales | tiles |. The inbox of a reduction replaces
@@ -69,6 +69,7 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
 
   RingShape &weights = p.weight_ring, &x = p.x_ring, &scales = p.scale_ring;
   weights.stage_bytes = p.row_groups * p.k_groups * slot_layout(shape.format).bytes();
+  if (shape.format.is_marlin()) weights.stage_bytes = round_up(weights.stage_bytes, kBoxAlignment);
   x.stage_bytes = variant.stage_lines() * p.k_groups * p.box_tokens * kLineBytes;
   if (!p.quantizes) x.stage_bytes = round_up(x.stage_bytes, kSwizzleAlignment);
   scales.stage_bytes = p.k_groups * p.x_groups * plan.tokens * sizeof(float);
@@ -109,12 +110,24 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
   return used <= room;
 }
 
+// The one split of all batch-invariant plans. It lets few tokens fill the SMs, and costs many tokens an exchange of
+// their sums. That is not worth it through global memory, nor for bytes that need no decoding and so stream fast
+// anyway.
+int invariant_split(const GemmShape& shape, const DeviceProfile& device) {
+  constexpr int kMost = 4, kLeastSteps = 8;
+  if (shape.experts || !device.has_clusters() || (shape.format.bits == 8 && shape.format.input.is_quantized()))
+    return 1;
+  int split = 1;
+  while (split < kMost && 4 * shape.row_blocks * split <= 3 * device.sm_count &&
+         shape.k_steps >= 2 * split * kLeastSteps)
+    split *= 2;
+  return split;
+}
+
 // Whether the kernel can cut a product this way, within an SM's warps and registers.
 bool can_run(const Variant& variant, const Plan& plan, int warps, const DeviceProfile& device) {
   const TileEntry& tile = variant.tile;
   const int teams = plan.row_groups * plan.k_groups;
-  // Tiles of any size give a token the same bits, if one family adds up all of K in order.
-  if (plan.batch_invariant && (plan.k_groups * plan.split > 1 || variant.wgmma() != device.has_wgmma())) return false;
   if (warps > 32 || warps * plan.residency > device.max_warps()) return false;
   if (ceil_div(warps * plan.residency, 4) * 32 * round_up(tile.registers, 8) > kSchedulerRegisters) return false;
   if (teams * tile.taken + tile.kept > (teams + 1) * tile.registers) return false;
@@ -175,6 +188,12 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
                   "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
                   shape.format.describe(), "; use a scale for each token, or a static one");
   const int codec = codec_of(shape.format);
+  // Tiles of any size give a token the same bits, if one family adds up the same parts of K in the same order.
+  const auto is_invariant = [&](const Plan& plan) {
+    const bool wgmma = device.has_wgmma() && shape.format.layout != Layout::kMarlinUneven;
+    return (Family(plan.family) == Family::kWgmma) == wgmma && plan.k_groups == 1 &&
+           plan.split == invariant_split(shape, device);
+  };
   for (int tile = 0; tile < kTileCount; ++tile) {
     Plan plan = request;
     plan.family = int(kTiles[tile].family), plan.tokens = kTiles[tile].tokens;
@@ -189,6 +208,7 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
     each(&Plan::row_groups, kMaxTeams, [&] {
       each(&Plan::k_groups, kMaxTeams / plan.row_groups, [&] {
         each(&Plan::split, kMaxSplit, [&] {
+          if (plan.batch_invariant && !is_invariant(plan)) return;
           each(&Plan::multicast, 2, [&] {
             each(&Plan::residency, kMaxResidency, [&] {
               if (const auto launch = make_launch(shape, device, codec, tile, plan, request)) visit(*launch);

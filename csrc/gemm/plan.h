@@ -45,6 +45,7 @@ struct GemmShape {
   int m, row_blocks, k_steps;
   bool quantizable;  // blocks_can_quantize, and the activations are aligned and of 16 bits
   int experts;       // or 0. Then m is the routes that they share.
+  int block_size;    // or 0: the caller has cut each expert's routes into blocks of so many
 
   auto operator<=>(const GemmShape&) const = default;
 };

@@ -20,12 +20,6 @@ struct Team {
   }
 };
 
-// Past the weight's end, the last block is read again and nothing is stored.
-HUMMING_DEVICE const char* slot_address(const GemmParams& p, int expert, int block, int step) {
-  const int64_t row_block = int64_t{expert} * p.row_blocks + min(block, p.row_blocks - 1);
-  return p.slots + (row_block * p.k_steps + step) * p.codec.slot_bytes;
-}
-
 enum class Walker { kWarp, kLane };
 
 // A walk over a block's tiles.

@@ -1,8 +1,9 @@
 // Hopper's kernel. It computes the transposed product, because only a wgmma's A operand can come from registers:
 // decoded weights are A, and activations are B, straight from shared memory.
 //
-// A team is a warpgroup. Producer warps keep two rings filled: one with weights, which need not wait for the previous
-// kernel, and one with activations. In a persistent block they run on, so the next tile loads during the epilogue.
+// A team is a warpgroup. Producer warps keep two rings filled: one with weights, which seldom need to wait for the
+// previous kernel, and one with activations. In a persistent block they run on, so the next tile loads during the
+// epilogue.
 #pragma once
 
 #include <cuda.h>
@@ -15,33 +16,6 @@
 namespace humming {
 
 constexpr int kGatherThreads = 64;
-
-// The work of one lane. Row groups past the weight's end get nothing, and store nothing.
-template <class Kernel>
-HUMMING_DEVICE void produce_weights(const typename Kernel::Params& p) {
-  const int group_bytes = p.k_groups * p.codec.slot_bytes;
-  const int64_t block_bytes = int64_t{p.k_steps} * p.codec.slot_bytes;
-  WeightRing ring(p.weight_ring);
-  for (typename Kernel::Scheduler tiles(p, Walker::kLane); tiles.has_tile(); tiles.advance()) {
-    const uint64_t policy = ptx::cache_policy(tiles.reads_weights_once());
-    const int groups = max(min(p.row_groups, p.row_blocks - tiles.first_block()), 1);
-    const char* first = slot_address(p, tiles.expert(), tiles.first_block(), tiles.first_step());
-#pragma unroll 1
-    for (int left = (tiles.end_step() - tiles.first_step()) * p.codec.slot_bytes; left > 0; left -= group_bytes) {
-      const int bytes = min(left, group_bytes);
-      const char* from = first;
-      uint32_t to = ring.data();
-      ring.wait_until_empty();
-      ptx::arrive_expecting(ring.full_barrier(), groups * bytes);
-#pragma unroll
-      for (int group = 0; group < kMaxTeams; ++group, from += block_bytes, to += group_bytes) {
-        ptx::copy_bulk(to, from, bytes, ring.full_barrier(), policy);
-        if (group + 1 == groups) break;
-      }
-      first += group_bytes, ring.advance();
-    }
-  }
-}
 
 HUMMING_DEVICE uint32_t scale_stage(const GemmParams& p, int stage) {
   return ptx::shared_base() + p.scale_ring.data_at + stage * p.scale_ring.stage_bytes;
@@ -127,7 +101,7 @@ HUMMING_DEVICE void consume(const typename Kernel::Params& p, uint32_t warp) {
       writer.convert(sums, values);
       writer.store(values);
     } else {
-      RowTerms<Reader>::prefetch(p, tiles, first_row);
+      Kernel::Source::RowTerms::prefetch(p, tiles, first_row);
       if constexpr (Kernel::kCanQuantize) {
         if (p.quantizes) BlockQuantizer<Kernel::kTokens>::run(p, tiles.first_step(), tiles.end_step());
       }
@@ -170,7 +144,8 @@ HUMMING_DEVICE void init_barriers(const typename Kernel::Params& p, int warp, in
 
 template <class Kernel>
 __global__ void __maxnreg__(Kernel::kRegisters)
-    wgmma_kernel(const __grid_constant__ typename Kernel::Params p, const __grid_constant__ CUtensorMap x_map) {
+    wgmma_kernel(const __grid_constant__ typename Kernel::Params p,
+                 const __grid_constant__ TensorMaps<CUtensorMap, Kernel::Source::kMaps> tensors) {
   if constexpr (ptx::kArch == 90) {
     const int warp = ptx::warp_index(), consumers = 4 * p.row_groups * p.k_groups;
     init_barriers<Kernel>(p, warp, consumers);
@@ -180,9 +155,10 @@ __global__ void __maxnreg__(Kernel::kRegisters)
     }
     if constexpr (Kernel::kTaken > 0) ptx::give_up_registers<Kernel::kKept>();
     if (warp == consumers) {
-      if (ptx::elect_one()) produce_weights<Kernel>(p);
+      if (ptx::elect_one()) Kernel::Source::template produce<typename Kernel::Scheduler>(p, tensors.maps + 1);
     } else if constexpr (!Kernel::kExperts) {
-      if (warp == consumers + 1 && !(Kernel::kCanQuantize && p.quantizes)) produce_activations<Kernel>(p, x_map);
+      if (warp == consumers + 1 && !(Kernel::kCanQuantize && p.quantizes))
+        produce_activations<Kernel>(p, tensors.maps[0]);
     } else if (warp == consumers + 1) {
       Kernel::Scheduler::describe_tiles(p);
     } else {

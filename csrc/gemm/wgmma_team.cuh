@@ -9,7 +9,6 @@
 
 namespace humming {
 
-using WeightRing = BulkRing<kWeightBarriersAt>;
 template <class Kernel>
 using ActivationRing = BulkRing<Kernel::kSharesBarriers ? kWeightBarriersAt : kActivationBarriersAt>;
 
@@ -26,7 +25,7 @@ class WgmmaTeam {
         slot_at_(team.slot_at(p)),
         weights_(p.weight_ring, base_),
         activations_(p.x_ring, base_),
-        reader_(p.codec, warp % 4) {
+        reader_(Kernel::Source::template make_reader<typename Kernel::Scheduler>(p, team, warp % 4)) {
     line_units_ = p.box_tokens * kLineBytes / 16;
     first_unit_ = ptx::tile_unit(base_ + kDataAt) + Kernel::kStageLines * team.k_group * line_units_;
     if (Kernel::kMulticasts && p.multicast > 1 && ptx::lane_index() == 0) {

@@ -6,8 +6,10 @@
 
 namespace humming {
 
-template <class Reader, class Tiles, int kTokens>
+template <class Source, class Tiles, int kTokens>
 class ExpertWriter {
+  using Reader = typename Source::Reader;
+
  public:
   HUMMING_DEVICE ExpertWriter(const ExpertParams& p, const Tiles& tiles, int first_row)
       : p_(p), tiles_(tiles), terms_(p, tiles, first_row) {}
@@ -17,6 +19,7 @@ class ExpertWriter {
     for (int odd = 0; odd < 2; ++odd) factors_[odd] = terms_.factor(odd), biases_[odd] = terms_.bias(odd);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) values[i] = as_float(sums[i]);
+    terms_.pair_rows(values);
   }
 
   // The two usual cases have unrolled code of their own. All others share a loop, or every activation function would
@@ -114,7 +117,7 @@ class ExpertWriter {
 
   const ExpertParams& p_;
   const Tiles& tiles_;
-  const RowTerms<Reader> terms_;
+  const typename Source::RowTerms terms_;
   float factors_[2], biases_[2];
 };
 

@@ -1,6 +1,4 @@
 // Launches the kernels of an expert product, and of a whole layer.
-#include <cuda.h>
-
 #include "gemm/dispatch.h"
 #include "moe/moe.h"
 #include "moe/passes.cuh"
@@ -27,11 +25,11 @@ class ExpertCall {
         device_(device),
         allocate_(allocate) {}
 
-  PreparedLaunch plan(const ExpertWeights& weights, int routes) const {
+  PreparedLaunch plan(const ExpertWeights& weights, int routes, int block_size = 0) const {
     const PackedShape& shape = weights.first.shape;
-    return cached_launch(
-        {weights.first.format, std::max(routes, 1), shape.row_blocks(), shape.k_steps, false, weights.count}, plan_,
-        device_);
+    return cached_launch({weights.first.format, std::max(routes, 1), shape.row_blocks(), shape.k_steps, false,
+                          weights.count, block_size},
+                         plan_, device_);
   }
 
   template <class Element>
@@ -46,30 +44,25 @@ class ExpertCall {
     return {tiles, reinterpret_cast<int32_t*>(tiles + room), most_tokens, room};
   }
 
-  // `p` has the fields that ExpertParams adds, and token_tiles.
+  // `p` has the fields that ExpertParams adds.
   void multiply(const PreparedLaunch& launch, ExpertParams p, const ExpertWeights& weights, const Inputs& x,
                 const int32_t* route_experts, void* y, int64_t y_stride) const {
     const Preparation preparation{weights.first, p.routing.route_count / p.top_k.value, x,
                                   kPieceBytes,   {route_experts, p.top_k.value},        weights.table_words};
     const PreparedInputs inputs = prepare_inputs(preparation, launcher, allocate_);
-    const int token_tiles = p.token_tiles;
     static_cast<GemmParams&>(p) = launch.params;
     set_operands(p, weights.first, inputs, weights.bias, y, y_stride);
-    p.token_tiles = token_tiles;
     p.table_words = weights.table_words;
     p.per_route = inputs.per_route;
     p.epilogue = choose_epilogue(p);
 
     HUMMING_REQUIRE(y_stride <= kMaxRowBytes / 2, "the rows of out must be at most ", kMaxRowBytes / 2,
                     " elements apart, got ", y_stride);
-    const int64_t tiles = int64_t{p.row_tiles} * token_tiles;
+    const int64_t tiles = int64_t{p.row_tiles} * p.routing.most_tiles;
     HUMMING_REQUIRE(tiles <= INT32_MAX / 2, "too many routes for a weight of ", p.n, " rows: ", p.routing.route_count);
-    if (Variant(launch.codec, launch.tile).wgmma()) {
-      p.workers = std::min<int64_t>(tiles, profile_of(device_).sm_count * launch.plan.residency);
-      launcher.run(launch.kernel, launch.grid(p.workers), p, CUtensorMap{});
-    } else {
-      launcher.run(launch.kernel, launch.grid(tiles), p);
-    }
+    const bool persistent = Variant(launch.codec, launch.tile).persistent();
+    p.workers = persistent ? std::min<int64_t>(tiles, launch.params.workers) : tiles;
+    launch.run(launcher, p.workers, p, {}, weights.count, device_);
   }
 
   const Launcher launcher;
@@ -82,7 +75,7 @@ class ExpertCall {
 
 void use_list(ExpertParams& p, const TileList& list) {
   p.routing.kind = Routing::kListed, p.routing.tiles = list.tiles, p.routing.tile_count = list.count;
-  p.token_tiles = list.room;
+  p.routing.most_tiles = list.room;
 }
 
 Grid routing_grid(int blocks, int items, int experts) {
@@ -101,7 +94,8 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
                       const AllocateScratch& allocate) {
   const ExpertCall call(plan, device, stream, allocate);
   const int routes = problem.rows * problem.top_k, experts = problem.weights.count;
-  const PreparedLaunch launch = call.plan(problem.weights, problem.expected_routes);
+  const PreparedLaunch launch = call.plan(problem.weights, problem.expected_routes,
+                                          problem.form == ExpertForm::kIndexed ? problem.block_size : 0);
   const int most_tokens = launch.params.box_tokens;
 
   ExpertParams p{};
@@ -114,8 +108,8 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
     routing.sorted_length = problem.sorted_length, routing.block_size = problem.block_size;
     routing.tiles_per_block = ceil_div(std::min(problem.block_size, problem.sorted_length), most_tokens);
     const int blocks = std::min<int64_t>(problem.blocks, ceil_div(int64_t{problem.sorted_length}, problem.block_size));
-    p.token_tiles = blocks * routing.tiles_per_block;
-    if (p.token_tiles == 0) return;
+    p.routing.most_tiles = blocks * routing.tiles_per_block;
+    if (p.routing.most_tiles == 0) return;
   } else {
     const TileList list = call.allocate_list(routes, experts, most_tokens);
     const GroupParams groups{problem.layout, problem.form == ExpertForm::kMasked, experts, problem.rows, list};
@@ -127,8 +121,8 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
   if (needs_row_use(problem.weights.first.format, problem.x)) {
     route_experts = call.allocate<int32_t>(routes);
     for (const bool clears : {true, false}) {
-      const MarkParams marks{p.routing, p.token_tiles, most_tokens, route_experts, clears};
-      call.launcher.run(mark_routes, {dim3(std::min(p.token_tiles, 1024)), kSumThreads}, marks);
+      const MarkParams marks{p.routing, most_tokens, route_experts, clears};
+      call.launcher.run(mark_routes, {dim3(std::min(p.routing.most_tiles, 1024)), kSumThreads}, marks);
     }
   }
   call.multiply(launch, p, problem.weights, problem.x, route_experts, problem.y, problem.y_stride);
@@ -145,7 +139,7 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
 
   ExpertParams p{};
   p.routing = {.kind = Routing::kDirect, .route_count = routes, .router = router};
-  p.token_tiles = routes;
+  p.routing.most_tiles = routes;
   int32_t* route_experts = nullptr;
   if (is_sorting_worthwhile(problem) || needs_row_use(problem.w13.first.format, problem.x) ||
       needs_row_use(problem.w2.first.format, problem.hidden)) {

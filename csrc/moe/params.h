@@ -29,6 +29,7 @@ struct Routing {
   } kind;
   bool is_settled;  // all of it was written before the previous kernel began, and so can be read without waiting
   int route_count;
+  int most_tiles;         // that there can be along the tokens
   const int32_t* routes;  // at each position. If null, a position is its own route.
 
   RouterIds router;
@@ -58,7 +59,6 @@ enum class ExpertEpilogue : uint8_t {
   kAny,
 };
 
-// token_tiles is the most that there can be.
 struct ExpertParams : GemmParams {
   Routing routing;
   uint32_t table_words;   // from one expert's tables to the next one's

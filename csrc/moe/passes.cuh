@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kRoutingThreads) list_groups(const GroupParams
 
 struct MarkParams {
   Routing routing;
-  int token_tiles, most_tokens;
+  int most_tokens;
   int32_t* route_experts;
   bool clears;
 };
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kSumThreads) mark_routes(const MarkParams p) {
     }
     return;
   }
-  for (int index = blockIdx.x; index < p.token_tiles; index += gridDim.x) {
+  for (int index = blockIdx.x; index < p.routing.most_tiles; index += gridDim.x) {
     const TokenTile tile = find_tile(p.routing, index, p.most_tokens);
     for (int token = threadIdx.x; token < tile.count; token += kSumThreads) {
       const uint32_t route = route_at(p.routing, tile, token);

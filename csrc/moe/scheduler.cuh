@@ -179,7 +179,7 @@ class ExpertScheduler {
   // Blocks that follow each other share their tokens, and an expert's next tokens come while its weights are in L2.
   static HUMMING_DEVICE Place look_up(const ExpertParams& p, uint32_t index) {
     const int token_tile = index / p.row_tiles, first_block = (index - token_tile * p.row_tiles) * p.row_groups;
-    return {token_tile < p.token_tiles ? find_tile(p.routing, token_tile, p.box_tokens) : TokenTile{.count = -1},
+    return {token_tile < p.routing.most_tiles ? find_tile(p.routing, token_tile, p.box_tokens) : TokenTile{.count = -1},
             first_block};
   }
 

@@ -35,13 +35,20 @@ struct CodecSpec {
   CodecKind kind;
   int bits;
   int span;  // columns between two fetches of a scale. The format's groups may be wider.
+  Layout layout;
 
   constexpr bool gives_bytes() const { return kind >= CodecKind::kE4m3; }
   constexpr int step_bytes() const { return gives_bytes() ? kStepK : 2 * kStepK; }  // of one token
 
+  // Without a power of two for each row, MXFP4's scales need bfloat16's range.
+  constexpr bool has_type(FloatType dtype) const {
+    return layout == Layout::kPacked || kind != CodecKind::kMxfp4 || dtype == FloatType::kBfloat16;
+  }
+
   constexpr bool reads(const Format& format) const {
     const SlotLayout slot = slot_layout(format);
-    if (format.bits != bits || format.input.is_quantized() != gives_bytes()) return false;
+    if (format.bits != bits || format.input.is_quantized() != gives_bytes() || format.layout != layout) return false;
+    if (format.is_marlin() && format.zero_point == ZeroPoint::kFloat && span == kStepK) return false;
     if (gives_bytes()) {
       if (span_of(format) < span) return false;
       if (slot.coding == Coding::kFolded) return kind == CodecKind::kFoldedMxfp4;
@@ -92,6 +99,9 @@ struct CodecParams {
   bool equal_scales;            // in both rows of a pair
   int log2_span, passes;        // a step takes a pass for each span, and another if zero points leave a remainder
   bool has_remainder;
+
+  // For Marlin's layout; see marlin_codec.h.
+  uint32_t magic, zero_masks[2];  // of integer and of float zero points
 };
 
 constexpr uint32_t kLoaded = 0x3210, kDefault = 0x7654;  // selectors

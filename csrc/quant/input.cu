@@ -116,15 +116,9 @@ PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, 
   const RowUse use = weight.order ? job.use : RowUse{};
   const int rows = use.experts ? job.rows * use.top_k : job.rows, columns = weight.shape.padded_k();
   void* staged = allocate(size_t(rows) * columns * element_bytes);
-  const StagingParams p{x.data,
-                        x.stride,
-                        weight.order,
-                        job.order_stride,
-                        use,
-                        static_cast<uint32_t*>(staged),
-                        rows,
-                        weight.shape.k,
-                        columns * element_bytes / 4};
+  const StagingParams p{
+      x.data, x.stride,       weight.order,          job.order_stride,           use, static_cast<uint32_t*>(staged),
+      rows,   weight.shape.k, weight.order_length(), columns * element_bytes / 4};
   const int across = ceil_div(p.row_words, kStagingThreads);
   const Grid grid{dim3(across, std::min(rows, ceil_div(kEnoughBlocks, across))), kStagingThreads};
   launcher.run(element_bytes == 1 ? stage_inputs<uint8_t> : stage_inputs<uint16_t>, grid, p);

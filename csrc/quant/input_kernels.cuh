@@ -228,7 +228,7 @@ struct StagingParams {
   int64_t order_stride;  // between experts
   RowUse use;            // with experts, each route gets a row of its own
   uint32_t* staged;
-  int rows, k, row_words;
+  int rows, k, order_length, row_words;
 };
 
 // Copies activations that a GEMM cannot load as they are: unaligned, ragged, or wanted in another column order.
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kStagingThreads) stage_inputs(const StagingPar
 #pragma unroll
     for (int i = 0; i < kPerWord; ++i) {
       const int at = kPerWord * word_index + i;
-      const uint32_t column = p.order ? p.order[expert * p.order_stride + at] : at;
+      const uint32_t column = p.order && at < p.order_length ? p.order[expert * p.order_stride + at] : at;
       if (column < uint32_t(p.k)) word |= uint32_t{source[column]} << 8 * sizeof(Element) * i;
     }
     p.staged[int64_t{row} * p.row_words + word_index] = word;

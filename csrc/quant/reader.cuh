@@ -6,6 +6,13 @@
 
 namespace humming {
 
+// Raises two fields to the top of their bytes, extends their signs to 16 bits, and shifts the rest under the exponent.
+template <int kBits>
+HUMMING_DEVICE uint32_t place_minifloats(const CodecParams& params, uint32_t word, int shift) {
+  const uint32_t extended = ptx::permute(word << (8 - kBits - shift % 8), 0, shift < 8 ? 0xa280 : 0xb391);
+  return extended * params.float_multiplier & params.float_mask;
+}
+
 template <FloatType kType, CodecKind kKind, int kBits, int kSpan>
 class PackedReader {
  public:
@@ -41,7 +48,7 @@ class PackedReader {
       if constexpr (kInteger) {
         a[i] = decode_integers(words[place.word], place.shift, odd);
       } else {
-        a[i] = Pair::mul(place_minifloats(words[place.word], place.shift), ptx::broadcast(scale_, odd));
+        a[i] = Pair::mul(place_minifloats<kBits>(params_, words[place.word], place.shift), ptx::broadcast(scale_, odd));
       }
     }
   }
@@ -111,12 +118,6 @@ class PackedReader {
       const uint32_t lift = power_of_two_pair(kType, log2_lift(kType) - height);
       return Pair::mul(Pair::fma(codes, lift, ptx::broadcast(offset_, odd)), ptx::broadcast(scale_, odd));
     }
-  }
-
-  // Raises the field to the top of its byte, extends its sign to 16 bits, and shifts the rest under the exponent.
-  HUMMING_DEVICE uint32_t place_minifloats(uint32_t word, int shift) const {
-    const uint32_t extended = ptx::permute(word << (8 - kBits - shift % 8), 0, shift < 8 ? 0xa280 : 0xb391);
-    return extended * params_.float_multiplier & params_.float_mask;
   }
 
   const CodecParams& params_;

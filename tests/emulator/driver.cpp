@@ -27,7 +27,7 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) 
     const std::vector<Estimate> values = x.effective(token, largest);
     for (int row = 0; row < n; ++row) {
       check_element(dtype, y, token, row,
-                    with_bias(dot(layer, row, values, x.offset()), widen(dtype, bias.row(0)[row])));
+                    with_bias(dot(layer, row, values, x.offset()), widen(dtype, bias.row(0)[layer.bias_place(row)])));
     }
   }
   check_nothing_else(y);
@@ -36,9 +36,10 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) 
 
 // Runs one of the legal plans that agree with the request, if there is any.
 void check_random_plan(const Format& format, int m, int n, int k, int tile, const Plan& request, bool one_hot) {
+  n = legal_n(format, n), k = legal_k(format, k);
   Activations x(format, m, k, one_hot);
   const bool aligned = x.x.offset % 8 == 0 && k % 8 == 0 && (m == 1 || x.x.stride % 8 == 0);
-  const GemmShape shape{format, m, ceil_div(n, kBlockRows), ceil_div(k, kStepK) + format.reordered,
+  const GemmShape shape{format, m, ceil_div(n, kBlockRows), steps_of(format, k),
                         aligned && blocks_can_quantize(format)};
   std::vector<Launch> launches = legal_launches(shape, emulator::kDevice, request);
   std::erase_if(launches, [&](const Launch& launch) { return launch.tile != tile; });
@@ -86,8 +87,8 @@ std::vector<Format> formats_under(InputType type, FloatType dtype) {
   return formats;
 }
 
-void check_formats(InputType type, FloatType dtype) {
-  for (const Format& format : formats_under(type, dtype)) {
+void check_formats(const std::vector<Format>& formats) {
+  for (const Format& format : formats) {
     int previous_family = 0;
     for_each_tile(format, [&](int tile, Plan request) {
       if (std::exchange(previous_family, request.family) == request.family) return;
@@ -120,7 +121,7 @@ void check_plans(Format format) {
           format.input =
               random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kStepK);
         }
-        format.input.log2_hadamard = k % 64 == 0 && below(6) == 0 ? 1 + below(6) : 0;
+        format.input.log2_hadamard = k % 64 == 0 && !format.is_marlin() && below(6) == 0 ? 1 + below(6) : 0;
         check_random_plan(format, m, n, request.split == 2 ? k + kStepK : k, index, request, false);
       }
     }
@@ -142,9 +143,11 @@ int main(int count, char** arguments) {
   if (count > 2) generator.seed(std::stoi(arguments[2]));
   if (suite == "formats") {
     const FloatType other = emulator::kDevice.arch < 80 ? kHalf : kBrain;
-    check_formats(InputType::kHalf, kHalf), check_formats(InputType::kHalf, kBrain);
-    check_formats(InputType::kInt8, other), check_formats(InputType::kE4m3, kHalf),
-        check_formats(InputType::kE5m2, other);
+    for (FloatType dtype : {kHalf, kBrain}) {
+      check_formats(formats_under(InputType::kHalf, dtype)), check_formats(marlin_formats(dtype));
+    }
+    check_formats(formats_under(InputType::kInt8, other)), check_formats(formats_under(InputType::kE4m3, kHalf));
+    check_formats(formats_under(InputType::kE5m2, other));
   } else if (suite == "plans") {
     for (FloatType dtype : {kHalf, kBrain}) {
       check_plans(make_format(4, 0, dtype, 128));
@@ -154,6 +157,8 @@ int main(int count, char** arguments) {
     check_plans(make_format(4, 0, kHalf, 128, ZeroPoint::kNone, {InputType::kInt8}));
     check_plans(make_format(4, 0, kHalf, 32, ZeroPoint::kFloat,
                             {emulator::kDevice.has_fp8() ? InputType::kE4m3 : InputType::kInt8}));
+    const std::vector<Format> marlin = marlin_formats(kHalf);
+    check_plans(marlin[0]), check_plans(marlin[7]), check_plans(marlin[10]);
   } else {
     emulator::require(suite == "experts", "usage: driver formats|plans|experts [seed]");
     check_experts();

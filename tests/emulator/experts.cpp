@@ -15,10 +15,12 @@ struct Experts {
   std::vector<uint32_t> slots;
   std::vector<float> tables;  // each expert's, then its column order
   std::vector<uint16_t> bias;
+  MarlinWeight marlin;
 
   Experts(const Format& format, int count, int n, int k) {
     for (int expert = 0; expert < count; ++expert) {
       const Layer& layer = layers.emplace_back(format, n, k);
+      marlin.append(layer.marlin);
       slots.insert(slots.end(), layer.slots.begin(), layer.slots.end());
       tables.insert(tables.end(), layer.tables.begin(), layer.tables.end());
       for (int32_t column : layer.order) tables.push_back(bit_cast<float>(column));
@@ -29,6 +31,7 @@ struct Experts {
   ExpertWeights packed() const {
     PackedWeight first = layers[0].packed();
     first.slots = slots.data(), first.tables = tables.data();
+    if (first.format.is_marlin()) first = marlin.packed(first.format, first.shape);
     if (first.order) first.order = reinterpret_cast<const int32_t*>(tables.data() + layers[0].tables.size());
     return {first, int(layers.size()), int64_t(tables.size() / layers.size()), bias.empty() ? nullptr : bias.data()};
   }
@@ -37,7 +40,8 @@ struct Experts {
   Estimate output(int expert, int row, const std::vector<Estimate>& x, double x_offset, double before,
                   double after) const {
     const Estimate sum = dot(layers[expert], row, x, x_offset);
-    const double addend = bias.empty() ? 0 : widen(kDtype, bias[expert * layers[0].shape.n + row]);
+    const double addend =
+        bias.empty() ? 0 : widen(kDtype, bias[expert * layers[0].shape.n + layers[0].bias_place(row)]);
     const Estimate biased = with_bias({sum.value * before, sum.bound * std::abs(before)}, addend);
     return {biased.value * after, biased.bound * std::abs(after)};
   }
@@ -63,7 +67,8 @@ void report(const Format& format) {
 }
 
 void check_expert_product(const Format& format, ExpertForm form, const Plan& plan) {
-  const int count = one_of({1, 3, 5}), n = one_of({62, 129, 200}), k = one_of({40, 192, 203, 448});
+  const int count = one_of({1, 3, 5}), n = legal_n(format, one_of({62, 129, 200})),
+            k = legal_k(format, one_of({40, 192, 203, 448}));
   const int top_k = form == ExpertForm::kIndexed ? 1 + below(3) : 1, block_size = one_of({8, 48, 128});
   const int most = plan.tokens * 3 / 2;
   std::vector<int> owners;
@@ -228,6 +233,14 @@ void check_experts() {
           check_fused_layer(format, turn == 9 ? 1 : turn == 10 ? 5 : one_of({30, 130}), plan);
         }
       }
+    }
+  }
+  for (const Format& format : marlin_formats(kDtype)) {
+    for (int tile = 0; tile < kTileCount; ++tile) {
+      if (!kTiles[tile].for_experts() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      check_expert_product(
+          format, ExpertForm::kIndexed,
+          {.family = int(kTiles[tile].family), .tokens = kTiles[tile].tokens, .row_groups = 1 + below(2)});
     }
   }
 }

@@ -19,11 +19,15 @@ constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   if (codec >= EMULATED_CODECS || (entry.family == Family::kWgmma && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
   const bool every_tile =
-      codec == 0 || spec.kind == CodecKind::kInt8 || spec.kind == CodecKind::kInt4AsInt8 ||
-      (spec.bits == 4 && (spec.kind == CodecKind::kAnyBytes || (suite == kGeneral && spec.kind == CodecKind::kAffine)));
+      (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.span == kStepK) || spec.kind == CodecKind::kInt8 ||
+      spec.kind == CodecKind::kInt4AsInt8 ||
+      (spec.bits == 4 && (spec.kind == CodecKind::kAnyBytes || (suite != kPopular && spec.kind == CodecKind::kAffine)));
   const bool first_of_family =
       tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].suite != entry.suite;
-  return (first_of_family && !entry.for_experts()) || (every_tile && dtype == FloatType::kFloat16);
+  const bool has_global_scale = suite == kGeneralMarlin && spec.kind == CodecKind::kNvfp4;
+  return (first_of_family && !entry.for_experts()) ||
+         (has_global_scale && entry.for_experts() && dtype == FloatType::kFloat16) ||
+         (every_tile && dtype == FloatType::kFloat16);
 }
 
 template <int kIndex>

@@ -461,15 +461,16 @@ void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_addr
   memset(destination, kNan, bytes);
 }
 
-void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrier) {
+void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier) {
   require_previous_kernel_done();
   require(to % 128 == 0, "a box's destination is misaligned");
-  std::vector<char> image(128 * map.box[1] * map.box[2]);
+  const uint32_t line = 4 * map.box[0];
+  std::vector<char> image(line * map.box[1] * map.box[2]);
   for (uint32_t at = 0; at < image.size(); at += 16) {
-    const uint64_t row = y + at / 128 % map.box[1], plane = z + at / 128 / map.box[1];
-    if (row >= map.sizes[1] || plane >= map.sizes[2]) continue;
-    const char* from = map.data + row * map.strides[0] + plane * map.strides[1] + at % 128;
-    memcpy(&image[swizzle_128(to + at) - to], global_memory(from, 16), 16);
+    const uint64_t row = y + at / line % map.box[1], plane = z + at / line / map.box[1];
+    if (row >= map.sizes[1] || plane >= map.sizes[2] || uint64_t(w) >= map.sizes[3]) continue;
+    const char* from = map.data + row * map.strides[0] + plane * map.strides[1] + w * map.strides[2] + at % line;
+    memcpy(&image[map.swizzled ? swizzle_128(to + at) - to : at], global_memory(from, 16), 16);
   }
   write_async(to, image.data(), image.size(), barrier);
 }

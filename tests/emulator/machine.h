@@ -19,11 +19,12 @@ struct dim3 {
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-// Three dimensions of 16-bit elements, under the 128-byte swizzle.
+// Four dimensions of 32-bit words.
 struct CUtensorMap {
   const char* data;
-  uint64_t sizes[3], strides[2];
-  uint32_t box[3];
+  uint64_t sizes[4], strides[3];
+  uint32_t box[4];
+  bool swizzled;  // in lines of 128 bytes
 };
 
 namespace emulator {
@@ -75,7 +76,7 @@ void arrive_remote(uint32_t barrier);
 void arrive_after_copies(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
-void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, uint32_t barrier);
+void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
 
 // ---- Tensor cores
 

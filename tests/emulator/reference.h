@@ -1,31 +1,25 @@
 // Random weights and activations, and their product in float64 with the error that the number formats allow it.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <deque>
-#include <random>
 #include <utility>
 
-#include "machine.h"
+#include "marlin.h"
 #include "quant/input.h"
 #include "quant/repack.h"
 
 namespace humming {
 
-using emulator::minifloat_value, emulator::narrow, emulator::widen;
-
 constexpr uint16_t kUnwritten = 0xffff;  // a NaN in both types
 
-inline std::mt19937 generator;
-inline int below(int end) { return generator() % end; }
-inline double between(double low, double high) { return low + (high - low) * std::ldexp(generator(), -32); }
-inline int one_of(std::initializer_list<int> values) { return values.begin()[below(values.size())]; }
+inline int steps_of(const Format& format, int k) {
+  return ceil_div(k, kStepK) + (format.reordered && !format.is_marlin());
+}
 
-// Writes a code into a stream whose words lie `stride` apart.
-inline void put_code(uint32_t* stream, int stride, int bits, int index, int code) {
-  for (int bit = 0, at = index * bits; bit < bits; ++bit, ++at)
-    stream[at / 32 * stride] |= (code >> bit & 1u) << at % 32;
+// The next sizes that the format's layout allows.
+inline int legal_n(const Format& format, int n) { return format.is_marlin() ? round_up(n, 64) : n; }
+inline int legal_k(const Format& format, int k) {
+  return format.is_marlin() ? round_up(k, std::max(format.group_size, 64)) : k;
 }
 
 // A random weight, packed by the library and decoded here.
@@ -37,10 +31,15 @@ struct Layer {
   std::vector<int32_t> order;
   std::vector<double> values;  // [n][k]
   std::vector<double> slack;   // [n]: a weight's absolute error, from fp16's range or from summing its zero point apart
+  MarlinWeight marlin;
 
   PackedWeight packed() const {
+    if (format.is_marlin()) return marlin.packed(format, shape);
     return {format, shape, slots.data(), tables.data(), format.reordered ? order.data() : nullptr};
   }
+
+  // The row whose bias lies at this place, or the other way round.
+  int bias_place(int row) const { return format.is_marlin() ? channel_source(row) : row; }
 
   // Stores a scale that both its own type and the 16-bit type hold exactly.
   double random_scale(void* scales, int index) const {
@@ -56,7 +55,11 @@ struct Layer {
   }
 
   Layer(const Format& format, int n, int k)
-      : format(format), shape{n, k, ceil_div(k, kStepK) + format.reordered}, values(n * k), slack(n) {
+      : format(format), shape{n, k, steps_of(format, k)}, values(n * k), slack(n) {
+    if (format.is_marlin()) {
+      marlin = {format, n, k, values, slack};
+      return;
+    }
     const StandardShape standard = standard_shape(format, shape);
     const int bits = format.bits, groups = standard.groups;
     std::vector<uint32_t> codes(n * standard.code_words), scales(n * groups), zeros(n * groups);
@@ -247,6 +250,25 @@ inline void check_nothing_else(const Matrix& y) {
 inline Format make_format(int bits, int exponent_bits, FloatType dtype, int group_size,
                           ZeroPoint zero = ZeroPoint::kNone, InputFormat input = {}) {
   return {bits, exponent_bits, dtype, dtype, zero, SecondScale::kChannel, false, group_size, 1, input};
+}
+
+// Every kind of weight in Marlin's layout.
+inline std::vector<Format> marlin_formats(FloatType dtype) {
+  std::vector<Format> formats;
+  const auto add = [&](int bits, int exponent_bits, int group, ZeroPoint zero = ZeroPoint::kNone) -> Format& {
+    Format& format = formats.emplace_back(make_format(bits, exponent_bits, dtype, group, zero));
+    return format.layout = Layout::kMarlin, format;
+  };
+  for (int bits : {4, 8}) {
+    for (int group : {128, 64, 32, 0}) {
+      for (int zero = 0; zero < (group ? 3 : 2); ++zero) add(bits, 0, group, ZeroPoint(zero));
+      if (bits == 8) add(8, 4, group);
+    }
+    add(bits, 0, 0).layout = Layout::kMarlinUneven;
+  }
+  add(4, 2, 16).scale_type = FloatType::kE4m3;
+  if (dtype == FloatType::kBfloat16) add(4, 2, 32).scale_type = FloatType::kE8m0;
+  return formats;
 }
 
 // Any kind of scale, but for groups under act-order.

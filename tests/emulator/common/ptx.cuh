@@ -132,7 +132,16 @@ inline void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier
 }
 
 inline void copy_box(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
-  emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), y, z, barrier);
+  emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), y, z, 0, barrier);
+}
+
+struct Corner {
+  int y, z, w;
+};
+
+inline void prefetch_box(const void*, Corner) {}
+inline void copy_box(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t) {
+  emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, barrier);
 }
 
 inline void multicast_box(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t blocks) {
