@@ -11,13 +11,15 @@ from humming import _ops, dtypes, standard, transform
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.forward import linear
+from humming.marlin._ops import WeightType, scalar_types
+from humming.marlin.convert import to_standard
 from humming.module import PackedModule, invariant_plan, named_dtype
 from humming.quantize import quantize
 from humming.standard import Tensors
 
 
 class Linear(PackedModule):
-    """y = x W^T + bias with a frozen, quantized W. Make one with `from_float`, `from_quantized` or `from_checkpoint`.
+    """y = x W^T + bias with a frozen, quantized W. Make one with one of the `from_` methods.
 
     Attributes:
         layer_config: the format, 16-bit type and shape.
@@ -123,6 +125,33 @@ class Linear(PackedModule):
             return cls.from_quantized(stored.tensors, stored.config, stored.shape_k, dtype, device, activation)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, module {prefix}: {error}") from error
+
+    @classmethod
+    def from_marlin(
+        cls,
+        b_q_weight: Tensor,
+        b_scales: Tensor,
+        b_q_type: WeightType = scalar_types.uint4b8,
+        *,
+        b_zeros: Tensor | None = None,
+        b_bias: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        g_idx: Tensor | None = None,
+        perm: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> "Linear":
+        """Converts the tensors of a Marlin call, all in Marlin's order. The layer shares no memory with them.
+
+        Args:
+            dtype: defaults to the 16-bit type of the scales or bias. NVFP4's `global_scale` depends on the type that
+                it was prepared for, so there it must be that one.
+            device: defaults to that of `b_q_weight`.
+        """
+        config, tensors, dtype = to_standard(
+            b_q_weight, b_scales, b_q_type, b_zeros, b_bias, global_scale, g_idx, perm, dtype
+        )
+        return cls.from_quantized(tensors, config, dtype=dtype, device=device)
 
     @property
     def in_features(self) -> int:

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "quant/packing.h"
@@ -19,15 +20,29 @@ std::string describe(Device device) {
   return device.type == aoti_torch_device_type_cpu() ? "cpu" : concat("a device of type ", device.type);
 }
 
-void require_packed_memory(const Argument& tensor) {
-  int64_t dense_stride = 1;
-  for (size_t dim = tensor.sizes.size(); dim-- > 0; dense_stride *= tensor.sizes[dim]) {
-    HUMMING_REQUIRE(tensor.sizes[dim] == 1 || tensor.strides[dim] == dense_stride, tensor.name,
-                    " must be contiguous, got strides ", humming::describe(tensor.strides));
+// True unless each dimension steps over everything that those with smaller strides cover.
+bool may_overlap_itself(const Argument& tensor) {
+  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
+    int64_t covered = 0;
+    for (size_t other = 0; other < tensor.sizes.size(); ++other) {
+      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
+        covered += (tensor.sizes[other] - 1) * tensor.strides[other];
+      }
+    }
+    if (tensor.sizes[dim] > 1 && tensor.strides[dim] <= covered) return true;
   }
-  const auto misalignment = reinterpret_cast<uintptr_t>(tensor.data) % 16;
-  HUMMING_REQUIRE(misalignment == 0, tensor.name, " must be aligned to 16 bytes, got an address that is ", misalignment,
-                  " past that; clone it");
+  return false;
+}
+
+bool may_overlap(const Argument& out, const Argument& input) {
+  if (std::max(out.data, input.data) >= std::min(out.data + out.extent, input.data + input.extent)) return false;
+  if (input.dtype != out.dtype || out.sizes.empty() || input.sizes.empty()) return true;
+  // Different columns of one buffer interleave without touching.
+  const std::optional<int64_t> stride = row_stride(out);
+  if (!stride || stride != row_stride(input)) return true;
+  const int64_t element_bytes = aoti_torch_dtype_element_size(out.dtype);
+  const int64_t pitch = *stride * element_bytes, offset = ((out.data - input.data) % pitch + pitch) % pitch;
+  return offset < input.sizes.back() * element_bytes || offset + out.sizes.back() * element_bytes > pitch;
 }
 
 int32_t usable_gpu(const Argument& tensor) {
@@ -93,6 +108,16 @@ Argument::Argument(const char* name, const Tensor& tensor, Access access) : name
   data = static_cast<char*>(access == kWrite ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()));
 }
 
+int64_t Argument::numel() const { return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies()); }
+
+bool Argument::is_contiguous() const {
+  int64_t dense_stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0; dense_stride *= sizes[dim]) {
+    if (sizes[dim] != 1 && strides[dim] != dense_stride) return false;
+  }
+  return true;
+}
+
 void Argument::require(int32_t expected_dtype, Sizes expected_sizes, const Argument& on_device_of,
                        const Format& format) const {
   HUMMING_REQUIRE(device == on_device_of.device, name, " must be on the device of ", on_device_of.name, ", ",
@@ -117,27 +142,20 @@ std::optional<int64_t> row_stride(const Argument& tensor) {
   return tensor.sizes.back() == 1 || tensor.strides.back() == 1 ? leading_stride(tensor) : std::nullopt;
 }
 
-bool may_overlap_itself(const Argument& tensor) {
-  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
-    int64_t covered = 0;
-    for (size_t other = 0; other < tensor.sizes.size(); ++other) {
-      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
-        covered += (tensor.sizes[other] - 1) * tensor.strides[other];
-      }
-    }
-    if (tensor.sizes[dim] > 1 && tensor.strides[dim] <= covered) return true;
-  }
-  return false;
+void require_apart_from_itself(const Argument& out) {
+  HUMMING_REQUIRE(out.extent == 0 || !may_overlap_itself(out), out.name, " must not overlap itself, got shape ",
+                  describe(out.sizes), " with strides ", describe(out.strides));
 }
 
-bool may_overlap(const Argument& out, const Argument& input) {
-  if (out.data >= input.data + input.extent || input.data >= out.data + out.extent) return false;
-  constexpr int64_t kElementBytes = 2;
-  // Different columns of one buffer interleave without touching.
-  const std::optional<int64_t> stride = row_stride(out);
-  if (input.dtype != out.dtype || !stride || stride != row_stride(input)) return true;
-  const int64_t pitch = *stride * kElementBytes, offset = ((out.data - input.data) % pitch + pitch) % pitch;
-  return offset < input.sizes.back() * kElementBytes || offset + out.sizes.back() * kElementBytes > pitch;
+void require_apart(const Argument& out, const Argument& input) {
+  HUMMING_REQUIRE(!may_overlap(out, input), out.name, " must not overlap ", input.name,
+                  ", got views of the same memory");
+}
+
+void require_packed_memory(const Argument& weight) {
+  HUMMING_REQUIRE(weight.is_contiguous(), weight.name, " must be contiguous, got strides ", describe(weight.strides));
+  HUMMING_REQUIRE(weight.misalignment(16) == 0, weight.name, " must be aligned to 16 bytes, got an address that is ",
+                  weight.misalignment(16), " past that; clone it");
 }
 
 Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
@@ -156,8 +174,8 @@ void copy(AtenTensorHandle destination, AtenTensorHandle source) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination, source, /*non_blocking=*/0));
 }
 
-Tensor contiguous_copy(const Argument& source, Device device) {
-  Tensor result = allocate(source.sizes, source.dtype, device);
+Tensor contiguous_copy(const Argument& source, Device device, std::optional<int32_t> dtype) {
+  Tensor result = allocate(source.sizes, dtype.value_or(source.dtype), device);
   copy(result.get(), source.handle);
   return result;
 }

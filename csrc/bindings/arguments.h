@@ -45,6 +45,10 @@ struct Argument {
   enum Access { kRead, kWrite };
   Argument(const char* name, const Tensor& tensor, Access access = kRead);
 
+  int64_t numel() const;
+  bool is_contiguous() const;
+  int misalignment(int bytes) const { return reinterpret_cast<uintptr_t>(data) & (bytes - 1); }  // for a power of two
+
   // Checks device, dtype and shape. The format is named in the message as the reason.
   void require(int32_t dtype, Sizes sizes, const Argument& on_device_of, const Format& format) const;
   void require(int32_t dtype, std::initializer_list<int64_t> sizes, const Argument& on_device_of,
@@ -53,6 +57,10 @@ struct Argument {
   }
 };
 
+inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(Argument(name, *tensor)) : std::nullopt;
+}
+
 std::string describe(Sizes sizes);
 std::string describe_dtype(int32_t dtype);
 
@@ -60,15 +68,17 @@ std::string describe_dtype(int32_t dtype);
 std::optional<int64_t> leading_stride(const Argument& tensor);
 std::optional<int64_t> row_stride(const Argument& tensor);
 
-// True unless each dimension steps over everything that those with smaller strides cover.
-bool may_overlap_itself(const Argument& tensor);
-bool may_overlap(const Argument& out, const Argument& input);  // `out` has a 16-bit type
+// The columns of one buffer may be shared out among `out` and an input.
+void require_apart_from_itself(const Argument& out);
+void require_apart(const Argument& out, const Argument& input);
+
+void require_packed_memory(const Argument& weight);  // contiguous, and aligned to 16 bytes
 
 Tensor allocate(Sizes sizes, int32_t dtype, Device device);
 inline Tensor allocate(std::initializer_list<int64_t> sizes, int32_t dtype, Device device) {
   return allocate(Sizes(sizes.begin(), sizes.size()), dtype, device);
 }
-Tensor contiguous_copy(const Argument& source, Device device);
+Tensor contiguous_copy(const Argument& source, Device device, std::optional<int32_t> dtype = {});
 void copy(AtenTensorHandle destination, AtenTensorHandle source);
 
 // Memory that lasts for one call. torch's allocator reuses it only for later work on the same stream.
@@ -77,11 +87,8 @@ class Temporaries {
   explicit Temporaries(Device device) : device_(device) {}
 
   void* bytes(size_t count) { return keep(allocate({int64_t(count)}, aoti_torch_dtype_uint8(), device_)); }
-  void* copy_of(const Argument& tensor) { return copy_of(tensor, tensor.dtype); }
-  void* copy_of(const Argument& tensor, int32_t dtype) {
-    Tensor result = allocate(tensor.sizes, dtype, device_);
-    copy(result.get(), tensor.handle);
-    return keep(std::move(result));
+  void* copy_of(const Argument& tensor, std::optional<int32_t> dtype = {}) {
+    return keep(contiguous_copy(tensor, device_, dtype));
   }
 
  private:

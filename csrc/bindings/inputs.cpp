@@ -42,7 +42,7 @@ class Pass {
       : format(Format::decode(format_code)),
         source("x", x),
         k(checked_columns(format, source, activation)),
-        arguments(x, x_scale, x_zero_point, format, source.sizes.back(), source),
+        arguments(source, x_scale, x_zero_point, format, source.sizes.back(), source),
         activation_(activation) {}
 
   // There must be rows.
@@ -100,12 +100,10 @@ std::tuple<Tensor, Tensor> quantize_activations(const Tensor& x, int64_t format_
   return {result, scales};
 }
 
-void require_apart(const Argument& out, std::initializer_list<std::optional<Argument>> others) {
-  HUMMING_REQUIRE(out.extent == 0 || !may_overlap_itself(out), out.name, " must not overlap itself, got shape ",
-                  describe(out.sizes), " with strides ", describe(out.strides));
+void require_all_apart(const Argument& out, std::initializer_list<std::optional<Argument>> others) {
+  require_apart_from_itself(out);
   for (const std::optional<Argument>& other : others) {
-    HUMMING_REQUIRE(!other || out.data >= other->data + other->extent || other->data >= out.data + out.extent, out.name,
-                    " must not overlap ", other->name, ", got views of the same memory");
+    if (other) require_apart(out, *other);
   }
 }
 
@@ -130,12 +128,12 @@ void quantize_activations_out(const Tensor& out_tensor, const std::optional<Tens
   InputScales written{};
   if (scales) {
     scales->require(aoti_torch_dtype_float32(), scale_sizes(format.input, source.sizes, pass.k), source, format);
-    require_apart(*scales, {source, count});
+    require_all_apart(*scales, {source, count});
     written.data = reinterpret_cast<const float*>(scales->data);
     if (!format.input.has_one_scale()) written.row_stride = scales->strides[0];
     if (format.input.group_size()) written.group_stride = scales->strides[1];
   }
-  require_apart(out, {source, count, scales, pass.arguments.scale, pass.arguments.zero_point});
+  require_all_apart(out, {source, count, scales, pass.arguments.scale, pass.arguments.zero_point});
   if (pass.arguments.rows == 0) return;
   const std::optional<int64_t> stride = row_stride(out);
   HUMMING_REQUIRE(stride, "out must have adjacent columns, got strides ", describe(out.strides));
@@ -150,12 +148,12 @@ void implement(Library& library) {
 
 }  // namespace
 
-InputArguments::InputArguments(const Tensor& x_tensor, const std::optional<Tensor>& scale_tensor,
+InputArguments::InputArguments(const Argument& given, const std::optional<Tensor>& scale_tensor,
                                const std::optional<Tensor>& zero_point_tensor, const Format& format, int64_t columns,
                                const Argument& on_device_of)
-    : x("x", x_tensor) {
+    : x(given) {
   const InputFormat& input = format.input;
-  HUMMING_REQUIRE(!x.sizes.empty() && x.sizes.back() == columns, "x must have shape [..., ", columns, "], got ",
+  HUMMING_REQUIRE(!x.sizes.empty() && x.sizes.back() == columns, x.name, " must have shape [..., ", columns, "], got ",
                   describe(x.sizes));
   const int32_t half = torch_dtype(format.dtype);
   quantized = input.is_quantized() && x.dtype != half;
@@ -163,8 +161,8 @@ InputArguments::InputArguments(const Tensor& x_tensor, const std::optional<Tenso
                   describe_dtype(input_dtype(format)), ", got ", describe_dtype(x.dtype),
                   " (format: ", format.describe(), ")");
   x.require(quantized ? x.dtype : half, x.sizes, on_device_of, format);
-  rows = x_tensor.numel() / columns;
-  HUMMING_REQUIRE(rows <= kMaxTokens, "x must have at most ", kMaxTokens, " rows, got ", rows);
+  rows = x.numel() / columns;
+  HUMMING_REQUIRE(rows <= kMaxTokens, x.name, " must have at most ", kMaxTokens, " rows, got ", rows);
 
   has_row_scales_ = quantized && !input.has_one_scale();
   if (quantized || input.scale == InputScale::kStatic) {

@@ -9,7 +9,7 @@ namespace humming {
 // x is [..., columns], of the format's 16-bit type or already of its 8-bit type.
 class InputArguments {
  public:
-  InputArguments(const Tensor& x, const std::optional<Tensor>& scale, const std::optional<Tensor>& zero_point,
+  InputArguments(const Argument& x, const std::optional<Tensor>& scale, const std::optional<Tensor>& zero_point,
                  const Format& format, int64_t columns, const Argument& on_device_of);
 
   // For a back end, if there are rows. Copies what it could not read in place.

@@ -1,7 +1,8 @@
 // Decodes a strip of a slot into an fp32 panel that stays in L1, then multiplies every token by that panel.
 //
 // A vector runs across row pairs, so a strip is one vector of even rows and one of odd rows. Each output is then a
-// plain sum along k in its own element, and nothing is ever added across a vector or across tokens.
+// plain sum along k in its own element, and nothing is ever added across a vector or across tokens. Marlin's layout has
+// a decoder of its own, and pairs its rows in its own way.
 //
 // This file is compiled with several instruction sets. It must not use an inline function that could be emitted as a
 // shared symbol, such as the standard library's: the linker might keep the AVX-512 copy for everyone.
@@ -9,6 +10,7 @@
 
 #include <utility>
 
+#include "quant/marlin.h"
 #include "quant/numbers.h"
 
 namespace humming {
@@ -176,6 +178,132 @@ __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t*
   }
 }
 
+void decode_packed(const PackedWeight& weight, int row_block, int step, int first_pair, Strip* panel) {
+  const Format& format = weight.format;
+  const int64_t index = int64_t{row_block} * weight.shape.k_steps + step;
+  const uint32_t* slot = weight.slots + index * (slot_layout(format).bytes() / 4);
+  StripGroups groups;
+  decode_groups(format, slot, first_pair, groups);
+  with_code_layout(format, [&](auto bits, auto bytes) {
+    constexpr int kBits = decltype(bits)::value;
+    constexpr bool kBytes = decltype(bytes)::value;
+    (format.is_float() ? decode_strip<kBits, kBits >= 3, kBytes>
+                       : decode_strip<kBits, false, kBytes>)(format, slot, first_pair, groups, panel);
+  });
+}
+
+// ---- Decoding Marlin's layout ---------------------------------------------------------------------------------
+
+HUMMING_HOST_DEVICE constexpr int marlin_row(int pair, int later) {
+  return pair % 4 * kTileRows + pair / 4 + 8 * later;
+}
+
+// A strip's values in one line of a plane. Those of its later rows lie 16 bits up; other bits are unspecified.
+template <int kBits>
+Words load_marlin_pairs(const void* plane, int64_t first_value, int first_pair) {
+  const uint32_t* words = static_cast<const uint32_t*>(plane) + first_value * kBits / 32 + first_pair * kBits / 16;
+  if constexpr (kBits == 16) return load<Words>(words);
+  Words pairs, shifts;
+  HUMMING_UNROLL
+  for (int pair = 0; pair < kWidth; ++pair) {
+    const FieldPlace place = marlin_group_place(kBits, marlin_row(pair, 0));
+    pairs[pair] = words[place.word];
+    shifts[pair] = place.shift;
+  }
+  return pairs >> shifts;
+}
+
+// A lone scale for each row, and a global scale, are left to marlin_factor.
+void load_marlin_scales(const PackedWeight& weight, int row_block, int first_pair, int group, Strip& scales) {
+  const Format& format = weight.format;
+  const bool exists = group >= 0 && group < weight.marlin.groups;
+  if (!exists || weight.marlin.groups == 1) {
+    scales[0] = scales[1] = Floats{} + (exists ? 1 : quiet_nan());
+    return;
+  }
+  const int64_t first = int64_t{group} * weight.shape.n + row_block * kBlockRows;
+  const bool is_wide = format.scale_type == format.dtype;
+  const Words pairs = (is_wide ? load_marlin_pairs<16> : load_marlin_pairs<8>)(weight.marlin.scales, first, first_pair);
+  for (int later = 0; later < 2; ++later) {
+    const Words bits = pairs >> 16 * later, byte = bits & 0xff;
+    if (is_wide) {
+      scales[later] = decode_half<Floats>(format.dtype, bits) * float(power_of_two(-marlin_log2_excess(format)));
+    } else if (format.scale_type == FloatType::kE4m3) {
+      scales[later] = decode_half<Floats>(FloatType::kFloat16, byte << 7) / 128;
+    } else {
+      scales[later] = bit_cast<Floats>(byte << 23 | (byte == 0 || byte == 0xff ? Words{} + (1 << 22) : Words{}));
+    }
+  }
+}
+
+template <int kBits>
+void load_marlin_zeros(const PackedWeight& weight, int row_block, int first_pair, int group, Strip& zeros) {
+  const int64_t first = int64_t{group} * weight.shape.n + row_block * kBlockRows;
+  const bool is_float = weight.format.zero_point == ZeroPoint::kFloat;
+  const Words pairs =
+      (is_float ? load_marlin_pairs<16> : load_marlin_pairs<kBits>)(weight.marlin.zeros, first, first_pair);
+  for (int later = 0; later < 2; ++later) {
+    const Words bits = pairs >> 16 * later;
+    zeros[later] = is_float ? decode_half<Floats>(weight.format.dtype, bits) : to_floats(bits & ((1u << kBits) - 1));
+  }
+}
+
+template <int kBits, bool kFloat>
+__attribute__((flatten)) void decode_marlin(const PackedWeight& weight, int row_block, int step, int first_pair,
+                                            Strip* __restrict panel) {
+  constexpr int kPairWords = kBits / 4, kLines = kStepK / kLineColumns;
+  constexpr Minifloat kMinifloat = kBits == 4 ? Minifloat{2, 1} : Minifloat{4, 3};
+  const int first_column = step * kStepK, lines = weight.shape.k - first_column < kStepK ? kLines / 2 : kLines;
+  Words lanes[kLines][4][kPairWords];
+  for (int line = 0; line < lines; ++line) {
+    const uint32_t* words = weight.slots + (int64_t{step} * kLines + line) * weight.shape.n * kBits / 2 +
+                            marlin_code_place(kBits, row_block * kBlockRows + first_pair / 4, 0).word;
+    HUMMING_UNROLL
+    for (int at = 0; at < kWidth; ++at) {  // the four tiles of lane 4g + t lie together
+      constexpr int kBytes = 16 * kPairWords;
+      memcpy(reinterpret_cast<char*>(lanes[line][at % 4]) + at / 4 * kBytes, words + at * kBytes / 4, kBytes);
+    }
+  }
+
+  const int group_size = weight.format.group_size ? weight.format.group_size : kStepK;
+  const Floats middle = Floats{} + float(1 << (kBits - 1));
+  Strip scales = {Floats{} + 1, Floats{} + 1}, zeros = {middle, middle};
+  for (int line = 0; line < lines; ++line) {
+    if (line * kLineColumns % group_size == 0 && !weight.marlin.group_index) {
+      const int group = weight.format.group_size ? (first_column + line * kLineColumns) / group_size : 0;
+      load_marlin_scales(weight, row_block, first_pair, group, scales);
+      if (weight.marlin.zeros) load_marlin_zeros<kBits>(weight, row_block, first_pair, group, zeros);
+    }
+    for (int t = 0; t < 4; ++t) {
+      transpose(lanes[line][t]);
+      HUMMING_UNROLL
+      for (int at = 0; at < 8; ++at) {
+        const int later = at % 2, column = at / 4 * 8 + at / 2 % 2;
+        const FieldPlace field = marlin_code_place(kBits, 8 * later, column);
+        const Words code = lanes[line][t][field.word] >> field.shift;
+        const Floats value =
+            kFloat ? kMinifloat.decode<Floats>(code) : to_floats(code & ((1u << kBits) - 1)) - zeros[later];
+        panel[line * kLineColumns + 2 * t + column][later] = value * scales[later];
+      }
+    }
+  }
+  memset(panel + lines * kLineColumns, 0, (kLines - lines) * kLineColumns * sizeof(Strip));
+
+  for (int column = 0; weight.marlin.group_index && column < lines * kLineColumns; ++column) {
+    const int32_t* group = weight.marlin.group_index + first_column + column;
+    if (column == 0 || group[0] != group[-1]) load_marlin_scales(weight, row_block, first_pair, *group, scales);
+    for (int later = 0; later < 2; ++later) panel[column][later] *= scales[later];
+  }
+}
+
+// What multiplies a row's sums.
+float marlin_factor(const PackedWeight& weight, int row) {
+  const MarlinTensors& rest = weight.marlin;
+  const double excess = power_of_two(marlin_log2_excess(weight.format));
+  if (rest.global_scale) return load_float(rest.global_type, rest.global_scale, 0) / excess;
+  return rest.groups == 1 ? load_float(weight.format.dtype, rest.scales, marlin_channel_place(row)) / excess : 1;
+}
+
 // ---- Multiplying ----------------------------------------------------------------------------------------------
 
 // Each step is summed on its own before it joins the total, which keeps the rounding error of a long K small.
@@ -200,17 +328,26 @@ using BlockTotals = Strip[kStrips][kChunkTokens];
 template <FloatType kDtype>
 void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int first_row, const BlockTotals& totals) {
   const int rows_left = problem.weight.shape.n - first_row, rows = rows_left < kBlockRows ? rows_left : kBlockRows;
-  const float* factors = problem.weight.tables + kFactor * problem.weight.shape.padded_n() + first_row;
-  float bias[kBlockRows] = {};
-  for (int row = 0; problem.bias && row < rows; ++row) bias[row] = load_float(kDtype, problem.bias, first_row + row);
+  const PackedWeight& weight = problem.weight;
+  const bool is_marlin = weight.format.is_marlin();
+  float factors[kBlockRows], bias[kBlockRows] = {};
+  for (int row = 0, at = first_row; row < kBlockRows; ++row, ++at) {
+    factors[row] = is_marlin ? marlin_factor(weight, at) : weight.tables[kFactor * weight.shape.padded_n() + at];
+    if (problem.bias && row < rows)
+      bias[row] = load_float(kDtype, problem.bias, is_marlin ? marlin_channel_place(at) : at);
+  }
   for (int token = 0; token < chunk.count; ++token) {
     float sums[kBlockRows];
-    for (int strip = 0; strip < kStrips; ++strip) {
-      for (int pair = 0; pair < kWidth; ++pair) {
-        sums[2 * (strip * kWidth + pair)] = totals[strip][token][0][pair];
-        sums[2 * (strip * kWidth + pair) + 1] = totals[strip][token][1][pair];
+    const auto gather = [&](auto row_of) {
+      for (int strip = 0; strip < kStrips; ++strip) {
+        for (int pair = 0; pair < kWidth; ++pair) {
+          sums[row_of(strip * kWidth + pair, 0)] = totals[strip][token][0][pair];
+          sums[row_of(strip * kWidth + pair, 1)] = totals[strip][token][1][pair];
+        }
       }
-    }
+    };
+    is_marlin ? gather([](int pair, int later) { return marlin_row(pair, later); })
+              : gather([](int pair, int odd) { return 2 * pair + odd; });
     const InputFormat& input = problem.weight.format.input;
     if (input.is_quantized() && !input.group_size()) {
       const float scale = problem.x.scales.data[(chunk.first + token) * problem.x.scales.row_stride];
@@ -230,24 +367,19 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
 
 void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row_block) {
   const Format& format = problem.weight.format;
-  const int k_steps = problem.weight.shape.k_steps, slot_words = slot_layout(format).bytes() / 4;
-  auto decode = decode_strip<1, false, false>;
-  with_code_layout(format, [&](auto bits, auto bytes) {
-    constexpr int kBits = decltype(bits)::value;
-    constexpr bool kBytes = decltype(bytes)::value;
-    decode = format.is_float() ? decode_strip<kBits, kBits >= 3, kBytes> : decode_strip<kBits, false, kBytes>;
-  });
+  auto decode = decode_packed;
+  if (format.is_marlin() && format.bits == 4)
+    decode = format.is_float() ? decode_marlin<4, true> : decode_marlin<4, false>;
+  if (format.is_marlin() && format.bits == 8)
+    decode = format.is_float() ? decode_marlin<8, true> : decode_marlin<8, false>;
 
   BlockTotals totals;
   for (auto& strip : totals) memset(strip, 0, chunk.count * sizeof(Strip));
-  for (int step = 0; step < k_steps; ++step) {
-    const uint32_t* slot = problem.weight.slots + (int64_t{row_block} * k_steps + step) * slot_words;
+  for (int step = 0; step < problem.weight.shape.k_steps; ++step) {
     const float* x = chunk.x + int64_t{step} * chunk.count * kStepK;
     for (int strip = 0; strip < kStrips; ++strip) {
-      StripGroups groups;
       Strip panel[kStepK];
-      decode_groups(format, slot, strip * kWidth, groups);
-      decode(format, slot, strip * kWidth, groups, panel);
+      decode(problem.weight, row_block, step, strip * kWidth, panel);
       for (int token = 0; token < chunk.count; token += kTileTokens) {
         with_constant<kTileTokens>(
             chunk.count - token < kTileTokens ? chunk.count - token : kTileTokens, [&](auto tokens) {
@@ -298,7 +430,8 @@ void widen_token(const GemmProblem& problem, const TokenChunk& chunk, int token)
     uint16_t gathered[kStepK];
     if (weight.order || (step + 1) * kStepK > weight.shape.k) {
       for (int at = 0; at < kStepK; ++at) {
-        const int column = weight.order ? weight.order[step * kStepK + at] : step * kStepK + at;
+        const int place = step * kStepK + at;
+        const int column = weight.order && place < weight.order_length() ? weight.order[place] : place;
         gathered[at] = column >= 0 && column < weight.shape.k ? source[column] : 0;
       }
       halves = gathered;

@@ -153,7 +153,8 @@ void multiply(const ExpertWeights& weights, const Routing& routing, const Inputs
       products.resize(std::max<size_t>(products.size(), size_t(count) * n));
       gemm_cpu({weights[expert], count, inputs_from(first), nullptr, products.data(), n, true}, parallel_for);
       for (int column = 0; weights.bias && column < n; ++column) {
-        bias[column] = load_float(format.dtype, weights.bias, expert * n + column);
+        const int at = format.is_marlin() ? marlin_channel_place(column) : column;
+        bias[column] = load_float(format.dtype, weights.bias, expert * n + at);
       }
       for_each_row(count, n, parallel_for, [&](int64_t at) { finish(first + at, &products[at * n], bias.data()); });
     }

@@ -27,6 +27,7 @@ from humming.schema.files import TensorFiles, as_path, read_json
 from humming.schema.fp8 import Fp8Schema
 from humming.schema.gptq import GptqSchema
 from humming.schema.humming import HummingSchema
+from humming.schema.marlin import MarlinSchema
 from humming.schema.modelopt import ModelOptSchema
 from humming.schema.mxfp4 import Mxfp4Schema
 from humming.schema.quark import QuarkSchema
@@ -35,6 +36,7 @@ from humming.standard import WIDE_FLOATS, normalize
 FAMILIES: dict[str, type[WeightSchema]] = {
     "gptq": GptqSchema,
     "awq": AwqSchema,
+    "marlin": MarlinSchema,
     "auto-round": AutoRoundSchema,
     "compressed-tensors": CompressedTensorsSchema,
     "fp8": Fp8Schema,
@@ -83,6 +85,8 @@ class Checkpoint:
             if not self.quantization:
                 raise ValueError("there is no quantization_config, here or in a side file")
             family = FAMILIES[choice(self.quantization, "quant_method", list(FAMILIES))]
+            if family is GptqSchema and MarlinSchema.is_named_by(self.quantization):
+                family = MarlinSchema
             family.check_model(self.quantization)
         return family
 

@@ -1,0 +1,95 @@
+"""The compiled operators that read Marlin's layout, and the registration of Python functions beside them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+import humming._ops  # noqa: F401 (loads the library)
+
+marlin_linear = torch.ops.humming.marlin_linear.default
+marlin_linear_no_grad = torch.ops.humming.marlin_linear.no_grad
+marlin_linear_out = torch.ops.humming.marlin_linear_out.default
+marlin_experts = torch.ops.humming.marlin_experts.default
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+if TYPE_CHECKING:
+
+    class ScalarType(Protocol):
+        @property
+        def id(self) -> int: ...
+
+    WeightType = ScalarType | int
+else:
+    WeightType = int  # as an operator's schema has it
+
+
+class scalar_types:
+    """The ids of vLLM's `ScalarType`s. The calls take these, or any object that has one as its `id`."""
+
+    uint4b8 = 1125899907892224
+    uint8b128 = 1125899923621888
+    uint4 = 1125899906843648
+    uint8 = 1125899906844672
+    float8_e4m3fn = 2814749767172868
+    float4_e2m1f = 562949953487106
+
+
+def type_id(b_q_type: WeightType) -> int:
+    if isinstance(b_q_type, int | torch.SymInt):
+        return b_q_type  # type: ignore[return-value]
+    if not hasattr(b_q_type, "id"):
+        raise TypeError(f"b_q_type must be a ScalarType or its id, such as scalar_types.uint4b8, got {b_q_type!r}")
+    return b_q_type.id
+
+
+_library = torch.library.Library("humming", "FRAGMENT")
+
+
+def operator(*, writes: str | None = None, fake: Callable[..., Tensor] | None = None) -> Callable[[Function], Function]:
+    """Offers a function under `torch.ops.humming` too. A compiler traces through it, unless it has a fake kernel."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=[writes] if writes else []))
+        _library.impl(name, function, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+        if fake:
+            torch.library.register_fake(f"humming::{name}", fake, lib=_library)
+        return function
+
+    return register
+
+
+@torch.library.register_fake(marlin_linear)
+@torch.library.register_fake(marlin_linear_no_grad)
+def _marlin_linear_fake(a: Tensor, b_q_weight: Tensor, *others: Any) -> Tensor:
+    n, k = others[7:9]
+    torch._check(a.dim() == 2 and a.shape[1] == k, lambda: f"a must have shape [size_m, {k}], got {list(a.shape)}")
+    return a.new_empty(a.shape[0], n)
+
+
+@torch.library.register_fake(marlin_linear_out)
+@torch.library.register_fake(marlin_experts)
+def _writes_fake(*arguments: Any) -> None:
+    pass
+
+
+def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
+    raise RuntimeError("Marlin's calls have no gradient; detach their arguments, or use humming.Linear.from_marlin")
+
+
+class WithoutGradient(torch.autograd.Function):
+    """Ties `out` to what it was computed from. A model that is only being run still works without `no_grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.mark_dirty(out)
+        return out
+
+    backward = staticmethod(_refuse_backward)  # type: ignore[assignment]
+
+
+torch.library.register_autograd(marlin_linear, _refuse_backward)
+_library.impl(marlin_linear_no_grad, torch.library.fallthrough_kernel, "Autograd")
