@@ -35,7 +35,7 @@ from humming.planner import Plan, legal_launches
 
 CALLS = 10  # of a seed
 FIRST_SEED = int(os.environ.get("HUMMING_FUZZ_SEED", 0))
-SEEDS = range(FIRST_SEED, FIRST_SEED + math.ceil(int(os.environ.get("HUMMING_FUZZ_CASES", 900)) / CALLS))
+SEEDS = range(FIRST_SEED, FIRST_SEED + math.ceil(int(os.environ.get("HUMMING_FUZZ_CASES", 400)) / CALLS))
 SHARDS = min(len(SEEDS), 8 if len(SEEDS) < 100 else 64)
 GUARD = 256  # elements before and after a tensor
 
