@@ -218,25 +218,38 @@ class Marlin(Contender):
             scale *= 2.0**115
         zeros = words(*lead, groups, n // 8) if fmt == "int4_zp" else None
         locks = torch.zeros(1024, dtype=torch.int32)
-        return words(*lead, k // 16, n * weight_bits(fmt) // 2), None, scale, tensor_scale, zeros, locks
+        codes = words(*lead, k // 16, n * weight_bits(fmt) // 2)
+        if fmt == "fp8_a16":
+            codes &= ~0x01010101  # no NaN
+        return codes, None, scale, tensor_scale, zeros, locks
+
+    def gemm(self, *arguments: Any) -> torch.Tensor:
+        return ops.marlin_gemm(*arguments)
+
+    def expert_gemm(self, x: torch.Tensor, operands: tuple, *routing_and_sizes: Any) -> torch.Tensor:
+        w, bias, scale, tensor_scale, zeros, locks = operands
+        older_order = w, bias, scale, None, tensor_scale, zeros, None, None, locks
+        return moe_ops.moe_wna16_marlin_gemm(
+            x, None, *older_order, *routing_and_sizes, True, False, True, False, -1, -1, -1
+        )
 
     def dense(self, fmt: str, n: int, k: int) -> Layer | None:
         if fmt not in ("int4", "int4_zp", "fp8_a16", "nvfp4", "mxfp4"):
             return None
         w, kind = self.operands(fmt, n, k), vllm_type_id(fmt)
-        return lambda x: ops.marlin_gemm(x, None, *w, kind, len(x), n, k, False, True, False)
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            return self.gemm(x, None, *w, kind, len(x), n, k, False, True, False)
+
+        layer.operands, layer.kind = w, kind
+        return layer
 
     def moe(self, fmt: str, e: Experts) -> Layer | None:
         if fmt not in ("int4", "nvfp4", "mxfp4"):
             return None
         hidden, inner = round_up(e.hidden, 256), round_up(e.intermediate, 128)  # as vLLM pads
-        w13, w2 = (
-            (w, bias, scale, None, tensor_scale, zeros, None, None, locks)
-            for n, k in ((2 * inner, hidden), (hidden, inner))
-            for w, bias, scale, tensor_scale, zeros, locks in [self.operands(fmt, n, k, e.count)]
-        )
-        kind, tail = vllm_type_id(fmt), (True, False, True, False, -1, -1, -1)
-        gemm = moe_ops.moe_wna16_marlin_gemm
+        w13, w2 = self.operands(fmt, 2 * inner, hidden, e.count), self.operands(fmt, hidden, inner, e.count)
+        kind = vllm_type_id(fmt)
 
         def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             m, rows = len(x), ids.numel()
@@ -244,14 +257,37 @@ class Marlin(Contender):
                 x = torch.nn.functional.pad(x, (0, hidden - e.hidden))
             block = next((b for b in (8, 16, 32, 48) if rows / e.count / b < 0.9), 64)
             route = (*align(ids, e.count, block), weights, block)
-            up = gemm(x, None, *w13, *route, e.top_k, False, kind, m, 2 * inner, hidden, *tail)
+            up = self.expert_gemm(x, w13, *route, e.top_k, False, kind, m, 2 * inner, hidden)
             act, out = up.new_empty(rows, inner), torch.empty_like(x)
             ops.silu_and_mul(act, up)
-            down = gemm(act, None, *w2, *route, 1, True, kind, rows, hidden, inner, *tail)
+            down = self.expert_gemm(act, w2, *route, 1, True, kind, rows, hidden, inner)
             moe_ops.moe_sum(down.view(m, e.top_k, hidden), out)
             return out
 
         return layer
+
+
+class OursAsMarlin(Marlin):
+    """The same tensors and calls, through humming.marlin. Dense results are checked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        import humming
+
+        self.lib = humming
+
+    def gemm(self, *arguments: Any) -> torch.Tensor:
+        return self.lib.marlin.marlin_gemm(*arguments)
+
+    def expert_gemm(self, x: torch.Tensor, operands: tuple, *routing_and_sizes: Any) -> torch.Tensor:
+        return self.lib.marlin.moe_wna16_marlin_gemm(x, None, *operands, *routing_and_sizes, False, True, False)
+
+    def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor | None:
+        if len(inputs) > 1:
+            return None
+        w, _, scale, tensor_scale, zeros, _ = layer.operands
+        native = self.lib.Linear.from_marlin(w, scale, layer.kind, b_zeros=zeros, global_scale=tensor_scale, dtype=BF16)
+        return inputs[0].float() @ native.dequantize().t()
 
 
 class Machete(Contender):
@@ -397,6 +433,7 @@ class HummingJit(Contender):
 CONTENDERS: dict[str, type[Contender]] = {
     "ours": Ours,
     "ours-vllm": OursInVllm,
+    "ours-marlin": OursAsMarlin,
     "humming-jit": HummingJit,
     "marlin": Marlin,
     "machete": Machete,
