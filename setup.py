@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -108,6 +109,10 @@ class CMakeBuild(build_ext):
         print(f"Building Humming for the CPU and {'CUDA architectures ' + ', '.join(archs) if archs else 'no GPU'}")
 
         tools = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+        with suppress(ImportError):  # pip's CMake comes first, since the system's may be too old for C++20 in CUDA
+            from cmake import CMAKE_BIN_DIR
+
+            tools = CMAKE_BIN_DIR + os.pathsep + tools
         cmake, ninja = shutil.which("cmake", path=tools), shutil.which("ninja", path=tools)
         if not cmake or not ninja:
             raise SystemExit("Building Humming needs CMake and ninja: pip install cmake ninja")
