@@ -17,7 +17,7 @@ from humming.schema import Checkpoint, QuantizedWeight
 from humming.schema.base import blame
 from humming.schema.experts import ExpertModules, expert_activation, find_experts, holds_quantized, read_projections
 
-QUANTIZED_LEAVES = {"qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
+QUANTIZED_LEAVES = {"B", "qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 DECODE_TOKENS, PREFILL_TOKENS = 1, 2048
 
 

@@ -466,7 +466,7 @@ def quark_weight(**keys):
         ("gptq", {"bits": 10**9}, "config.json", "accepted: 1 to 8"),
         ("gptq", {"bits": None}, "config.json", "has no bits"),
         ("gptq", {"sym": "false"}, "config.json", "sym is 'false'"),
-        ("gptq", {"checkpoint_format": "marlin"}, "config.json", "'marlin' is not supported"),
+        ("gptq", {"checkpoint_format": "bitblas"}, "config.json", "'bitblas' is not supported"),
         ("gptq", {"pack_dtype": "int16"}, "config.json", "'int16' is not supported"),
         ("gptq", {"quant_method": "hqq"}, "config.json", "'hqq' is not supported"),
         ("gptq", {"dynamic": {"+:(": {}}}, "config.json", "cannot be matched"),

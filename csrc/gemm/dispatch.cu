@@ -41,7 +41,7 @@ void set_marlin_operands(GemmParams& p, const PackedWeight& weight) {
   };
   const MarlinTensors& tensors = marlin.tensors = weight.marlin;
   const int step_groups = format.group_size ? slot.groups() : 0;
-  marlin.ahead = p.weight_ring.stages;
+  marlin.early_steps = p.k_groups * p.weight_ring.stages;
   marlin.planes[0] =
       plane(weight.slots, kLineColumns * format.bits, weight.shape.k / kLineColumns, kStepK / kLineColumns, 0);
   if (format.group_size) {

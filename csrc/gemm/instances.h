@@ -139,7 +139,7 @@ constexpr TileEntry kTiles[] = {
     {kGeneralMarlin, Family::kWgmma, 64, 128, 4, 152, 56, 16},
     {kGeneralMarlin, Family::kMma, 32, 168, 0, 0, 0, 16},
 
-    {kUnevenMarlin, Family::kMma, 16, 168},
+    {kUnevenMarlin, Family::kMma, 16, 255},
     {kUnevenMarlin, Family::kMma, 64, 255},
 };
 

@@ -53,7 +53,7 @@ struct MarlinSource {
       }
     };
     if (!tiles.has_tile()) return;
-    const int ahead = min(tiles.first_step() + p.marlin.ahead * p.k_groups, tiles.end_step());
+    const int ahead = min(tiles.first_step() + p.marlin.early_steps, tiles.end_step());
 #pragma unroll 1
     for (int step = tiles.first_step(); step < ahead; step += p.k_groups) {
       for_each_box(step, [](const MarlinPlane&, auto map, ptx::Corner corner) { ptx::prefetch_box(map, corner); });

@@ -25,8 +25,8 @@ constexpr int kMarlinPlanes = 3;
 struct MarlinParams {
   MarlinPlane planes[kMarlinPlanes];  // codes, group scales, zero points
   int box_bytes;                      // of them all
-  int ahead;
-  const uint16_t* row_scales;  // or null
+  int early_steps;                    // that go to L2 before the previous kernel has ended
+  const uint16_t* row_scales;         // or null
   MarlinTensors tensors;
 };
 

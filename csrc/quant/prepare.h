@@ -46,7 +46,4 @@ std::optional<PreparedInputs> inputs_in_place(const Preparation& job, int elemen
 
 PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate);
 
-// The profile of the current GPU, which is `device`. The first call also loads the input kernels.
-const DeviceProfile& profile_of(int device);
-
 }  // namespace humming
