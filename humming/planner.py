@@ -12,7 +12,7 @@ from humming.transform import has_folded_form
 
 _planner = import_module("humming._planner")
 
-FAMILIES = (None, "mma.sync", "wgmma")  # in the order of the enum in csrc/gemm/instances.h
+FAMILIES = (None, "mma.sync", "wgmma", "upright")  # in the order of the enum in csrc/gemm/instances.h
 LAYOUTS = ("packed", "marlin", "marlin-uneven")  # and of that in csrc/quant/format.h
 MAX_TOKENS = 2**30
 
@@ -35,7 +35,7 @@ class Plan:
     """How a product is cut up. `layer.plan = Plan(...).code` forces the fields that are given.
 
     Attributes:
-        family: "mma.sync" or "wgmma".
+        family: "mma.sync", "wgmma", or "upright", which is wgmma for FP8 weights and many tokens.
         tokens: of a tile.
         row_groups: teams side by side in a block, of 64 rows each.
         k_groups: teams one behind another in a block, which share out K.

@@ -13,6 +13,7 @@ EMULATOR = Path(__file__).parent / "emulator"
 SOURCE = Path(__file__).parents[1] / "csrc"
 KINDS = re.findall(r"{{CodecKind::(\w+).*?(Uneven)?}", (SOURCE / "gemm/instances.h").read_text())
 FP8_KINDS = {"kE4m3", "kInt4AsE4m3", "kFoldedMxfp4"}
+ONLY_ON_HOPPER = ["family=2.*multicast=2", "family=3.*multicast=2", "family=3.*split=2"]
 SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
 
 COMPILER = [*filter(shutil.which, ["ccache"]), "g++", "-std=c++20", "-fno-strict-aliasing", f"-I{EMULATOR}"]
@@ -71,6 +72,8 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
         for family in ("1" if uneven else families)
         if arch >= 89 or kind not in FP8_KINDS
     }
+    if arch == 90:
+        expected.add((str(KINDS.index(("kE4m3", ""))), "3"))
     if arch < 80:  # Marlin's MXFP4 needs bfloat16
         expected.remove((str(max(index for index, (kind, _) in enumerate(KINDS) if kind == "kMxfp4")), "1"))
     assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == expected
@@ -80,8 +83,8 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
             assert re.search(f"family={family}.*{feature}", plans)
         for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
             assert re.search(f"{feature}.*family={family}", experts)
-    for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *["multicast=2"] * (arch == 90)]:
-        assert feature in plans
+    for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *ONLY_ON_HOPPER * (arch == 90)]:
+        assert re.search(feature, plans)
 
 
 PLANTED_FAULTS = {

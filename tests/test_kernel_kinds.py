@@ -15,9 +15,9 @@ HALVES = ["int4-g128", "int5-g32-zp"]
 BYTES = ["fp8-afp8", "int4-g128-aint8-ag128", "int3-g32-zp-aint8"]
 
 
-def check_dense(device, name, m):
+def check_dense(device, name, m, n=200, band=2):
     """Each tile alone, with teams that share K, in a cluster that does, and with multicast."""
-    n, k = 200, 640
+    k = 640
     layer, weight = random_layer(name, n, k, torch.float16, device, bias=True)
     x = torch.randn(m, k, device=device).half()
 
@@ -26,7 +26,7 @@ def check_dense(device, name, m):
 
     launches = [each for each in legal_launches(name, m, n, k, dtype=torch.float16) if m > 8 or each.plan.tokens <= 16]
     for launch in sample_by(launches, kind, name):
-        run_forced(layer, launch, x, weight)
+        run_forced(layer, launch, x, weight, band)
 
 
 @pytest.mark.parametrize("m", [3, 150])
@@ -39,6 +39,10 @@ def test_dense_halves(gpu, name, m):
 @pytest.mark.parametrize("name", BYTES)
 def test_dense_bytes(gpu, name, m):
     check_dense(gpu, name, m)
+
+
+def test_dense_bytes_into_an_aligned_output(gpu):
+    check_dense(gpu, "fp8-block-afp8-ag128", 300, n=448, band=8)
 
 
 @pytest.mark.parametrize("name", HALVES + BYTES)

@@ -29,11 +29,11 @@ def sample_by(launches, key, seed):
     return list({key(launch): launch for launch in launches}.values())
 
 
-def run_forced(layer, launch, x, weight):
+def run_forced(layer, launch, x, weight, band=2):
     """The output lies between guard bands, which must keep their NaN."""
     layer.plan = launch.plan.code
-    buffer = x.new_full((len(x) + 2, layer.out_features + 4), torch.nan)
-    y = layer(x, out=buffer[1:-1, 2:-2])
+    buffer = x.new_full((len(x) + 2, layer.out_features + 2 * band), torch.nan)
+    y = layer(x, out=buffer[1:-1, band:-band])
     try:
         assert_output(y, layer, x, weight)
         assert buffer.isnan().sum() == buffer.numel() - y.numel(), "wrote outside the output"
@@ -87,6 +87,25 @@ def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
 
     for launch in sample_by(legal_launches(name, m, n, k, dtype=torch.float16), kind, f"{name} {m}"):
         run_forced(layer, launch, x, weight)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 64, 128), (257, 448, 2880), (2100, 8384, 256)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["fp8-afp8", "fp8-afp8-ag128", "fp8-block-afp8", "fp8-block-afp8-ag128"])
+def test_upright_tiles_store_aligned_outputs_through_a_tensor_map(gpu, name, dtype, m, n, k):
+    skip_if_unsupported(dtype, gpu, name)
+    if not (launches := legal_launches(name, m, n, k, dtype=dtype, plan=Plan(family="upright"))):
+        pytest.skip("this GPU has no wgmma")
+    layer, weight = random_layer(name, n, k, dtype, gpu, bias=True)
+    x = torch.randn(m, k, device=gpu).to(dtype)
+    for launch in sample_by(launches, lambda each: (each.kernel, each.plan.split > 1, each.plan.multicast), name):
+        run_forced(layer, launch, x, weight, band=8)
+
+
+def test_upright_tiles_need_one_scale_for_64_rows():
+    upright = Plan(family="upright")
+    assert legal_launches("fp8-block-afp8", 256, 256, 256, gpu="H200", plan=upright)
+    assert not legal_launches("fp8-g128-afp8", 256, 256, 256, gpu="H200", plan=upright)
 
 
 def expert_plans(name, n, k, dtype):

@@ -26,8 +26,8 @@ Options (the first three take lists, separated by commas):
   --experts=E        default 128
   --top_k=T          default 8
   --dtype=TYPE       bfloat16 (default) or float16
-  --plan=FIELD=N,..  forces family (wgmma or mma.sync), tokens, row_groups, k_groups, split, multicast,
-                     residency, weight_stages, x_stages or batch_invariant; the planner chooses the rest
+  --plan=FIELD=N,..  forces family (wgmma, upright or mma.sync), tokens, row_groups, k_groups, split,
+                     multicast, residency, weight_stages, x_stages or batch_invariant; the rest is planned
   --device=DEVICE    cuda (default; CUDA_VISIBLE_DEVICES chooses the GPU) or cpu
   --peak_gbps=N      the device's limits, in place of those that follow from its clocks
   --peak_tflops=N
@@ -69,8 +69,8 @@ int64_t read_plan(const std::string& text) {
     const std::vector<std::string> sides = split(entry, '=');
     HUMMING_REQUIRE(sides.size() == 2, "--plan looks like family=wgmma,split=2, got '", text, "'");
     const PlanField& field = kPlanFields[read_choice("a field of --plan", sides[0], names)];
-    const bool named = field.member == &Plan::family && sides[1] != "1" && sides[1] != "2";
-    plan.*field.member = named ? 1 + read_choice("family", sides[1], "mma.sync|wgmma")
+    const bool named = field.member == &Plan::family && !(sides[1] >= "1" && sides[1] <= "3");
+    plan.*field.member = named ? 1 + read_choice("family", sides[1], "mma.sync|wgmma|upright")
                                : read_number(field.name, sides[1], 0, (1 << field.width) - 1);
   }
   return plan.code();

@@ -28,11 +28,12 @@ std::vector<std::string> built_kernels() {
   constexpr const char* kKindNames[] = {"symmetric",       "affine",        "minifloat",  "NVFP4",
                                         "MXFP4",           "e4m3",          "int8",       "integer-to-e4m3",
                                         "integer-to-int8", "MXFP4-to-e4m3", "any-to-byte"};
+  constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};
   constexpr const char* kLayoutNames[] = {"", ", Marlin's layout", ", Marlin's layout with uneven groups"};
   std::vector<std::string> names;
   for (const auto& [codec, tile] : kernel_table()) {
     const CodecSpec& spec = kCodecs[codec].spec;
-    names.push_back(concat(kTiles[tile].family == Family::kWgmma ? "wgmma" : "mma.sync", ", ", kTiles[tile].tokens,
+    names.push_back(concat(kFamilyNames[int(kTiles[tile].family)], ", ", kTiles[tile].tokens,
                            kTiles[tile].for_experts() ? " tokens of an expert, " : " tokens, ", spec.bits, "-bit ",
                            kKindNames[int(spec.kind)], " codec with a scale every ", spec.span, " columns",
                            kLayoutNames[int(spec.layout)]));
@@ -52,7 +53,8 @@ using Gpu = std::array<int, 3>;
 
 GemmShape make_shape(int64_t code, int m, int n, int k, int experts) {
   const Format format = Format::decode(code);
-  return {format, m, ceil_div(n, kBlockRows), ceil_div(k, kStepK), blocks_can_quantize(format) && k % 8 == 0, experts};
+  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kStepK), blocks_can_quantize(format) && k % 8 == 0,
+          experts, 0, n % kBlockRows != 0};
 }
 
 DeviceProfile make_profile(Gpu gpu) { return {gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0}; }

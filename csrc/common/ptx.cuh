@@ -71,7 +71,10 @@ HUMMING_DEVICE char* row_address(const void* first, uint32_t row, uint32_t strid
 // Without a branch, so that the addresses of several stores are worked out together.
 template <class Value>
 HUMMING_DEVICE void store_global_if(bool wanted, void* to, Value value) {
-  if constexpr (sizeof(Value) == 4) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(value.x),
+                 "r"(value.y), "r"(int{wanted}));
+  } else if constexpr (sizeof(Value) == 4) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1;}" ::"l"(to), "r"(value),
                  "r"(int{wanted}));
   } else {
@@ -114,6 +117,10 @@ HUMMING_DEVICE void store_shared(uint32_t to, float4 v) {
 
 HUMMING_DEVICE void store_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+HUMMING_DEVICE void store_shared(uint32_t to, uint2 v) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(v.x), "r"(v.y));
 }
 
 HUMMING_DEVICE void store_shared(uint32_t to, uint32_t value) {
@@ -253,6 +260,19 @@ HUMMING_DEVICE void multicast_box(uint32_t to, const void* map, int y, int z, ui
       : "memory");
 }
 
+// Shows wgmma and the copy engine what this thread has written to shared memory.
+HUMMING_DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The reverse of copy_box. What lies outside the tensor is dropped.
+HUMMING_DEVICE void store_box(const void* map, int y, int z, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map), "r"(0),
+               "r"(y), "r"(z), "r"(from)
+               : "memory");
+}
+
+HUMMING_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+HUMMING_DEVICE void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // The corner (0, y, z, w) of a box in a four-dimensional tensor map.
 struct Corner {
   int y, z, w;
@@ -264,11 +284,6 @@ HUMMING_DEVICE void copy_box(uint32_t to, const void* map, Corner at, uint32_t b
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
       "l"(map), "r"(0), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
       : "memory");
-}
-
-HUMMING_DEVICE void prefetch_box(const void* map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(0), "r"(at.y),
-               "r"(at.z), "r"(at.w));
 }
 
 }  // namespace humming::ptx

@@ -12,8 +12,8 @@ HUMMING_DEVICE uint32_t tile_unit(uint32_t address) { return (address & 0x3ffff)
 // Describes a tile of 128-byte lines along k, under the 128-byte swizzle. Adding 2 moves on by 32 bytes of k.
 HUMMING_DEVICE uint64_t swizzled_tile(uint32_t unit) { return 0x40000040ull << 32 | unit; }
 
-// Shows wgmma what threads, and not bulk copies, have written to shared memory.
-HUMMING_DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The same without a swizzle, as [8 lines][16 bytes of k] matrices of 128 bytes. Adding 16 moves on by 32 bytes of k.
+HUMMING_DEVICE uint64_t plain_tile(uint32_t unit) { return 0x40ull << 32 | 8 << 16 | unit; }
 
 HUMMING_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HUMMING_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -46,6 +46,7 @@ HUMMING_DEVICE void take_registers() {
 
 // sums[64 x kTokens] = a[64 x fragment] b[fragment x kTokens], plus the old sums if `add`. Sums are floats for 16-bit
 // operands, and raw bits for 8-bit ones. Neither `sums` nor `a` may be touched until a wait retires the instruction.
+// run_from_shared takes e4m3, and `a` by its descriptor.
 template <int kTokens>
 struct Wgmma;
 
@@ -108,6 +109,13 @@ struct Wgmma;
       WGMMA_IF(kE4m3ByE5m2, tokens, "k32.f32.e4m3.e5m2", ", 1, 1", "+r");                                            \
       WGMMA_IF(kE5m2ByE4m3, tokens, "k32.f32.e5m2.e4m3", ", 1, 1", "+r");                                            \
       WGMMA_IF(kE5m2, tokens, "k32.f32.e5m2.e5m2", ", 1, 1", "+r");                                                  \
+    }                                                                                                                \
+    static HUMMING_DEVICE void run_from_shared(uint32_t* sums, uint64_t a, uint64_t b, int add) {                    \
+      int unused[3] = {};                                                                                            \
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #tokens                  \
+                   "k32.f32.e4m3.e4m3 {" NAMES##tokens "}, %3, %4, p, 1, 1;}"                                        \
+                   : "+r"(unused[0]), "+r"(unused[1]), "+r"(unused[2]), "+l"(a), "+l"(b), "+r"(add),                 \
+                     LIST##tokens("+r"));                                                                            \
     }                                                                                                                \
   };
 

@@ -134,7 +134,7 @@ void decode_groups(const Format& format, const uint32_t* slot, int first_pair, S
 }
 
 // Loads the piece that starts at a lane's word `first_word`, for the four lanes of each of the strip's row pairs.
-template <int kBits, int kPieceWords>
+template <int kBits, bool kBytes, int kPieceWords>
 void load_piece(const uint32_t* slot, int first_pair, int first_word, Words (&lanes)[4][2 * kBits]) {
   constexpr int kRecord = 4 * kPieceWords;
   Words vectors[kRecord];
@@ -142,7 +142,7 @@ void load_piece(const uint32_t* slot, int first_pair, int first_word, Words (&la
   for (int at = 0; at < kRecord; ++at) {
     const unsigned pair = first_pair + at * kWidth / kRecord;
     vectors[at] =
-        load<Words>(slot + code_word_index(kBits, pair / 8, pair % 8 * 4, first_word) + at * kWidth % kRecord);
+        load<Words>(slot + code_word_index(kBytes, kBits, pair / 8, pair % 8 * 4, first_word) + at * kWidth % kRecord);
   }
   transpose(vectors);
   HUMMING_UNROLL
@@ -153,8 +153,10 @@ template <int kBits, bool kFloat, bool kBytes>
 __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t* slot, int first_pair,
                                            const StripGroups& groups, Strip* __restrict panel) {
   Words lanes[4][2 * kBits];
-  for (int word = 0; word + 4 <= 2 * kBits; word += 4) load_piece<kBits, 4>(slot, first_pair, word, lanes);
-  if constexpr (kBits % 2) load_piece<kBits, 2>(slot, first_pair, 2 * kBits - 2, lanes);
+  constexpr int kPiece = kBytes && kBits == 8 ? 1 : 4;
+  for (int word = 0; word + kPiece <= 2 * kBits; word += kPiece)
+    load_piece<kBits, kBytes, kPiece>(slot, first_pair, word, lanes);
+  if constexpr (kBits % 2) load_piece<kBits, kBytes, 2>(slot, first_pair, 2 * kBits - 2, lanes);
 
   const Minifloat minifloat{format.exponent_bits, kBits - 1 - format.exponent_bits};
   const int group_shift = __builtin_ctz(slot_layout(format).group);

@@ -34,7 +34,7 @@ class BlockQuantizer {
         quantize(p, token, first_step, piece, piece < pieces);
       }
     }
-    ptx::publish_to_wgmma();
+    ptx::publish_to_async();
     ptx::sync_threads<kBarrier>(threads);
   }
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr float kCyclesPerUs = 1800;
 constexpr float kSecondKernelCycles = 4000;
-constexpr float kOverhang = 1.5f;  // multicast needs whole boxes, and one that hangs over the last token loads slowly
+constexpr float kRaggedStoreRate = 1.5f;  // outputs per cycle that an upright tile stores one by one
 
 // The time of things that overlap, but not perfectly: a little more than the longest.
 template <class... Times>
@@ -38,7 +38,7 @@ struct TokenTiles {
 TokenTiles token_tiles(const Launch& launch, const GemmShape& shape) {
   const float most = shape.block_size ? std::min(launch.plan.tokens, shape.block_size) : launch.plan.tokens;
   const float step = kTiles[launch.tile].width_step;
-  if (!shape.experts) return {float(launch.params.token_tiles), std::min<float>(most, shape.m), most, 1};
+  if (!shape.experts) return {float(launch.params.token_tiles), float(launch.params.tile_tokens), most, 1};
   const float used = std::clamp(shape.experts * -std::expm1(-1.f * shape.m / shape.experts), 1.f, 1.f * shape.m);
   const float mean = shape.m / used, spread = std::sqrt(mean - 0.99f);
   float tiles = 0;
@@ -49,9 +49,10 @@ TokenTiles token_tiles(const Launch& launch, const GemmShape& shape) {
 
 // How a launch's tiles fall on the SM that gets the most.
 struct Load {
-  float tiles, waves;  // a wave is as many tiles as are resident together
-  float busy_tiles;    // fewer where the hardware evens out the SMs by handing out blocks as others end
-  float cold;          // the share of blocks that find no room until the previous launch has left
+  float tiles, waves;             // a wave is as many tiles as are resident together
+  float busy_tiles;               // fewer where the hardware evens out the SMs by handing out blocks as others end
+  float cold;                     // the share of blocks that find no room until the previous launch has left
+  float last_blocks, last_share;  // those left over once all SMs have had as many, and their share of the work
   bool persistent;
 };
 
@@ -63,14 +64,20 @@ Load busiest_sm(const Launch& launch, float token_tiles, const DeviceProfile& de
   constexpr int kUsableOf132[] = {132, 132, 117, 120, 110, 96, 105, 120};  // by the cluster's size
   const int sms = ceil_div(device.sm_count * kUsableOf132[launch.cluster - 1], 132);
   Load load{.tiles = std::ceil(blocks / sms), .persistent = variant.persistent() && plan.split == 1};
-  if (variant.tile.for_experts() && blocks > 2 * sms) load.tiles = blocks / sms + 0.5f;  // the count varies
+  load.last_blocks = blocks - (load.tiles - 1) * sms, load.last_share = load.last_blocks / blocks;
+  const bool count_varies = variant.tile.for_experts() && blocks > 2 * sms;
+  if (count_varies) load.tiles = blocks / sms + 0.5f, load.last_share = 0;
   load.waves = std::ceil(load.tiles / plan.residency);
   if (load.persistent && load.waves > 1 && !variant.tile.for_experts()) load.tiles = load.waves * plan.residency;
   const bool evens_out = !variant.persistent() && load.tiles > 1 && plan.residency > 1;
   load.busy_tiles = load.tiles - (evens_out ? c.evening_out * (load.tiles - blocks / sms) : 0);
   // Blocks move in while the previous launch leaves, so an SM that is free early fills all its room.
   if (device.has_clusters() && load.tiles < plan.residency) {
-    load.busy_tiles = std::max(load.busy_tiles, load.tiles + (load.tiles > 1 ? c.piling_up : c.piling_up_alone) - 0.5f);
+    const bool has_helper = variant.codec.gives_bytes() && !launch.params.quantizes;
+    const float alone = variant.tile.for_experts() ? c.expert_piling_up
+                        : has_helper               ? c.byte_piling_up
+                                                   : c.piling_up_alone;
+    load.busy_tiles = std::max(load.busy_tiles, load.tiles + (load.tiles > 1 ? c.piling_up : alone) - 0.5f);
   }
   load.cold = device.has_clusters() ? std::clamp(2 - plan.residency * device.sm_count / blocks, 0.f, 1.f) : 1;
   return load;
@@ -84,6 +91,10 @@ struct FragmentCycles {
 FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float width, const DeviceProfile& device,
                                const CostModel& c) {
   const Variant variant(launch.codec, launch.tile);
+  if (variant.upright()) {
+    const float cycles = width * (c.upright_per_token + c.upright_narrow / launch.plan.row_groups);
+    return {cycles, cycles + c.upright_alone / launch.plan.row_groups};
+  }
   float work = c.per_instruction * decode_instructions(variant.codec), waiting = 0;
   if (variant.codec.gives_bytes() && variant.codec.kind != CodecKind::kInt8) {
     const float passes = kStepK / span_of(format);
@@ -124,35 +135,28 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * along.tokens * step_bytes;
 
   const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, device, c);
-  const float warps = plan.row_groups * plan.k_groups * (wgmma ? 1 : 0.5f);
+  const float warps = launch.params.teams_abreast * plan.k_groups * (wgmma ? 1 : 0.5f);
   const float fragments = steps * plan.row_groups * (step_bytes / kFragmentBytes);
   float arithmetic = fragments * overlapped(load.busy_tiles * cycles.shared, load.waves * cycles.alone / warps);
-  if (plan.residency > 2) arithmetic *= 1 + c.crowding;
-  if (plan.multicast > 1 && shape.m < plan.tokens) arithmetic *= kOverhang;
   arithmetic += c.per_byte * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
-  // What many tiles of tokens share comes from L2, which is faster.
-  const float shared_weights = variant.codec.gives_bytes() ? 1 - along.weights / along.count : 0;
-  const float weight_cycles = (1 - shared_weights) / c.weight_rate + shared_weights / c.shared_weight_rate;
-  const float x_rate = variant.codec.gives_bytes() || shape.experts ? c.byte_x_rate : c.l2_rate;
   const float x_rounds = launch.params.quantizes ? 0 : rounds * step_bytes / kLineBytes / variant.stage_lines();
-  const float loads = overlapped(load.busy_tiles * (weight_bytes * weight_cycles + x_bytes / plan.multicast / x_rate),
+  const float loads = overlapped(load.busy_tiles * (weight_bytes / c.weight_rate + x_bytes / plan.multicast / c.x_rate),
+                                 load.busy_tiles * (weight_bytes + x_bytes) / c.intake_rate,
                                  load.waves * x_rounds * c.l2_latency / std::max(plan.x_stages - 1, 1),
                                  load.waves * rounds * c.memory_latency / std::max(plan.weight_stages - 1, 1));
 
   const float sums = plan.row_groups * kBlockRows * 8 * std::ceil(along.tokens / 8);
-  float epilogue = load.tiles * sums / c.store_rate / plan.split + load.waves * c.per_k_group * (plan.k_groups - 1);
-  if (plan.split > 1) epilogue += load.tiles * sums * c.per_exchanged_sum + load.waves * c.per_exchange;
+  const float store_rate = !variant.upright() ? c.store_rate : shape.ragged ? kRaggedStoreRate : c.upright_store_rate;
+  float epilogue = load.tiles * sums / store_rate / plan.split + load.waves * c.per_k_group * (plan.k_groups - 1);
+  if (plan.split > 1) epilogue += load.tiles * sums * c.per_exchanged_sum;
   if (plan.split > launch.params.cluster_split) epilogue += kSecondKernelCycles;
   if (shape.experts) epilogue += load.waves * c.per_expert_tile / plan.residency;
 
   const float quantizing = quantizing_cycles(launch, shape, c);
   float start = c.start + c.cold_start * load.cold + (wgmma ? 0 : c.mma_start) +
                 (load.persistent ? 0 : c.next_wave * (load.waves - 1));
-  start += plan.multicast > 1   ? c.multicast_start
-           : launch.cluster > 2 ? c.cluster_start
-           : launch.cluster > 1 ? c.pair_start
-                                : 0;
+  start += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start : 0;
   start += quantizing * (launch.params.quantizes ? load.waves : 1);
 
   const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;
@@ -160,8 +164,11 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   // An expert's weights wait for its routing, and under mma.sync for each block to look its tile up.
   const float delay =
       quantizing * c.quantizing_exposed + (shape.experts ? start - c.start + (wgmma ? 0 : c.next_wave) : 0);
-  const float memory =
-      streams * all_weights / (c.memory_rate * device.sm_count) + c.memory_start + epilogue * load.cold + delay;
+  // Memory serves all SMs alike, so the last blocks may be too few to keep it busy.
+  const float rate = c.memory_rate * device.sm_count, last_rate = std::min(rate, c.weight_rate * load.last_blocks);
+  const float memory = streams * all_weights * ((1 - load.last_share) / rate + load.last_share / last_rate) +
+                       std::max(load.busy_tiles - load.tiles, 0.f) * weight_bytes / c.weight_rate + c.memory_start +
+                       epilogue * load.cold + delay;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
           start / kCyclesPerUs};
 }

@@ -41,7 +41,6 @@ void set_marlin_operands(GemmParams& p, const PackedWeight& weight) {
   };
   const MarlinTensors& tensors = marlin.tensors = weight.marlin;
   const int step_groups = format.group_size ? slot.groups() : 0;
-  marlin.early_steps = p.k_groups * p.weight_ring.stages;
   marlin.planes[0] =
       plane(weight.slots, kLineColumns * format.bits, weight.shape.k / kLineColumns, kStepK / kLineColumns, 0);
   if (format.group_size) {
@@ -81,6 +80,13 @@ CUtensorMap activation_map(const GemmParams& p, const Variant& variant, int devi
                        {kLineWords, tokens, lines}, true, device);
 }
 
+CUtensorMap output_map(const GemmParams& p, int device) {
+  constexpr cuuint32_t kLineWords = kLineBytes / 4;
+  return tensor_map<3>(reinterpret_cast<char*>(p.y), {kLineWords, cuuint64_t(p.m), cuuint64_t(p.row_blocks)},
+                       {cuuint64_t(2 * p.y_stride), kLineBytes}, {kLineWords, 16, cuuint32_t(p.row_groups)}, true,
+                       device);
+}
+
 CUtensorMap plane_map(const GemmParams& p, const MarlinPlane& plane, int experts, int device) {
   const cuuint32_t bytes = plane.block_bytes, lines = plane.lines, blocks = p.row_blocks;
   const cuuint64_t line_bytes = cuuint64_t{blocks} * bytes;
@@ -114,6 +120,7 @@ void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInput
   p.bias = static_cast<const uint16_t*>(bias);
   p.y = static_cast<uint16_t*>(y), p.y_stride = y_stride;
   p.paired_stores = (reinterpret_cast<uintptr_t>(y) / 2 | y_stride | p.n) % 2 == 0;
+  p.boxed_stores = can_box_stores(y, y_stride, p.n);
   if (weight.format.is_marlin()) set_marlin_operands(p, weight);
 }
 

@@ -11,6 +11,14 @@ namespace humming {
 // Views activations as [line along k][token] lines, so that one box is a whole stage. What lies outside is zero.
 CUtensorMap activation_map(const GemmParams& p, const Variant& variant, int device);
 
+inline bool can_box_stores(const void* y, int64_t stride, int n) {
+  return (reinterpret_cast<uintptr_t>(y) / 2 | stride) % 8 == 0 && n % kBlockRows == 0 && stride >= n &&
+         stride <= kMaxRowBytes / 2;
+}
+
+// Views such an output like the activations. A box is a warp's 16 tokens by a tile's rows.
+CUtensorMap output_map(const GemmParams& p, int device);
+
 // Views a plane of Marlin's layout as [expert][row block][line] runs of words.
 CUtensorMap plane_map(const GemmParams& p, const MarlinPlane& plane, int experts, int device);
 
@@ -23,6 +31,10 @@ struct PreparedLaunch : Launch {
     const Grid grid{dim3(blocks, grid_y), threads, shared_bytes, cluster};
     const Variant variant(codec, tile);
     if (!variant.wgmma()) return launcher.run(kernel, grid, p);
+    if (variant.upright()) {
+      const CUtensorMap y_map = p.boxed_stores && p.split == 1 ? output_map(p, device) : CUtensorMap{};
+      return launcher.run(kernel, grid, p, TensorMaps<CUtensorMap, 1>{x_map, y_map});
+    }
     if (variant.codec.layout == Layout::kPacked)
       return launcher.run(kernel, grid, p, TensorMaps<CUtensorMap, 0>{x_map});
     TensorMaps<CUtensorMap, kMarlinPlanes> tensors{x_map};

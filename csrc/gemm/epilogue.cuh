@@ -47,7 +47,7 @@ class RowWriter {
   template <int kSums>
   HUMMING_DEVICE void store(const float (&sums)[kSums], int first = 0) const {
     const int row = terms_.row, token = first_token_ + first + ptx::lane_index() % 4 * 2;
-    const int tokens = row < p_.n ? p_.m - token : 0;
+    const int tokens = row < p_.n ? first_token_ + p_.tile_tokens - token : 0;
     const float2 factors{terms_.factor(0), terms_.factor(1)};
     const float2 addends = ptx::kArch < 90 && blockIdx.y > 0 ? float2{} : float2{addend(0), addend(1)};
     const auto for_each_token = [&]<class Element>(Element* to, int64_t stride, auto store) {

@@ -87,7 +87,7 @@ class SumExchange {
   HUMMING_DEVICE int remote_bytes() const {
     int owned = p_.inbox_octets;
     while (owned > 0 && (owned - 1) * p_.cluster_split + rank() >= octets_) --owned;
-    return p_.row_groups * kTeamTiles * owned * (teams() - p_.k_groups) * kOctetBytes;
+    return p_.teams_abreast * kTeamTiles * owned * (teams() - p_.k_groups) * kOctetBytes;
   }
 
   const GemmParams& p_;

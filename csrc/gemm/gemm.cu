@@ -30,8 +30,9 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
   std::optional<PreparedInputs> x;
   if (!problem.x.quantized && blocks_can_quantize(weight.format)) x = inputs_in_place(preparation, sizeof(uint16_t));
 
-  const PreparedLaunch& launch =
-      cached_launch({weight.format, problem.m, shape.row_blocks(), shape.k_steps, x.has_value()}, plan, device);
+  GemmShape product{weight.format, problem.m, shape.row_blocks(), shape.k_steps, x.has_value()};
+  product.ragged = !can_box_stores(problem.y, problem.y_stride, shape.n);
+  const PreparedLaunch& launch = cached_launch(product, plan, device);
   const Variant variant(launch.codec, launch.tile);
   const Launcher launcher{static_cast<cudaStream_t>(stream), profile_of(device).has_clusters()};
   GemmParams p = launch.params;

@@ -21,20 +21,21 @@ struct KernelOf {
   static constexpr int kRegisters = kVariant.tile.registers, kTaken = kVariant.tile.taken, kKept = kVariant.tile.kept;
   static constexpr int kStepBytes = kVariant.codec.step_bytes(), kStageLines = kVariant.stage_lines();
   static constexpr int kBatch = kVariant.batch(), kPartTokens = kVariant.part_tokens();
+  static constexpr int kRowGroups = kVariant.tile.row_groups;
   static constexpr bool kExperts = kVariant.tile.for_experts(), kWide = kVariant.wide();
   static constexpr bool kPersistent = kVariant.persistent(), kMulticasts = kWide && !kExperts;
   static constexpr bool kSharesBarriers = kVariant.shares_barriers(), kCanQuantize = kVariant.can_quantize();
 
   static constexpr CodecSpec kSpec = kVariant.codec;
-  using Source = std::conditional_t<
-      kSpec.layout == Layout::kPacked,
-      PackedSource<std::conditional_t<kSpec.gives_bytes(), ByteReader<kSpec.kind, kSpec.bits, kSpec.span>,
-                                      PackedReader<kType, kSpec.kind, kSpec.bits, kSpec.span>>>,
-      MarlinSource<kType, kSpec.kind, kSpec.bits, kSpec.span, kVariant.spread(),
-                   kSpec.layout == Layout::kMarlinUneven>>;
+  using OwnReader = std::conditional_t<kSpec.gives_bytes(), ByteReader<kSpec.kind, kSpec.bits, kSpec.span>,
+                                       PackedReader<kType, kSpec.kind, kSpec.bits, kSpec.span>>;
+  using Source =
+      std::conditional_t<kSpec.layout == Layout::kPacked,
+                         std::conditional_t<kVariant.upright(), UprightSource<OwnReader>, PackedSource<OwnReader>>,
+                         MarlinSource<kType, kSpec.kind, kSpec.bits, kSpec.span, kVariant.spread(),
+                                      kSpec.layout == Layout::kMarlinUneven>>;
   using Reader = typename Source::Reader;
-  using Scheduler =
-      std::conditional_t<kExperts, ExpertScheduler<kTokens, kPersistent>, DenseScheduler<kTokens, kPersistent>>;
+  using Scheduler = std::conditional_t<kExperts, ExpertScheduler<kTokens, kPersistent>, DenseScheduler<kPersistent>>;
   using Writer =
       std::conditional_t<kExperts, ExpertWriter<Source, Scheduler, kTokens>, RowWriter<Source, kTokens, kCanQuantize>>;
   using Copier = std::conditional_t<kExperts, GatherCopier<kStageLines, kTokens>, StridedCopier<kStageLines>>;
@@ -47,7 +48,7 @@ const void* kernel_address() {
   using Kernel = KernelOf<kCodec, kTile, kCodecs[kCodec].spec.gives_bytes() ? FloatType::kFloat16 : kType>;
   if constexpr (!is_built(kCodec, kTile) || !kCodecs[kCodec].spec.has_type(kType)) {
     return nullptr;
-  } else if constexpr (kTiles[kTile].family == Family::kWgmma) {
+  } else if constexpr (kTiles[kTile].family != Family::kMma) {
     return reinterpret_cast<const void*>(wgmma_kernel<Kernel>);
   } else {
     return reinterpret_cast<const void*>(mma_kernel<Kernel>);

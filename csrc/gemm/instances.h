@@ -11,7 +11,9 @@ namespace humming {
 constexpr int kMaxTeams = 8, kMmaTeamThreads = 64;
 constexpr int kLineBytes = 128;  // activations lie in shared memory in swizzled lines of this length
 
-enum class Family : uint8_t { kAny, kMma, kWgmma };
+constexpr int kUprightTeams = 2, kUprightScaleBytes = 16;  // see upright_team.cuh
+
+enum class Family : uint8_t { kAny, kMma, kWgmma, kUpright };
 
 // Popular formats have a codec of their own, with every tile. The general codecs read all the rest, with a few tiles.
 enum Suite : uint8_t { kPopular, kGeneral, kPopularBytes, kGeneralBytes, kGeneralMarlin, kUnevenMarlin };
@@ -78,6 +80,7 @@ struct TileEntry {
   int batch;        // wgmmas committed together, where sums are not promoted
   int taken, kept;  // or 0: the registers of a team and of the producers, once those have given theirs up
   int width_step;   // or 0: this is an expert tile, which multiplies a multiple of so many tokens
+  int row_groups;   // of an upright tile. Others have as many as the plan says.
 
   constexpr bool for_experts() const { return width_step > 0; }
 };
@@ -115,6 +118,10 @@ constexpr TileEntry kTiles[] = {
     {kPopularBytes, Family::kWgmma, 128, 168, 2, 232, 40},
     {kPopularBytes, Family::kWgmma, 192, 168, 2, 232, 40},
     {kPopularBytes, Family::kWgmma, 256, 168, 2, 232, 40},
+    {kPopularBytes, Family::kUpright, 128, 96, 0, 0, 0, 0, 1},
+    {kPopularBytes, Family::kUpright, 128, 168, 0, 0, 0, 0, 2},
+    {kPopularBytes, Family::kUpright, 128, 168, 0, 232, 40, 0, 3},
+    {kPopularBytes, Family::kUpright, 256, 168, 0, 232, 40, 0, 2},
     {kPopularBytes, Family::kMma, 16, 168},
     {kPopularBytes, Family::kMma, 32, 255},
     {kPopularBytes, Family::kMma, 64, 255},
@@ -140,12 +147,15 @@ constexpr TileEntry kTiles[] = {
     {kGeneralMarlin, Family::kMma, 32, 168, 0, 0, 0, 16},
 
     {kUnevenMarlin, Family::kMma, 16, 255},
-    {kUnevenMarlin, Family::kMma, 64, 255},
+    {kUnevenMarlin, Family::kMma, 48, 255},
 };
 
 constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
-constexpr bool is_built(int codec, int tile) { return kCodecs[codec].suite == kTiles[tile].suite; }
+constexpr bool is_built(int codec, int tile) {
+  if (kTiles[tile].family == Family::kUpright) return kCodecs[codec].spec.kind == CodecKind::kE4m3;
+  return kCodecs[codec].suite == kTiles[tile].suite;
+}
 
 inline int codec_of(const Format& format) {
   for (int codec = 0; codec < kCodecCount; ++codec) {
@@ -161,7 +171,9 @@ struct Variant {
 
   constexpr Variant(int codec, int tile) : codec(kCodecs[codec].spec), tile(kTiles[tile]) {}
 
-  constexpr bool wgmma() const { return tile.family == Family::kWgmma; }
+  constexpr bool wgmma() const { return tile.family != Family::kMma; }
+  constexpr bool upright() const { return tile.family == Family::kUpright; }
+  constexpr int teams_abreast(int row_groups) const { return upright() ? kUprightTeams : row_groups; }
   constexpr bool wide() const { return wgmma() && tile.tokens >= 128; }
 
   // A block takes tile after tile, and loads the next during the epilogue. Without that, narrow tiles save registers.

@@ -1,8 +1,7 @@
 // The source (see packed_source.cuh) for weights in Marlin's layout. A stage holds a box of each plane in turn, as
 // [row group][line]. Lines past a plane's end are zeros.
 //
-// The caller may just have written these weights, so nothing is loaded before the previous kernel has ended. L2 is
-// where its writes arrive, and can be filled sooner.
+// The caller may just have written these weights, so nothing is loaded before the previous kernel has ended.
 #pragma once
 
 #include <cuda.h>
@@ -43,31 +42,23 @@ struct MarlinSource {
   template <class Tiles>
   static HUMMING_DEVICE void produce(const typename Tiles::Params& p, const CUtensorMap* maps) {
     WeightRing ring(p.weight_ring);
-    Tiles tiles(p, Walker::kLane);
-    const auto for_each_box = [&](int step, auto visit) {
 #pragma unroll
-      for (int i = 0; i < kMarlinPlanes; ++i) {
-        const MarlinPlane& plane = p.marlin.planes[i];
-        if (plane.data)
-          visit(plane, maps + i, ptx::Corner{step * plane.step_lines, tiles.first_block(), tiles.expert()});
-      }
-    };
-    if (!tiles.has_tile()) return;
-    const int ahead = min(tiles.first_step() + p.marlin.early_steps, tiles.end_step());
-#pragma unroll 1
-    for (int step = tiles.first_step(); step < ahead; step += p.k_groups) {
-      for_each_box(step, [](const MarlinPlane&, auto map, ptx::Corner corner) { ptx::prefetch_box(map, corner); });
+    for (int i = 0; i < kMarlinPlanes; ++i) {
+      if (p.marlin.planes[i].data) ptx::prefetch_tensor_map(maps + i);
     }
-    ptx::wait_for_previous_kernel();
-    for (; tiles.has_tile(); tiles.advance()) {
+    ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
+    for (Tiles tiles(p, Walker::kLane); tiles.has_tile(); tiles.advance()) {
       const uint64_t policy = ptx::cache_policy(tiles.reads_weights_once());
 #pragma unroll 1
       for (int step = tiles.first_step(); step < tiles.end_step(); step += p.k_groups, ring.advance()) {
         ring.wait_until_empty();
         ptx::arrive_expecting(ring.full_barrier(), p.marlin.box_bytes);
-        for_each_box(step, [&](const MarlinPlane& plane, auto map, ptx::Corner corner) {
-          ptx::copy_box(ring.data() + plane.stage_at, map, corner, ring.full_barrier(), policy);
-        });
+#pragma unroll
+        for (int i = 0; i < kMarlinPlanes; ++i) {
+          const MarlinPlane& plane = p.marlin.planes[i];
+          const ptx::Corner corner{step * plane.step_lines, tiles.first_block(), tiles.expert()};
+          if (plane.data) ptx::copy_box(ring.data() + plane.stage_at, maps + i, corner, ring.full_barrier(), policy);
+        }
       }
     }
   }

@@ -50,8 +50,10 @@ struct PackedSource {
           if (group + 1 == groups) break;
         }
         first += group_bytes, ring.advance();
+        if (left == p.handover_bytes) ptx::start_next_kernel();
       }
     }
+    ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
   }
 
   // A team of the mma.sync kernel fetching its slots, one after another.

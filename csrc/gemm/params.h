@@ -25,7 +25,6 @@ constexpr int kMarlinPlanes = 3;
 struct MarlinParams {
   MarlinPlane planes[kMarlinPlanes];  // codes, group scales, zero points
   int box_bytes;                      // of them all
-  int early_steps;                    // that go to L2 before the previous kernel has ended
   const uint16_t* row_scales;         // or null
   MarlinTensors tensors;
 };
@@ -42,18 +41,23 @@ struct GemmParams {
   int m, n, x_bytes;
   int row_blocks, k_steps;
   bool paired_stores;  // y can be written two values at a time
+  bool boxed_stores;   // and through a tensor map
 
   int row_groups, k_groups;
+  int teams_abreast;          // the row groups, but in an upright block
   int row_groups_reciprocal;  // 256 / row_groups, rounded up
   int split, steps_per_split;
   int cluster_split;  // the split if a cluster adds it up, else 1
   int multicast;      // blocks of a cluster that share their activations
   int row_tiles, token_tiles, band;
-  int workers;     // gridDim.x; each takes every so-manyth tile
-  int box_tokens;  // that a stage of activations has room for
+  int workers;      // gridDim.x; each takes every so-manyth tile
+  int tile_tokens;  // of every dense tile. The last one overlaps the one before, and stores the same bits there.
+  int box_tokens;   // that a stage of activations has room for
 
   RingShape weight_ring, x_ring;
-  int inbox_octets;  // per row tile; see exchange.cuh
+  int handover_bytes;  // of a row group's weights that are still to load when the next kernel may move in
+  int inbox_octets;    // per row tile; see exchange.cuh
+  int staging_at;      // of an upright block's results
 
   CodecParams codec;
 
@@ -70,7 +74,7 @@ struct GemmParams {
   MarlinParams marlin;
 };
 
-// The wgmma kernel's other argument: that of the activations, then those of the weight's planes if it has any.
+// The wgmma kernel's other argument: that of the activations, then those of Marlin's planes or of an upright output.
 template <class Map, int kPlanes>
 struct TensorMaps {
   Map maps[1 + kPlanes];

@@ -45,17 +45,22 @@ void deepen_in_turn(Plan& plan, int x_per_weight, int rounds, Room room, const P
   }
 }
 
-// A box that hangs over the last token loads slowly, so a short batch gets a short box. A dense wgmma then reads on
-// into whatever follows, for tokens that are never stored.
+// A box that hangs over the last token loads slowly, so tiles share the tokens evenly, and their boxes are as short. A
+// dense wgmma then reads on into whatever follows, for tokens that are never stored.
+int tile_tokens(const Variant& variant, const Plan& plan, int m) {
+  const int unit = variant.upright() ? 16 : plan.multicast;
+  return std::min(m, round_up(ceil_div(m, ceil_div(m, plan.tokens)), unit));
+}
+
 int box_tokens(const Variant& variant, const Plan& plan, const GemmShape& shape) {
-  if (!variant.wgmma() || plan.multicast > 1) return plan.tokens;
-  if (!shape.experts) return std::min(plan.tokens, shape.m);
+  if (!variant.wgmma()) return plan.tokens;
+  if (!shape.experts) return round_up(tile_tokens(variant, plan, shape.m), plan.multicast);
   const int enough = std::min<int64_t>(shape.m, 48 + int64_t{shape.m} * 5 / 4 / shape.experts);  // for most experts
   return std::min(plan.tokens, round_up(shape.block_size ? shape.block_size : enough, variant.tile.width_step));
 }
 
-// Lays out shared memory as | barriers | activations | weights | scales | tiles |. The inbox of a reduction replaces
-// the rings.
+// Lays out shared memory as | barriers | activations | results | weights | scales | tiles |. The inbox of a reduction
+// replaces the rings.
 bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
   const Variant variant(launch.codec, launch.tile);
   Plan& plan = launch.plan;
@@ -69,11 +74,13 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
 
   RingShape &weights = p.weight_ring, &x = p.x_ring, &scales = p.scale_ring;
   weights.stage_bytes = p.row_groups * p.k_groups * slot_layout(shape.format).bytes();
-  if (shape.format.is_marlin()) weights.stage_bytes = round_up(weights.stage_bytes, kBoxAlignment);
+  if (variant.upright()) weights.stage_bytes = p.row_groups * (kBlockRows * kStepK + kUprightScaleBytes);
+  if (shape.format.is_marlin() || variant.upright()) weights.stage_bytes = round_up(weights.stage_bytes, kBoxAlignment);
   x.stage_bytes = variant.stage_lines() * p.k_groups * p.box_tokens * kLineBytes;
   if (!p.quantizes) x.stage_bytes = round_up(x.stage_bytes, kSwizzleAlignment);
   scales.stage_bytes = p.k_groups * p.x_groups * plan.tokens * sizeof(float);
-  Room rings{room - tile_bytes, weights.stage_bytes, x.stage_bytes + scales.stage_bytes};
+  const int staging_bytes = variant.upright() && plan.split == 1 ? plan.tokens * p.row_groups * kLineBytes : 0;
+  Room rings{room - tile_bytes - staging_bytes, weights.stage_bytes, x.stage_bytes + scales.stage_bytes};
   if (p.quantizes) {
     if (tile_rounds > room / rings.x_stage) return false;
     rings.bytes -= tile_rounds * std::exchange(rings.x_stage, 0);
@@ -96,18 +103,29 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
     ring.stages = stages, ring.data_at = end, end += stages * ring.stage_bytes;
   };
   place(x, p.quantizes ? tile_rounds : plan.x_stages);
+  p.staging_at = end, end += staging_bytes;
   place(weights, plan.weight_stages);
   place(scales, x.stages);
   p.tile_ring_at = end;
   end = std::max(end + tile_bytes, weights.data_at + (plan.tokens - p.box_tokens) * kLineBytes);
 
   const int teams = p.k_groups * p.cluster_split;
-  p.inbox_octets = ceil_div(ceil_div(std::min(plan.tokens, shape.m), 8), p.cluster_split);
-  const int inbox_bytes = teams > 1 ? p.row_groups * kBlockRows * 8 * p.inbox_octets * teams * sizeof(float) : 0;
+  const int team_tokens = variant.upright() ? plan.tokens * p.row_groups / kUprightTeams : p.tile_tokens;
+  p.inbox_octets = ceil_div(ceil_div(team_tokens, 8), p.cluster_split);
+  const int inbox_bytes = teams > 1 ? p.teams_abreast * kBlockRows * 8 * p.inbox_octets * teams * sizeof(float) : 0;
   const int used = std::max(end - kDataAt, inbox_bytes);
   // Claim so much that no more blocks move in than were planned for.
   launch.shared_bytes = kDataAt + std::max(used, std::min(room, device.shared_bytes / (plan.residency + 1)));
   return used <= room;
+}
+
+// The next kernel should fill its ring while this one ends and memory would be idle, so it is let in a ring's depth
+// before the last load. It must not come before the previous kernel has left, or blocks pile up unevenly on the SMs.
+// That is known once the ring has wrapped.
+int handover_bytes(const GemmParams& p, const GemmShape& shape) {
+  const int stages = p.weight_ring.stages;
+  const int round = std::max(ceil_div(p.steps_per_split, p.k_groups) - 1 - stages, stages);
+  return shape.experts ? 0 : std::max(p.steps_per_split - round * p.k_groups, 0) * slot_layout(shape.format).bytes();
 }
 
 // The one split of all batch-invariant plans. It lets few tokens fill the SMs, and costs many tokens an exchange of
@@ -127,10 +145,11 @@ int invariant_split(const GemmShape& shape, const DeviceProfile& device) {
 // Whether the kernel can cut a product this way, within an SM's warps and registers.
 bool can_run(const Variant& variant, const Plan& plan, int warps, const DeviceProfile& device) {
   const TileEntry& tile = variant.tile;
-  const int teams = plan.row_groups * plan.k_groups;
+  const int teams = variant.teams_abreast(plan.row_groups) * plan.k_groups;
   if (warps > 32 || warps * plan.residency > device.max_warps()) return false;
   if (ceil_div(warps * plan.residency, 4) * 32 * round_up(tile.registers, 8) > kSchedulerRegisters) return false;
   if (teams * tile.taken + tile.kept > (teams + 1) * tile.registers) return false;
+  if (!agrees(tile.row_groups, plan.row_groups)) return false;
   if (tile.for_experts()) return plan.k_groups * plan.split * plan.multicast == 1;
   if (variant.wide()) return plan.k_groups == 1 && (plan.multicast == 1 || plan.split == 1);
   return plan.multicast == 1;
@@ -139,13 +158,14 @@ bool can_run(const Variant& variant, const Plan& plan, int warps, const DevicePr
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
                                   const Plan& plan, const Plan& request) {
   const Variant variant(codec, tile);
-  const int teams = plan.row_groups * plan.k_groups;
+  const int teams = variant.teams_abreast(plan.row_groups) * plan.k_groups;
   const int warps = variant.wgmma() ? 4 * teams + variant.producer_warps() : 2 * teams;
   if (!can_run(variant, plan, warps, device)) return {};
 
   Launch launch{.plan = plan, .codec = codec, .tile = tile, .threads = 32 * warps};
   GemmParams& p = launch.params;
   p.row_groups = plan.row_groups;
+  p.teams_abreast = variant.teams_abreast(plan.row_groups);
   p.row_groups_reciprocal = ceil_div(256, plan.row_groups);
   p.k_groups = plan.k_groups;
   p.split = plan.split;
@@ -159,6 +179,7 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   constexpr int64_t kBandBytes = 16 << 20;  // of activations, which should stay in L2
   p.band = std::clamp<int64_t>(kBandBytes / (int64_t{plan.tokens} * shape.k_steps * variant.codec.step_bytes()), 4, 32);
   p.band = ceil_div(p.token_tiles, ceil_div(p.token_tiles, p.band));
+  p.tile_tokens = tile_tokens(variant, plan, shape.m);
   p.box_tokens = box_tokens(variant, plan, shape);
   p.x_groups = shape.format.input.group_size() ? kStepK / shape.format.input.group_size() : 0;
   p.quantizes = variant.can_quantize() && shape.quantizable && p.token_tiles == 1;
@@ -171,6 +192,7 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   launch.grid_y = plan.split * plan.multicast;
   launch.cluster = p.cluster_split * plan.multicast;
   if (!lay_out_shared_memory(launch, shape, device, request)) return {};
+  p.handover_bytes = handover_bytes(p, shape);
   launch.cost_us = estimate_cost(launch, shape, device).total_us();
   return launch;
 }
@@ -188,16 +210,18 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
                   "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
                   shape.format.describe(), "; use a scale for each token, or a static one");
   const int codec = codec_of(shape.format);
+  const bool rows_differ = shape.format.group_size && shape.format.group_size_n % kBlockRows;  // in a slot's scales
   // Tiles of any size give a token the same bits, if one family adds up the same parts of K in the same order.
   const auto is_invariant = [&](const Plan& plan) {
     const bool wgmma = device.has_wgmma() && shape.format.layout != Layout::kMarlinUneven;
-    return (Family(plan.family) == Family::kWgmma) == wgmma && plan.k_groups == 1 &&
+    return (Family(plan.family) != Family::kMma) == wgmma && plan.k_groups == 1 &&
            plan.split == invariant_split(shape, device);
   };
   for (int tile = 0; tile < kTileCount; ++tile) {
     Plan plan = request;
     plan.family = int(kTiles[tile].family), plan.tokens = kTiles[tile].tokens;
-    if (!is_built(codec, tile) || (kTiles[tile].family == Family::kWgmma && !device.has_wgmma())) continue;
+    if (!is_built(codec, tile) || (kTiles[tile].family != Family::kMma && !device.has_wgmma())) continue;
+    if (kTiles[tile].family == Family::kUpright && rows_differ) continue;
     if (kTiles[tile].for_experts() != (shape.experts > 0)) continue;
     if (!agrees(request.family, plan.family) || !agrees(request.tokens, plan.tokens)) continue;
     const auto each = [&](int Plan::* field, int most, auto body) {

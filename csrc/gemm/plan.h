@@ -46,6 +46,7 @@ struct GemmShape {
   bool quantizable;  // blocks_can_quantize, and the activations are aligned and of 16 bits
   int experts;       // or 0. Then m is the routes that they share.
   int block_size;    // or 0: the caller has cut each expert's routes into blocks of so many
+  bool ragged;       // no tensor map can write the output
 
   auto operator<=>(const GemmShape&) const = default;
 };

@@ -23,7 +23,7 @@ struct Team {
 enum class Walker { kWarp, kLane };
 
 // A walk over a block's tiles.
-template <int kTokens, bool kPersistent>
+template <bool kPersistent>
 class DenseScheduler {
  public:
   using Params = GemmParams;
@@ -46,7 +46,7 @@ class DenseScheduler {
   HUMMING_DEVICE int expert() const { return 0; }
   HUMMING_DEVICE int first_block() const { return first_block_; }  // of 64 rows
   HUMMING_DEVICE int first_token() const { return first_token_; }
-  HUMMING_DEVICE int tokens() const { return min(kTokens, p_.m - first_token_); }
+  HUMMING_DEVICE int tokens() const { return p_.tile_tokens; }
   HUMMING_DEVICE int scale_row(int token) const { return first_token_ + token; }
   HUMMING_DEVICE bool reads_weights_once() const { return p_.token_tiles == 1; }
 
@@ -65,7 +65,7 @@ class DenseScheduler {
       token_tile = band_start + within % width;
     }
     if (p_.multicast > 1) row_tile = row_tile * p_.multicast + blockIdx.y;
-    first_block_ = row_tile * p_.row_groups, first_token_ = token_tile * kTokens;
+    first_block_ = row_tile * p_.row_groups, first_token_ = min(token_tile * p_.tile_tokens, p_.m - p_.tile_tokens);
     if (kPersistent && walker_ == Walker::kWarp)
       first_block_ = ptx::uniform(first_block_), first_token_ = ptx::uniform(first_token_);
   }

@@ -11,6 +11,7 @@
 #include "gemm/copies.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/exchange.cuh"
+#include "gemm/upright_epilogue.cuh"
 #include "gemm/wgmma_team.cuh"
 
 namespace humming {
@@ -43,7 +44,7 @@ HUMMING_DEVICE void produce_activations(const GemmParams& p, const CUtensorMap& 
         if (!multicast) {
           ptx::copy_box(ring.data(), &x_map, token, line, ring.full_barrier());
         } else {
-          const int share = blockIdx.y * (Kernel::kTokens / 2);
+          const int share = blockIdx.y * (p.box_tokens / 2);
           ptx::multicast_box(ring.data() + share * kLineBytes, &x_map, token + share, line, ring.full_barrier(), 0b11);
         }
       }
@@ -87,9 +88,7 @@ HUMMING_DEVICE void consume(const typename Kernel::Params& p, uint32_t warp) {
   const Team team(p, warp / 4, !Kernel::kPersistent);
   WgmmaTeam<Kernel> multiplier(p, team, warp);
 
-  // The next kernel may move in once the previous one has left. Any sooner, and blocks pile up unevenly on the SMs.
-  if (warp == 0) ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
-  if (Kernel::kExperts) ptx::wait_for_previous_kernel();
+  if (Kernel::kExperts) ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
   for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
     const int first_row = (tiles.first_block() + team.row_group) * kBlockRows + warp % 4 * kTileRows;
     const int steps = tiles.end_step() - tiles.first_step();
@@ -123,6 +122,35 @@ HUMMING_DEVICE void consume(const typename Kernel::Params& p, uint32_t warp) {
 }
 
 template <class Kernel>
+HUMMING_DEVICE void consume_upright(const GemmParams& p, uint32_t warp, const CUtensorMap& y_map) {
+  using Writer = UprightWriter<Kernel>;
+  UprightTeam<Kernel> multiplier(p, warp);
+  if (p.boxed_stores && p.split == 1 && threadIdx.x == 0) ptx::prefetch_tensor_map(&y_map);
+  ptx::wait_for_previous_kernel();
+  for (typename Kernel::Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
+    const Writer writer(p, tiles, warp);
+    float totals[multiplier.kParts][multiplier.kSums] = {}, quads[4 * Writer::kQuads];
+    multiplier.multiply(totals, tiles.end_step() - tiles.first_step());
+    writer.convert(totals, quads);
+    if (SumExchange::is_needed(p)) {
+      const SumExchange exchange(p, Team(p, warp / 4, false), 8 * Writer::kQuads, 128 * kUprightTeams);
+      exchange.open();
+      exchange.post(warp % 4, quads);
+      exchange.close();
+      return exchange.collect(warp % 4, writer);
+    }
+    if (p.boxed_stores) {
+      writer.send(quads, y_map);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * Writer::kQuads; i += 4)
+        writer.store({quads[i], quads[i + 1], quads[i + 2], quads[i + 3]}, 2 * i);
+    }
+  }
+  Writer::wait_until_sent();
+}
+
+template <class Kernel>
 HUMMING_DEVICE void init_barriers(const typename Kernel::Params& p, int warp, int consumers) {
   int x_arrivals = Kernel::kExperts ? kGatherThreads : Kernel::Reader::kPromotes && p.x_groups ? 1 + 32 : 1;
   if (Kernel::kCanQuantize && p.quantizes) x_arrivals = 0;
@@ -147,11 +175,15 @@ __global__ void __maxnreg__(Kernel::kRegisters)
     wgmma_kernel(const __grid_constant__ typename Kernel::Params p,
                  const __grid_constant__ TensorMaps<CUtensorMap, Kernel::Source::kMaps> tensors) {
   if constexpr (ptx::kArch == 90) {
-    const int warp = ptx::warp_index(), consumers = 4 * p.row_groups * p.k_groups;
+    const int warp = ptx::warp_index(), consumers = 4 * p.teams_abreast * p.k_groups;
     init_barriers<Kernel>(p, warp, consumers);
     if (warp < consumers) {
       if constexpr (Kernel::kTaken > 0) ptx::take_registers<Kernel::kTaken>();
-      return consume<Kernel>(p, warp);
+      if constexpr (Kernel::kRowGroups > 0) {
+        return consume_upright<Kernel>(p, warp, tensors.maps[1]);
+      } else {
+        return consume<Kernel>(p, warp);
+      }
     }
     if constexpr (Kernel::kTaken > 0) ptx::give_up_registers<Kernel::kKept>();
     if (warp == consumers) {

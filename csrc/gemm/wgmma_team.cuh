@@ -12,6 +12,25 @@ namespace humming {
 template <class Kernel>
 using ActivationRing = BulkRing<Kernel::kSharesBarriers ? kWeightBarriersAt : kActivationBarriersAt>;
 
+// A consumer's view of it. Under multicast the other block writes here too, and hears from one lane of each warp.
+template <class Kernel>
+class ActivationReader : public ActivationRing<Kernel> {
+ public:
+  HUMMING_DEVICE ActivationReader(const GemmParams& p, uint32_t base) : ActivationRing<Kernel>(p.x_ring, base) {
+    if (Kernel::kMulticasts && p.multicast > 1 && ptx::lane_index() == 0) {
+      to_partner_ = ptx::in_block(base, 1 - blockIdx.y) - base;
+    }
+  }
+
+  HUMMING_DEVICE void release(uint32_t barrier, bool wanted = true) const {
+    if (wanted) ptx::arrive(barrier);
+    if (Kernel::kMulticasts && wanted && to_partner_) ptx::arrive_remote(barrier + to_partner_);
+  }
+
+ private:
+  uint32_t to_partner_ = 0;  // in that lane: from an address in this block to the same in the other
+};
+
 template <class Kernel>
 class WgmmaTeam {
   using Reader = typename Kernel::Reader;
@@ -24,13 +43,10 @@ class WgmmaTeam {
         base_(ptx::uniform(ptx::shared_base())),
         slot_at_(team.slot_at(p)),
         weights_(p.weight_ring, base_),
-        activations_(p.x_ring, base_),
+        activations_(p, base_),
         reader_(Kernel::Source::template make_reader<typename Kernel::Scheduler>(p, team, warp % 4)) {
     line_units_ = p.box_tokens * kLineBytes / 16;
     first_unit_ = ptx::tile_unit(base_ + kDataAt) + Kernel::kStageLines * team.k_group * line_units_;
-    if (Kernel::kMulticasts && p.multicast > 1 && ptx::lane_index() == 0) {
-      to_partner_ = ptx::in_block(base_, 1 - blockIdx.y) - base_;
-    }
   }
 
   // Adds a tile's product to the sums, which are ready after drain(). Choices are made outside the loops, and an expert
@@ -61,7 +77,7 @@ class WgmmaTeam {
     if constexpr (!Reader::kPromotes) {
       ptx::wgmma_wait<0>();
       pin_first<kWidth / 2>(sums);
-      release_activations(draining_, Kernel::kPersistent);
+      activations_.release(draining_, Kernel::kPersistent);
     }
   }
 
@@ -97,7 +113,7 @@ class WgmmaTeam {
         ptx::wgmma_commit();
         if (first + kBatch == Reader::kFragments) release_weights();
         if (first > 0 || !Kernel::kExperts) ptx::wgmma_wait<1>();
-        if (in_stage == 0) release_activations(draining_, first > 0 || (!Kernel::kExperts && draining_));
+        if (in_stage == 0) activations_.release(draining_, first > 0 || (!Kernel::kExperts && draining_));
         if (in_stage + kBatch == kStageFragments) leave_stage();
       }
       weights_.advance();
@@ -144,7 +160,7 @@ class WgmmaTeam {
           const Promotion<kPart / 2, kScales, kEarlyOctets> promotion(p_, reader_, step_scales, Kernel::kTokens,
                                                                       i * kPart);
           if (kAhead && i == 0) {
-            release_activations(draining_, draining_ != 0);
+            activations_.release(draining_, draining_ != 0);
             if (!is_last) leave_slot();
           }
           if (kAhead && i == kParts - 1) {
@@ -158,9 +174,9 @@ class WgmmaTeam {
           promotion.add(totals, part);
         }
       }
-      if (!kAhead) leave_stage(), leave_slot(), release_activations(draining_);
+      if (!kAhead) leave_stage(), leave_slot(), activations_.release(draining_);
     } while (left > 0);
-    if (kAhead) leave_slot(), release_activations(draining_);
+    if (kAhead) leave_slot(), activations_.release(draining_);
   }
 
   // Sums over the reader's span.
@@ -213,23 +229,16 @@ class WgmmaTeam {
     if (!kShared) ptx::arrive(weights_.empty_barrier());
   }
 
-  // Under multicast the other block writes here too, and hears from one lane of each warp.
-  HUMMING_DEVICE void release_activations(uint32_t barrier, bool wanted = true) const {
-    if (wanted) ptx::arrive(barrier);
-    if (Kernel::kMulticasts && wanted && to_partner_) ptx::arrive_remote(barrier + to_partner_);
-  }
-
   const GemmParams& p_;
   const Team team_;
   const uint32_t base_;  // of shared memory. Passed through a shuffle, it is not fetched anew in each step.
   const int slot_at_;
   WeightRing weights_;
-  ActivationRing<Kernel> activations_;
+  ActivationReader<Kernel> activations_;
   Reader reader_;
   uint32_t batches_[2][Kernel::kBatch ? Kernel::kBatch : 1][4];
   uint32_t line_units_, first_unit_;
-  uint32_t to_partner_ = 0;  // in that lane: from an address in this block to the same in the other
-  uint32_t draining_;        // the empty barrier of the stage that batches in flight may still read
+  uint32_t draining_;  // the empty barrier of the stage that batches in flight may still read
 };
 
 }  // namespace humming

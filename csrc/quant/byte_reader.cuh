@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/lanes.cuh"
+#include "common/mma.cuh"
 #include "quant/codec.h"
 
 namespace humming {
@@ -23,6 +24,12 @@ class ByteReader {
   using Sum = std::conditional_t<kPromotes, float, uint32_t>;
 
   static HUMMING_DEVICE FloatType dtype(const CodecParams& params) { return params.dtype; }
+
+  // From the word of a slot that holds a row's scale. Without group scales it is 1.
+  static HUMMING_DEVICE float widen_scale(const CodecParams& params, uint32_t word, int odd) {
+    const uint32_t bits = ptx::permute(word, __float_as_uint(1), params.scale_selectors[odd]);
+    return params.half_scales ? widen(FloatType::kFloat16, bits >> 16) : __uint_as_float(bits);
+  }
 
   HUMMING_DEVICE ByteReader(const CodecParams& params, int tile) : params_(params), tile_(tile) {}
 
@@ -76,7 +83,7 @@ class ByteReader {
   // Decodes 32 columns. Call it from an unrolled loop.
   HUMMING_DEVICE void decode(int fragment, uint32_t (&a)[4]) {
     if constexpr (kBits == 8 && !kLoadsEarly) {
-      ptx::load_shared<4>(a, word_address(4 * fragment));
+      load_bytes(a, fragment);
     } else {
       auto& words = words_[fragment / 2];
       expand_words<kBits>(words);
@@ -104,7 +111,12 @@ class ByteReader {
   HUMMING_DEVICE int row_pair() const { return tile_ * 8 + ptx::lane_index() / 4; }
   HUMMING_DEVICE int group() const { return column_ >> params_.group_shift; }
   HUMMING_DEVICE uint32_t word_address(int word) const {
-    return slot_ + 4 * code_word_index(kBits, tile_, ptx::lane_index(), word);
+    return slot_ + 4 * code_word_index(true, kBits, tile_, ptx::lane_index(), word);
+  }
+
+  HUMMING_DEVICE void load_bytes(uint32_t (&a)[4], int fragment) const {
+    const int lane = ptx::lane_index(), first = code_word_index(true, 8, tile_, lane % 8 * 4, lane / 8);
+    ptx::load_matrices(a, slot_ + 4 * first + 4 * code_word_index(true, 8, 0, 0, 4 * fragment));
   }
 
   template <int kFirst>
@@ -112,7 +124,11 @@ class ByteReader {
     if constexpr (kFirst < 2 * kBits) {
       constexpr int kCount = 2 * kBits - kFirst < 4 ? 2 : 4;
       uint32_t piece[kCount];
-      ptx::load_shared<kCount>(piece, word_address(kFirst));
+      if constexpr (kBits == 8) {
+        load_bytes(piece, kFirst / 4);
+      } else {
+        ptx::load_shared<kCount>(piece, word_address(kFirst));
+      }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) words_[(kFirst + i) / kBits][(kFirst + i) % kBits] = piece[i];
       load_words<kFirst + kCount>();
@@ -125,9 +141,7 @@ class ByteReader {
   }
 
   HUMMING_DEVICE float fetch_scale(int odd) const {
-    const uint32_t word = table_word(params_.scales_at, params_.scale_stride, odd);
-    const uint32_t bits = ptx::permute(word, __float_as_uint(1), params_.scale_selectors[odd]);
-    return params_.half_scales ? widen(FloatType::kFloat16, bits >> 16) : __uint_as_float(bits);
+    return widen_scale(params_, table_word(params_.scales_at, params_.scale_stride, odd), odd);
   }
 
   // Splits each zero point into an integer, which is taken from the codes, and a remainder.

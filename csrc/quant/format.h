@@ -62,7 +62,7 @@ struct Format {
   int group_size;            // columns that share a scale: a multiple of 16, or 0 for all of K
   int group_size_n;          // rows that share a scale, or 0 for all of N
   InputFormat input;
-  bool folded;  // MXFP4 under e4m3 activations: a row's scales span so little that they can go into e4m3 weights
+  bool folded;    // MXFP4 under e4m3 activations: a row's scales span so little that they can go into e4m3 weights
   Layout layout;  // no part of the code: the operator decides it
 
   HUMMING_HOST_DEVICE constexpr bool is_float() const { return exponent_bits > 0; }

@@ -133,7 +133,11 @@ HUMMING_HOST_DEVICE constexpr void fold_words(Word (&words)[field_bits(kBits)]) 
 
 // The index in a slot of a lane's stored word (half * bits + 0, 1, ...). Lanes lie side by side in pieces of
 // 16 bytes, and a last one of 8 for odd widths, so that a warp's loads never conflict.
-HUMMING_HOST_DEVICE constexpr int code_word_index(int bits, int tile, int lane, int word) {
+//
+// Whole bytes lie as [tile][even or odd rows][16 columns] matrices of 8 rows instead, which ldmatrix and wgmma can
+// read.
+HUMMING_HOST_DEVICE constexpr int code_word_index(bool bytes, int bits, int tile, int lane, int word) {
+  if (bytes && bits == 8) return tile * 512 + word % 2 * 256 + word / 2 * 32 + lane;
   const int piece_words = word < bits / 2 * 4 ? 4 : 2;
   return tile * 64 * bits + word / 4 * 128 + lane * piece_words + word % 4;
 }

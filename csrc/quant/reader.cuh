@@ -66,7 +66,7 @@ class PackedReader {
     if constexpr (kFirst < kEnd) {
       constexpr int kCount = kEnd - kFirst < 4 ? 2 : 4;
       uint32_t piece[kCount];
-      ptx::load_shared<kCount>(piece, slot_ + 4 * code_word_index(kBits, tile_, ptx::lane_index(), kFirst));
+      ptx::load_shared<kCount>(piece, slot_ + 4 * code_word_index(false, kBits, tile_, ptx::lane_index(), kFirst));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) words_[(kFirst + i) / kBits][(kFirst + i) % kBits] = piece[i];
       load_words<kFirst + kCount, kEnd>();

@@ -255,7 +255,7 @@ struct PackCodes : CodePass {
         fold_words<kBits>(lanes[t]);
         HUMMING_UNROLL
         for (int word = 0; word < kBits; ++word) {
-          place.slot[code_word_index(kBits, place.pair / 8, place.pair % 8 * 4 + t, half * kBits + word)] =
+          place.slot[code_word_index(kBytes, kBits, place.pair / 8, place.pair % 8 * 4 + t, half * kBits + word)] =
               encode_word(coding, kBits, lanes[t][word]);
         }
       }

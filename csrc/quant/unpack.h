@@ -53,7 +53,7 @@ struct PackedSource : PackedWeight {
       const Coding coding = kBytes ? weight.layout.coding : Coding::kHalves;
       HUMMING_UNROLL
       for (int word = 0; word < kBits; ++word) {
-        words[word] = decode_word(coding, kBits, slot[code_word_index(kBits, tile, lane, half * kBits + word)]);
+        words[word] = decode_word(coding, kBits, slot[code_word_index(kBytes, kBits, tile, lane, half * kBits + word)]);
       }
       expand_words<kBits>(words);
     }

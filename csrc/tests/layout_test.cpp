@@ -61,11 +61,22 @@ TEST(Layout, LanesCoverTheCodesWithAlignedLoads) {
     std::set<int> seen;
     for (int thread = 0; thread < 128; ++thread) {
       for (int word = 0; word < 2 * bits; ++word) {
-        const int index = code_word_index(bits, thread / 32, thread % 32, word);
+        const int index = code_word_index(false, bits, thread / 32, thread % 32, word);
         const int load_words = std::min(4, 2 * bits - word / 4 * 4);
         ASSERT_EQ(index % load_words, word % 4) << bits << " bits";
         ASSERT_TRUE(index >= 0 && index < 256 * bits && seen.insert(index).second) << bits << " bits";
       }
+    }
+  }
+}
+
+TEST(Layout, WholeBytesFormMatricesOfEightRowsBySixteenColumns) {
+  for (int row = 0; row < 64; ++row) {
+    for (int column = 0; column < 128; ++column) {
+      const auto [t, word, shift] = code_place(true, 8, column % 64, row % 2);
+      const int index = code_word_index(true, 8, row / 16, row % 16 / 2 * 4 + t, column / 64 * 8 + word);
+      const int eight_rows = row / 16 * 2 + row % 2;
+      ASSERT_EQ(4 * index + shift / 8, 1024 * eight_rows + column / 16 * 128 + row % 16 / 2 * 16 + column % 16);
     }
   }
 }

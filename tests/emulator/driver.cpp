@@ -12,7 +12,7 @@ namespace {
 void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) {
   const int n = layer.shape.n;
   const FloatType dtype = layer.format.dtype;
-  Matrix y(m, n, one_of({0, 0, 1}), one_of({0, 0, 2, 3})), bias(1, n, below(2), 0);
+  Matrix y(m, n, one_of({0, 0, 0, 1}), one_of({0, 0, 8, 2, 3})), bias(1, n, below(2), 0);
   const bool biased = below(2);
   for (int row = 0; row < n; ++row) bias.row(0)[row] = narrow(dtype, biased ? between(-0.1, 0.1) : 0);
   emulator::current_case =
@@ -133,6 +133,23 @@ void check_plans(Format format) {
   });
 }
 
+// Every upright tile, with each kind of scale. Outputs of whole row blocks can leave through a tensor map.
+void check_upright_plans() {
+  Format format = make_format(8, 4, FloatType::kFloat16, 0, ZeroPoint::kNone, {InputType::kE4m3});
+  for_each_tile(format, [&](int index, Plan request) {
+    if (Family(request.family) != Family::kUpright) return;
+    for (int round = 0; round < 12; ++round) {
+      format.group_size = one_of({0, 128, 256}), format.group_size_n = format.group_size ? one_of({64, 128}) : 1;
+      format.scale_type = below(2) ? FloatType::kFloat16 : FloatType::kFloat32;
+      format.input = random_input(InputType::kE4m3, true, true);
+      request.split = round % 4 == 3 ? 2 + below(2) : 1, request.multicast = round % 4 == 2 ? 2 : 1;
+      request.weight_stages = request.x_stages = one_of({0, 2});
+      check_random_plan(format, 1 + below(2 * request.tokens + 9), one_of({64, 320, 320, 448, 201}),
+                        one_of({128, 384, 601}), index, request, false);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace humming
 
@@ -159,6 +176,7 @@ int main(int count, char** arguments) {
                             {emulator::kDevice.has_fp8() ? InputType::kE4m3 : InputType::kInt8}));
     const std::vector<Format> marlin = marlin_formats(kHalf);
     check_plans(marlin[0]), check_plans(marlin[7]), check_plans(marlin[10]);
+    check_upright_plans();
   } else {
     emulator::require(suite == "experts", "usage: driver formats|plans|experts [seed]");
     check_experts();

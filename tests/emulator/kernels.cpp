@@ -16,11 +16,11 @@ namespace {
 constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   const auto& [spec, suite] = kCodecs[codec];
   const TileEntry& entry = kTiles[tile];
-  if (codec >= EMULATED_CODECS || (entry.family == Family::kWgmma && ptx::kArch != 90)) return false;
+  if (codec >= EMULATED_CODECS || (entry.family != Family::kMma && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
   const bool every_tile =
       (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.span == kStepK) || spec.kind == CodecKind::kInt8 ||
-      spec.kind == CodecKind::kInt4AsInt8 ||
+      spec.kind == CodecKind::kInt4AsInt8 || entry.family == Family::kUpright ||
       (spec.bits == 4 && (spec.kind == CodecKind::kAnyBytes || (suite != kPopular && spec.kind == CodecKind::kAffine)));
   const bool first_of_family =
       tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].suite != entry.suite;

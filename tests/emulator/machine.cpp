@@ -79,6 +79,7 @@ struct LaneOperands {
   int tokens;
   Operands type;
   bool add = true;
+  uint64_t a_descriptor = 0;
 };
 
 struct Warp {
@@ -102,6 +103,7 @@ struct Thread {
   std::function<bool()> may_go_on;
   Groups<Copy> copies;
   Groups<LaneOperands> wgmmas;
+  Groups<std::function<void()>> stores;
 };
 
 std::vector<Block> cluster;
@@ -125,7 +127,8 @@ void run_threads_forever() {
   switch_fiber(fibers.back(), scheduler);
   for (;;) {
     kernel_body();
-    require(self->copies.issued.empty() && self->wgmmas.issued.empty(), "a thread exits with operations in flight");
+    require(self->copies.issued.empty() && self->wgmmas.issued.empty() && self->stores.issued.empty(),
+            "a thread exits with operations in flight");
     self->exited = true, --cluster_live;
     if (--self->block->live == 0) {
       for (const auto& [address, barrier] : self->block->barriers) {
@@ -250,6 +253,31 @@ TransactionBarrier& barrier_at(uint32_t address) {
 TransactionBarrier& own_barrier(uint32_t address) { return shared(address, 8, 8), barrier_at(address); }
 
 uint32_t swizzle_128(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+
+// Calls visit(offset in shared memory, global address) for each 16 bytes of a box that lie inside the tensor.
+template <class Visit>
+void for_each_piece(uint32_t box_at, const CUtensorMap& map, int y, int z, int w, Visit visit) {
+  require(box_at % 128 == 0, "a box is misaligned in shared memory");
+  const uint32_t line = 4 * map.box[0];
+  for (uint32_t at = 0; at < line * map.box[1] * map.box[2]; at += 16) {
+    const uint64_t row = y + at / line % map.box[1], plane = z + at / line / map.box[1];
+    if (row >= map.sizes[1] || plane >= map.sizes[2] || uint64_t(w) >= map.sizes[3]) continue;
+    const char* global = map.data + row * map.strides[0] + plane * map.strides[1] + w * map.strides[2] + at % line;
+    visit(map.swizzled ? swizzle_128(box_at + at) - box_at : at, global_memory(global, 16));
+  }
+}
+
+// The 8 words that a wgmma reads of one line of an operand.
+void read_line(uint64_t descriptor, int line, uint32_t* words) {
+  require(descriptor >> 62 <= 1 && (descriptor >> 49 & 7) == 0, "this swizzle is not emulated");
+  const auto field = [&](int at) { return uint32_t(descriptor >> at & 0x3fff) << 4; };
+  const uint32_t eight = in_block(field(0), self->block->rank) + line / 8 * field(32);
+  for (int half : {0, 1}) {
+    const uint32_t at =
+        descriptor >> 62 ? swizzle_128(eight + line % 8 * 128 + 16 * half) : eight + line % 8 * 16 + half * field(16);
+    memcpy(words + 4 * half, shared(at, 16, 16), 16);
+  }
+}
 
 // ---- Arithmetic
 
@@ -463,16 +491,23 @@ void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_addr
 
 void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier) {
   require_previous_kernel_done();
-  require(to % 128 == 0, "a box's destination is misaligned");
-  const uint32_t line = 4 * map.box[0];
-  std::vector<char> image(line * map.box[1] * map.box[2]);
-  for (uint32_t at = 0; at < image.size(); at += 16) {
-    const uint64_t row = y + at / line % map.box[1], plane = z + at / line / map.box[1];
-    if (row >= map.sizes[1] || plane >= map.sizes[2] || uint64_t(w) >= map.sizes[3]) continue;
-    const char* from = map.data + row * map.strides[0] + plane * map.strides[1] + w * map.strides[2] + at % line;
-    memcpy(&image[map.swizzled ? swizzle_128(to + at) - to : at], global_memory(from, 16), 16);
-  }
+  std::vector<char> image(4 * map.box[0] * map.box[1] * map.box[2]);
+  for_each_piece(to, map, y, z, w, [&](uint32_t at, const char* from) { memcpy(&image[at], from, 16); });
   write_async(to, image.data(), image.size(), barrier);
+}
+
+void store_box(const CUtensorMap& map, int y, int z, uint32_t from) {
+  require_previous_kernel_done();
+  self->stores.issue([=] {
+    for_each_piece(from, map, y, z, 0,
+                   [&](uint32_t at, const char* to) { memcpy(const_cast<char*>(to), shared(from + at, 16, 16), 16); });
+  });
+}
+
+void commit_stores() { ++self->stores.committed; }
+
+void wait_until_stores_have_read() {
+  self->stores.retire(0, [](const auto& store) { store(); });
 }
 
 void load_matrices(uint32_t* to, int count, uint32_t from) {
@@ -493,9 +528,9 @@ void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b) {
   });
 }
 
-void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t descriptor, bool add) {
-  require(descriptor >> 62 == 1 && (descriptor >> 49 & 7) == 0, "only the 128-byte swizzle at offset 0 is emulated");
-  self->wgmmas.issue({sums, a, nullptr, descriptor, tokens, type, add});
+void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_descriptor, uint64_t b_descriptor,
+           bool add) {
+  self->wgmmas.issue({sums, a, nullptr, b_descriptor, tokens, type, add, a_descriptor});
 }
 
 void wgmma_commit() { sync_warp(), ++self->wgmmas.committed; }
@@ -506,13 +541,15 @@ void wgmma_wait(int pending) {
   self->wgmmas.retire(pending, [](const LaneOperands& operands) {
     as_warp(operands, [descriptor = operands.address](Warp& warp) {
       for (const LaneOperands& lane : warp.lanes) require(lane.address == descriptor, "a warp's descriptors differ");
-      const uint32_t start = in_block((descriptor & 0x3fff) << 4, self->block->rank);
-      const uint32_t stride = (descriptor >> 32 & 0x3fff) << 4;
-      multiply(warp.lanes, [&](int j, uint32_t* column) {
-        for (int k : {0, 4}) {
-          memcpy(column + k, shared(swizzle_128(start + j / 8 * stride + j % 8 * 128 + 4 * k), 16, 16), 16);
-        }
-      });
+      for (int lane = 0; lane < 32; ++lane) {
+        LaneOperands& own = warp.lanes[lane];
+        if (own.a) continue;
+        uint32_t words[2][8];
+        for (int i : {0, 1}) read_line(own.a_descriptor, self->index / 32 % 4 * 16 + 8 * i + lane / 4, words[i]);
+        for (int i = 0; i < 4; ++i) warp.loaded[lane][i] = words[i % 2][i / 2 * 4 + lane % 4];
+        own.a = warp.loaded[lane];
+      }
+      multiply(warp.lanes, [&](int j, uint32_t* column) { read_line(descriptor, j, column); });
     });
   });
 }

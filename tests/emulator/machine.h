@@ -77,12 +77,17 @@ void arrive_after_copies(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
 void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
+void store_box(const CUtensorMap& map, int y, int z, uint32_t from);
+void commit_stores();
+void wait_until_stores_have_read();
 
 // ---- Tensor cores
 
 void load_matrices(uint32_t* to, int count, uint32_t from);
 void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b);
-void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t descriptor, bool add);
+// A is in the registers `a`, or else has a descriptor.
+void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_descriptor, uint64_t b_descriptor,
+           bool add);
 void wgmma_commit();
 void wgmma_wait(int pending);
 

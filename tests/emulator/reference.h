@@ -64,6 +64,7 @@ struct Layer {
     const int bits = format.bits, groups = standard.groups;
     std::vector<uint32_t> codes(n * standard.code_words), scales(n * groups), zeros(n * groups);
     std::vector<float> seconds(n);
+    std::vector<double> drawn(n * groups);
     std::vector<int32_t> source(standard.columns);
     for (int column = 0; column < standard.columns; ++column) source[column] = column < k ? column : -1;
     if (format.reordered) std::ranges::shuffle(source, generator);
@@ -79,7 +80,9 @@ struct Layer {
       for (int column = 0; column < standard.columns; ++column) {
         if (format.group_size ? column % format.group_size == 0 : column == 0) {
           const int group = column ? column / format.group_size : 0;
-          scale = random_scale(scales.data(), row * groups + group) * seconds[row];
+          const int index = row / format.group_size_n * groups + group;
+          if (row % format.group_size_n == 0) drawn[index] = random_scale(scales.data(), index);
+          scale = drawn[index] * seconds[row];
           if (format.zero_point == ZeroPoint::kInteger) {
             put_code(&zeros[group], groups, bits, row, zero = below(1 << bits));
           } else if (format.zero_point == ZeroPoint::kFloat) {

@@ -21,6 +21,10 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
@@ -100,6 +104,7 @@ void load_shared(uint32_t* to, uint32_t from) {
 inline float4 load_shared_float4(uint32_t from) { return *reinterpret_cast<float4*>(emulator::shared(from, 16, 16)); }
 inline void store_shared(uint32_t to, float4 v) { memcpy(emulator::shared(to, 16, 16), &v, 16); }
 inline void store_shared(uint32_t to, uint4 v) { store_shared(to, std::bit_cast<float4>(v)); }
+inline void store_shared(uint32_t to, uint2 v) { memcpy(emulator::shared(to, 8, 8), &v, 8); }
 inline uint32_t& word_at(uint32_t at) { return *reinterpret_cast<uint32_t*>(emulator::shared(at, 4, 4)); }
 inline void store_shared(uint32_t to, uint32_t value) { word_at(to) = value; }
 inline uint32_t increment_shared(uint32_t at) { return word_at(at)++; }
@@ -135,11 +140,16 @@ inline void copy_box(uint32_t to, const void* map, int y, int z, uint32_t barrie
   emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), y, z, 0, barrier);
 }
 
+using emulator::commit_stores, emulator::wait_until_stores_have_read;
+inline void publish_to_async() {}
+inline void store_box(const void* map, int y, int z, uint32_t from) {
+  emulator::store_box(*static_cast<const CUtensorMap*>(map), y, z, from);
+}
+
 struct Corner {
   int y, z, w;
 };
 
-inline void prefetch_box(const void*, Corner) {}
 inline void copy_box(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t) {
   emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, barrier);
 }
