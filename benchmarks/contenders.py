@@ -201,6 +201,23 @@ class Cublas(Contender):
         w = normal(n, k, std=0.02)
         return lambda x: torch.nn.functional.linear(x, w)
 
+    def moe(self, fmt: str, e: Experts) -> Layer | None:
+        if fmt != "int4":
+            return None
+        w13 = normal(e.count, 2 * e.intermediate, e.hidden, std=0.02).transpose(1, 2)
+        w2 = normal(e.count, e.hidden, e.intermediate, std=0.02).transpose(1, 2)
+        every = torch.arange(e.count, dtype=torch.int32)
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            experts, routes = ids.flatten().sort()
+            ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+            gate, up = torch._grouped_mm(x[routes // e.top_k], w13, ends).chunk(2, -1)
+            terms = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2, ends)
+            terms = torch.empty_like(terms).index_copy_(0, routes, terms).view(*ids.shape, -1)
+            return (weights[:, None].to(BF16) @ terms)[:, 0]
+
+        return layer
+
 
 class Marlin(Contender):
     def __init__(self) -> None:

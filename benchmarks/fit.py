@@ -45,12 +45,13 @@ def main() -> None:
         return np.log(_planner.estimates(cases, GPUS[args.gpu], np.exp(constants).tolist()))
 
     def residuals(constants: np.ndarray) -> np.ndarray:
-        """Mostly the ranking within each cell, and there mostly of the plans that are nearly the best."""
-        errors, parts = estimated(constants) - measured, [0.03 * (constants - start)]
+        """Mostly the ranking within each cell, and there mostly the time lost to the plans that are rated best."""
+        errors, parts = estimated(constants) - measured, [0.06 * (constants - start)]
         for cell in cells:
-            weights = 0.25 + np.exp(-8 * (measured[cell] - measured[cell].min()))
+            lost, rating = measured[cell] - measured[cell].min(), (errors + measured)[cell]
+            weights, chances = 0.25 + np.exp(-8 * lost), np.exp(-80 * (rating - rating.min()))
             offset = np.average(errors[cell], weights=weights)
-            parts += [weights * (errors[cell] - offset), np.array([offset])]
+            parts += [weights * (errors[cell] - offset), np.array([offset, 4 * chances @ lost / chances.sum()])]
         return np.concatenate(parts)
 
     def loss(constants: np.ndarray) -> float:

@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Pack the peers' released binaries into one archive small enough to copy to a GPU machine.
 
-    pack_peers.py OUT_DIR     writes OUT_DIR/peers.tar.xz
+    pack_peers.py OUT_DIR            writes OUT_DIR/peers.tar.xz, for the scoreboard
+    pack_peers.py OUT_DIR --marlin   writes OUT_DIR/marlin.tar.xz, for tests/test_marlin_peers.py
 
-Unpack it there and point HUMMING_PEERS at the folder. The archive holds other projects'
-binaries, so keep it out of the repository.
+Unpack it there and point HUMMING_PEERS, or HUMMING_MARLIN, at the folder. The archive holds
+other projects' binaries, so keep it out of the repository.
 """
 
+import argparse
 import struct
 import subprocess
 import sys
@@ -15,11 +17,9 @@ import zipfile
 from pathlib import Path
 
 HUMMING, VLLM = "humming-kernels==0.1.21.post1", "vllm==0.35.0"
-VLLM_LIBRARIES = {
-    "_C_stable_libtorch.abi3.so": VLLM,
-    # Marlin's MoE kernels reach Hopper as PTX, and that of 0.35 is too new for a CUDA 13.0 driver.
-    "_moe_C_stable_libtorch.abi3.so": "vllm==0.26.0",
-}
+# But for its dense bfloat16 kernels, Marlin reaches Hopper as PTX, and that of 0.35 is too new for a CUDA 13.0 driver.
+OLDER_VLLM = "vllm==0.26.0"
+DENSE, EXPERTS = "_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so"
 FATBIN_MAGIC, CUBIN, HOPPER = 0xBA55ED50, 2, 90
 
 
@@ -54,25 +54,38 @@ def download(requirement: str, scratch: str) -> Path:
     return next(folder.glob("*.whl"))
 
 
-def main(out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
+def add_library(tree: Path, name: str, release: str, scratch: str) -> None:
+    with zipfile.ZipFile(download(release, scratch)) as wheel:
+        (tree / name).write_bytes(wheel.read(f"vllm/{name}"))
+    blank_other_architectures(tree / name)
+
+
+def add_jit_peers(tree: Path, scratch: str) -> None:
+    subprocess.run(["unzip", "-q", download(HUMMING, scratch), "-d", tree], check=True)
+    with zipfile.ZipFile(download(VLLM, scratch)) as wheel:
+        for name in wheel.namelist():
+            if name.startswith("vllm/third_party/deep_gemm/") and not name.endswith("/"):
+                target = tree / name.removeprefix("vllm/third_party/")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(wheel.read(name))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--marlin", action="store_true")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        tree = Path(scratch, "peers")
-        subprocess.run(["unzip", "-q", download(HUMMING, scratch), "-d", tree], check=True)
-        for name, release in VLLM_LIBRARIES.items():
-            with zipfile.ZipFile(download(release, scratch)) as wheel:
-                (tree / name).write_bytes(wheel.read(f"vllm/{name}"))
-            blank_other_architectures(tree / name)
-        with zipfile.ZipFile(download(VLLM, scratch)) as wheel:
-            for name in wheel.namelist():
-                if name.startswith("vllm/third_party/deep_gemm/") and not name.endswith("/"):
-                    target = tree / name.removeprefix("vllm/third_party/")
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_bytes(wheel.read(name))
-        archive = out / "peers.tar.xz"
-        subprocess.run(["tar", "-I", "xz -2 -T0", "-cf", archive, "-C", scratch, "peers"], check=True)
+        (tree := Path(scratch, "marlin" if args.marlin else "peers")).mkdir()
+        add_library(tree, DENSE, OLDER_VLLM if args.marlin else VLLM, scratch)
+        add_library(tree, EXPERTS, OLDER_VLLM, scratch)
+        if not args.marlin:
+            add_jit_peers(tree, scratch)
+        archive = args.out / f"{tree.name}.tar.xz"
+        subprocess.run(["tar", "-I", "xz -2 -T0", "-cf", archive, "-C", scratch, tree.name], check=True)
     print(f"{archive}: {archive.stat().st_size >> 20} MiB")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

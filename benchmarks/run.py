@@ -13,27 +13,24 @@ import workloads as w
 
 Case = tuple[str, str]  # a format, and "NxK", the block or a MoE model's name
 ROUTINGS = 16
+pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1)
 
 
-def time_cases(name: str, cases: list[Case], warm_only: bool) -> list[tuple]:
+def time_cases(name: str, cases: list[Case], tokens: list[int], warm_only: bool) -> list[tuple]:
     import torch
+    from blocks import dense_block
     from contenders import CONTENDERS, normal
     from timing import COLD_BYTES, graph_us
 
+    w.TOKENS[:] = tokens  # the JIT peer compiles for these
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
     contender, rows = CONTENDERS[name](), []
 
-    def block(layers: list, x: torch.Tensor) -> torch.Tensor:
-        (qkv, out, gate_up, down), width = layers, x.shape[1]
-        x = x + out(qkv(torch.rms_norm(x, [width]))[:, :width].tanh())  # tanh stands for attention
-        gate, up = gate_up(torch.rms_norm(x, [width])).chunk(2, -1)
-        return x + down(gate * up)
-
     def check(fmt: str, call: partial) -> None:
         got = call().float()
-        want = contender.expected(call.func, *call.args) if call.func is not block else None
+        want = contender.expected(call.func, *call.args) if call.func is not dense_block else None
         error = 0 if want is None else ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
         if not (got.isfinite().all() and error < (0.1 if "activation" in w.FORMATS[fmt] else 0.015)):
             raise ValueError(f"wrong result at {len(got)} tokens: relative error {error}")
@@ -57,7 +54,7 @@ def time_cases(name: str, cases: list[Case], warm_only: bool) -> list[tuple]:
             blocks = [[contender.dense(fmt, n, k) for n, k in w.DENSE_SHAPES] for _ in range(3)]
             for m in w.TOKENS if blocks[0][0] else []:
                 x = normal(m, w.DENSE_SHAPES[0][1])
-                yield m, [partial(block, layers, x) for layers in blocks]
+                yield m, [partial(dense_block, layers, x) for layers in blocks]
         else:
             n, k = map(int, shape.split("x"))
             if first := contender.dense(fmt, n, k):
@@ -88,24 +85,24 @@ def main() -> None:
     parser.add_argument(
         "--shapes", nargs="+", help=f"NxK, {w.BLOCK}, a MoE model or {w.SKEWED}; default: all but the last"
     )
+    parser.add_argument("--tokens", nargs="+", type=int, default=list(w.TOKENS))
     args = parser.parse_args()
     shapes = args.shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
     cases = [(fmt, shape) for fmt in args.formats for shape in shapes if w.has_case(fmt, shape)]
-    pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1)
 
     # Peers that compile on first use fill their disk caches side by side, before any timing.
     shares = {"humming-jit": 6, "marlin": 3, "deepgemm": 2}
     with pool(sum(shares.values())) as workers:
         for name in shares.keys() & set(args.contenders):
             for i in range(shares[name]):
-                workers.submit(time_cases, name, cases[i :: shares[name]], True)
+                workers.submit(time_cases, name, cases[i :: shares[name]], args.tokens, True)
 
     with open(args.out, "w", newline="", buffering=1) as file:
         out = csv.writer(file, lineterminator="\n")
         out.writerow(["gpu", "contender", "format", "shape", "tokens", "us"])
         for name in args.contenders:
             with pool(1) as worker:
-                job = worker.submit(time_cases, name, cases, False)
+                job = worker.submit(time_cases, name, cases, args.tokens, False)
                 if error := job.exception():
                     print(f"FAILED {name}: {error!r}"[:600], file=sys.stderr, flush=True)
                 else:

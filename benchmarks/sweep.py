@@ -85,13 +85,16 @@ def main() -> None:
     parser.add_argument("out")
     parser.add_argument("--formats", nargs="+", default=["int4-g128"])
     parser.add_argument(
-        "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, or NxKxE for experts"
+        "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, NxKxE for experts, or others"
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
     parser.add_argument("--family", choices=FAMILIES[1:])
     parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
     parser.add_argument("--budget", type=float, default=25, help="milliseconds of replays for each plan")
     args = parser.parse_args()
+
+    if args.shapes == ["others"]:
+        args.shapes = [f"{n}x{k}" for n, k in w.OTHER_SHAPES]
 
     losses = []
     with open(args.out, "w", newline="") as file:

@@ -12,6 +12,16 @@ TOKENS = [1, 16, 32, 64, 128, 256, 1024, 4096]
 DENSE_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama 3.1 8B, (N, K)
 BLOCK, BLOCK_FORMATS = "llama-block", ["int4", "fp8"]  # those four, with torch's kernels between
 
+# Outside the scoreboard, and never used to fit the planner.
+OTHER_SHAPES = [
+    *[(3072, 2048), (16384, 2048), (2048, 8192)],  # Llama 3.2 1B
+    *[(4608, 3584), (3584, 18944)],  # Qwen2.5 7B
+    *[(3072, 4096), (4096, 7168)],  # Llama 3.1 8B over two GPUs
+    *[(12800, 5120), (5120, 6400)],  # Qwen3 32B over four
+    *[(10240, 8192), (8192, 28672)],  # Llama 3.1 70B
+    *[(1280, 8192), (8192, 1024), (7168, 8192)],  # the same over eight
+]
+
 # Keyword arguments of humming.QuantConfig. Inputs and outputs are bfloat16.
 FORMATS: dict[str, dict[str, Any]] = {
     "int4": dict(weight="int4", group_size=128),
@@ -60,6 +70,9 @@ MOE_CASES = [
 ]
 # Outside the scoreboard: that model in int4, with three quarters of the routes going to a quarter of the experts.
 SKEWED = "qwen3-30b-skewed"
+
+# A model's blocks, and the dense layers of each.
+STACKS = {"llama-8b": (32, DENSE_SHAPES), "qwen3-30b": (48, [(5120, 2048), (2048, 4096)])}
 
 
 def experts_of(shape: str) -> Experts | None:

@@ -1,6 +1,6 @@
-"""The same tensors go to vLLM's own Marlin kernels and to ours. `benchmarks/pack_peers.py` packs those.
+"""The same tensors go to vLLM's own Marlin kernels and to ours. `benchmarks/pack_peers.py --marlin` packs those.
 
-Its expert kernel is from a release that still has act-order, so one expert stands in for the older dense calls.
+They are from a release that still has act-order. The driver takes a minute or two to compile their PTX.
 """
 
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from marlin_reference import BF16, F16, FORMATS, columns_for, random_experts, random_weight, stack, with_dtypes
+from marlin_reference import BF16, F16, FORMATS, columns_for, random_experts, random_weight, with_dtypes
 from reference import assert_within
 
 from humming import marlin
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("HUMMING_PEERS"), reason="HUMMING_PEERS does not name the unpacked archive of pack_peers.py"
+    not os.environ.get("HUMMING_MARLIN"), reason="HUMMING_MARLIN does not name the unpacked archive of pack_peers.py"
 )
 NEVER_REFUSED = ("int4-g128", "int4-g128-zp", "nvfp4")  # so a faulty call here fails, and does not skip everything
 
@@ -23,7 +23,7 @@ NEVER_REFUSED = ("int4-g128", "int4-g128-zp", "nvfp4")  # so a faulty call here 
 @pytest.fixture
 def workspace(gpu):
     for name in ("_C", "_moe_C"):
-        torch.ops.load_library(Path(os.environ["HUMMING_PEERS"], f"{name}_stable_libtorch.abi3.so"))
+        torch.ops.load_library(Path(os.environ["HUMMING_MARLIN"], f"{name}_stable_libtorch.abi3.so"))
     return marlin.marlin_make_workspace_new(torch.device(gpu), 4)
 
 
@@ -96,20 +96,31 @@ def compare_experts(name, dtype, workspace, bias, multiplies):
 @pytest.mark.parametrize(("k", "n"), [(128, 64), (192, 384), (4096, 4096)])
 def test_repacks_agree_bit_for_bit(workspace, bits, k, n):
     words = torch.randint(-(2**31), 2**31, (k * n * bits // 32,), device=workspace.device).int()
-    for name, shape in (("gptq_marlin_repack", (-1, n)), ("awq_marlin_repack", (k, -1))):
-        arguments = words.view(shape), k, n, bits
-        assert torch.equal(getattr(marlin, name)(*arguments), getattr(torch.ops._C, name)(*arguments)), name
+    gptq, awq, sizes = words.view(-1, n), words.view(k, -1), (k, n, bits)
+    perm, real = torch.randperm(k, device=words.device).int(), torch.ops._C
+    assert torch.equal(marlin.awq_marlin_repack(awq, *sizes), real.awq_marlin_repack(awq, *sizes, False))
+    assert torch.equal(marlin.gptq_marlin_repack(gptq, *sizes), real.gptq_marlin_repack(gptq, perm[:0], *sizes, False))
+    ordered = gptq, perm, *sizes, False
+    assert torch.equal(marlin.gptq_marlin_repack_v1(*ordered), real.gptq_marlin_repack(*ordered))
+
+
+def compare_dense(name, weight, a, workspace):
+    b, bias, scales, global_scale, zeros = weight.tensors
+    arguments = (
+        *(a, None, b, bias, scales, None, global_scale, zeros, weight.g_idx, weight.perm, workspace, weight.b_q_type),
+        *(len(a), *weight.sizes, weight.is_k_full, False, True, weight.is_zp_float),
+    )
+    marlins, ours = theirs(name, torch.ops._C.marlin_gemm, *arguments), marlin.gptq_marlin_gemm_v4(*arguments)
+    assert torch.equal(ours, weight(a))
+    assert_agree(ours, marlins, a, weight.values, weight.bias)
+    assert not workspace.any()
 
 
 @pytest.mark.parametrize(("name", "dtype"), with_dtypes(FORMATS))
 def test_dense_products_agree(workspace, name, dtype):
     for m, n, k, bias in ((1, 256, 512, False), (19, 384, columns_for(name, 320), True), (300, 512, 1024, True)):
         weight = random_weight(name, n, k, dtype, workspace.device, m, bias)
-        a = torch.randn(m, k, device=workspace.device).to(dtype)
-        arguments = a, None, *weight.tensors, workspace, weight.b_q_type, m, n, k, False, True, weight.is_zp_float
-        marlins = theirs(name, torch.ops._C.marlin_gemm, *arguments)
-        assert_agree(marlin.marlin_gemm(*arguments), marlins, a, weight.values, weight.bias)
-    assert not workspace.any()
+        compare_dense(name, weight, torch.randn(m, k, device=workspace.device).to(dtype), workspace)
 
 
 @pytest.mark.parametrize(("name", "dtype"), with_dtypes(FORMATS))
@@ -126,8 +137,5 @@ def test_the_bias_comes_before_the_routes_weight(workspace, name):
 @pytest.mark.parametrize("order", ["full", "shard"])
 @pytest.mark.parametrize(("name", "dtype"), with_dtypes(["int4-g32", "int4-g128", "int8-g64"]))
 def test_act_order_agrees(workspace, name, dtype, order):
-    device, m = workspace.device, 21
-    weight, a = random_weight(name, 256, 512, dtype, device, order=order), torch.randn(m, 512, device=device).to(dtype)
-    indexes, weights = aligned(torch.zeros(m, device=device), 1, 16), torch.ones(m, 1, device=device)
-    marlins = their_experts(f"{name} in act-order", stack([weight]), a, workspace, indexes, weights, 16, 1, False)
-    assert_agree(weight(a), marlins, a, weight.values, None)
+    weight = random_weight(name, 256, 512, dtype, workspace.device, order=order)
+    compare_dense(f"{name} in act-order", weight, torch.randn(21, 512, device=workspace.device).to(dtype), workspace)
