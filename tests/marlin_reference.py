@@ -151,9 +151,10 @@ def significant(values, bits):
     return (mantissa * 2**bits).round() * torch.exp2(exponent.double() - bits)
 
 
-def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None):
+def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None, run=1):
     """Every code, under scales of several binades that keep weights below 1. `order` is None, "full" or "shard".
 
+    A shard's groups are multiples of `run` columns long.
     Float zero points and their scales have so few bits that their product is exact, so all formats share one bound.
     """
     skip_if_unsupported(dtype, device)
@@ -167,7 +168,9 @@ def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None):
     def uniform(*shape):
         return torch.rand(shape, generator=generator, device=device, dtype=torch.float64)
 
-    group = integers(groups, k).sort().values if order == "shard" else torch.arange(k, device=device) // size
+    group = torch.arange(k, device=device) // size
+    if order == "shard":
+        group = integers(groups, k // run).sort().values.repeat_interleave(run)
     q, zeros, global_scale = integers(2**bits, k, n), None, None
     if config.weight.is_floating_point_type:
         table = torch.tensor(minifloat_values(config.weight), dtype=torch.float64, device=device)

@@ -25,6 +25,7 @@ from marlin_reference import (
 )
 from reference import assert_product, assert_weight, to_stream
 from safetensors.torch import load_file
+from test_cli import inspected
 from tiny import assert_logits_match, quantized_layers, save_tiny
 
 import humming
@@ -254,7 +255,7 @@ def test_a_checkpoint_that_contradicts_its_config(tmp_path, changes, message):
         humming.Linear.from_checkpoint(tmp_path, writers.MODULE)
 
 
-def test_a_whole_model(device, tmp_path):
+def test_a_whole_model(device, tmp_path, capsys):
     sizes = dict(hidden_size=128, intermediate_size=256, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
     source, folder, values = save_tiny(tmp_path / "float", **sizes), tmp_path / "marlin", {}
     tensors = load_file(source / "model.safetensors")
@@ -268,3 +269,7 @@ def test_a_whole_model(device, tmp_path):
     model = humming.load_model(folder, device=device)
     assert values and quantized_layers(model).keys() == values.keys()
     assert_logits_match(model, source, values)
+    status, rows = inspected(folder, capsys, device)
+    assert status == 0
+    for name, weight in values.items():  # a single group is a channel
+        assert rows[name][1] == ("int4" if weight.shape[1] == 128 else "int4-g128")

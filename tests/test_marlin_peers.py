@@ -134,8 +134,21 @@ def test_the_bias_comes_before_the_routes_weight(workspace, name):
     compare_experts(name, BF16, workspace, bias=True, multiplies=True)
 
 
-@pytest.mark.parametrize("order", ["full", "shard"])
+def follows_g_idx(gemm, workspace):
+    """Every weight is 1 and each scale its group's number, so one-hot rows show the group of each row of a shard."""
+    k, n, device = 512, 256, workspace.device
+    perm, a = torch.arange(k, device=device).int(), torch.eye(k, dtype=BF16, device=device)
+    b = torch.full((k // 16, 2 * n), 0x99999999 - 2**32, dtype=torch.int32, device=device)
+    scales, g_idx = torch.arange(k // 16, device=device).to(BF16)[:, None].repeat(1, n), perm // 16
+    rest = workspace, marlin.scalar_types.uint4b8, k, n, k, False, False, True, False
+    return (gemm(a, None, b, None, scales, None, None, None, g_idx, perm, *rest) == g_idx[:, None]).all()
+
+
+@pytest.mark.parametrize(("order", "run"), [("full", 1), ("shard", 128), ("shard", 1)])
 @pytest.mark.parametrize(("name", "dtype"), with_dtypes(["int4-g32", "int4-g128", "int8-g64"]))
-def test_act_order_agrees(workspace, name, dtype, order):
-    weight = random_weight(name, 256, 512, dtype, workspace.device, order=order)
+def test_act_order_agrees(workspace, name, dtype, order, run):
+    assert follows_g_idx(marlin.gptq_marlin_gemm_v4, workspace)
+    if (order, run) == ("shard", 1) and not follows_g_idx(torch.ops._C.marlin_gemm, workspace):
+        pytest.skip("this release of Marlin gives the last 16 of every 32 rows of a shard other rows' scales")
+    weight = random_weight(name, 256, 512, dtype, workspace.device, order=order, run=run)
     compare_dense(f"{name} in act-order", weight, torch.randn(21, 512, device=workspace.device).to(dtype), workspace)
