@@ -6,34 +6,8 @@ import argparse
 import workloads as w
 from sweep import dense_timer
 
-TOKENS = [
-    1,
-    2,
-    4,
-    8,
-    9,
-    16,
-    17,
-    24,
-    32,
-    33,
-    48,
-    64,
-    65,
-    96,
-    128,
-    129,
-    160,
-    192,
-    256,
-    257,
-    320,
-    384,
-    512,
-    640,
-    768,
-    1024,
-]
+EDGES = [8, 16, 32, 64, 128, 256]  # of tiles
+TOKENS = sorted([1, 2, 4, *EDGES, *(edge + 1 for edge in EDGES), 24, 48, 96, 160, 192, 320, 384, 512, 640, 768, 1024])
 
 
 def main() -> None:

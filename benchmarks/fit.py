@@ -46,9 +46,10 @@ def main() -> None:
 
     def residuals(constants: np.ndarray) -> np.ndarray:
         """Mostly the ranking within each cell, and there mostly the time lost to the plans that are rated best."""
-        errors, parts = estimated(constants) - measured, [0.06 * (constants - start)]
+        times, parts = estimated(constants), [0.06 * (constants - start)]
+        errors = times - measured
         for cell in cells:
-            lost, rating = measured[cell] - measured[cell].min(), (errors + measured)[cell]
+            lost, rating = measured[cell] - measured[cell].min(), times[cell]
             weights, chances = 0.25 + np.exp(-8 * lost), np.exp(-80 * (rating - rating.min()))
             offset = np.average(errors[cell], weights=weights)
             parts += [weights * (errors[cell] - offset), np.array([offset, 4 * chances @ lost / chances.sum()])]

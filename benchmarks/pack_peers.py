@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from functools import cache
 from pathlib import Path
 
 HUMMING, VLLM = "humming-kernels==0.1.21.post1", "vllm==0.35.0"
@@ -47,6 +48,7 @@ def blank_other_architectures(library: Path) -> None:
     library.write_bytes(data)
 
 
+@cache
 def download(requirement: str, scratch: str) -> Path:
     folder = Path(scratch, requirement)
     pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder]
