@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import astuple, fields
 from functools import cache, partial
 from statistics import geometric_mean
+from time import sleep
 
 import torch
 import workloads as w
@@ -103,6 +104,7 @@ def main() -> None:
         for fmt, shape in itertools.product(args.formats, args.shapes):
             n, k, experts = [*map(int, shape.split("x")), 0][:3]
             time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
+            sleep(0.1)  # the last shape's largest products have lowered the clock
             for m in args.tokens:
                 launches = varied(
                     legal_launches(fmt, m, n, k, experts=experts, plan=Plan(family=args.family)), args.top

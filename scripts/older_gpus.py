@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Runs the GPU tests on the kernels of older GPUs. Arguments that it does not know go to pytest.
+"""Runs the GPU tests on the kernels of older GPUs. Arguments that it does not know go to pytest; without any, it
+also runs the dense kernels under compute-sanitizer.
 
 It builds PTX alone for each, lets the driver compile that for the GPU at hand, and plans with the older GPU's SMs and
 shared memory. It needs torch, nvcc, cmake, ninja, pybind11 and pytest-xdist, and leaves the installed library alone.
@@ -123,6 +124,8 @@ def run_tests(gpu: str, folder: Path, jobs: int, arguments: list[str]) -> None:
     selection = [ROOT / each for each in paths or ["tests"]] + [each for each in arguments if each not in paths]
     options = ["-q", "-m", "gpu", f"-n{jobs}", "--dist=worksteal", "--tb=short", "-p", "no:cacheprovider"]
     run(gpu, [sys.executable, "-m", "pytest", *options, *selection], folder, environment)
+    if not arguments:
+        run(gpu, [sys.executable, ROOT / "scripts" / "sanitize.py", "--dense"], folder, environment)
 
 
 def main() -> None:

@@ -28,7 +28,6 @@ std::vector<std::string> built_kernels() {
   constexpr const char* kKindNames[] = {"symmetric",       "affine",        "minifloat",  "NVFP4",
                                         "MXFP4",           "e4m3",          "int8",       "integer-to-e4m3",
                                         "integer-to-int8", "MXFP4-to-e4m3", "any-to-byte"};
-  constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};
   constexpr const char* kLayoutNames[] = {"", ", Marlin's layout", ", Marlin's layout with uneven groups"};
   std::vector<std::string> names;
   for (const auto& [codec, tile] : kernel_table()) {
@@ -88,10 +87,10 @@ py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int
                          "loads from L2 (overlapped)"_a = cost.loads, "arithmetic (overlapped)"_a = cost.arithmetic,
                          "reduction and stores"_a = cost.epilogue);
     const auto kernel = std::ranges::find(table, std::pair{launch.codec, launch.tile}) - table.begin();
-    result.append(
-        py::make_tuple(plan, py::dict("kernel"_a = kernel, "blocks"_a = int64_t{launch.params.workers} * launch.grid_y,
-                                      "threads"_a = launch.threads, "shared_bytes"_a = launch.shared_bytes,
-                                      "estimate_us"_a = launch.cost_us, "costs_us"_a = costs)));
+    result.append(py::make_tuple(
+        plan,
+        py::dict("kernel"_a = kernel, "blocks"_a = int64_t{launch.grid_x} * launch.grid_y, "threads"_a = launch.threads,
+                 "shared_bytes"_a = launch.shared_bytes, "estimate_us"_a = launch.cost_us, "costs_us"_a = costs)));
   }
   return result;
 }

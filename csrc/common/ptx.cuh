@@ -43,6 +43,17 @@ HUMMING_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The SM's clock, which wraps around.
+HUMMING_DEVICE uint32_t cycles() {
+  uint32_t count;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+  return count;
+}
+
+HUMMING_DEVICE void sleep_until(uint32_t due) {
+  while (int(cycles() - due) < 0) __nanosleep(20);
+}
+
 // Dependent launch: lets the stream's next kernel move in, and waits until the previous one's writes are visible.
 HUMMING_DEVICE void start_next_kernel() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
@@ -111,8 +122,9 @@ HUMMING_DEVICE float4 load_shared_float4(uint32_t from) {
   return v;
 }
 
-HUMMING_DEVICE void store_shared(uint32_t to, float4 v) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+HUMMING_DEVICE void store_shared_if(bool wanted, uint32_t to, float4 v) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.shared.v4.f32 [%0], {%1, %2, %3, %4};}" ::"r"(to), "f"(v.x),
+               "f"(v.y), "f"(v.z), "f"(v.w), "r"(int{wanted}));
 }
 
 HUMMING_DEVICE void store_shared(uint32_t to, uint4 v) {
@@ -144,11 +156,13 @@ HUMMING_DEVICE uint32_t in_block(uint32_t address, int rank) {
   return address;
 }
 
-// Stores into another block, and counts the 16 bytes on that block's barrier.
-HUMMING_DEVICE void store_remote(uint32_t to, float4 v, uint32_t barrier) {
+// Stores to the same place in block `rank`, and counts the 16 bytes on that block's barrier.
+HUMMING_DEVICE void store_remote_if(bool wanted, int rank, uint32_t to, float4 v, uint32_t barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
-      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier));
+      "{.reg .pred p; setp.ne.b32 p, %6, 0;"
+      "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];}" ::"r"(
+          in_block(to, rank)),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(in_block(barrier, rank)), "r"(int{wanted}));
 }
 
 // ---- Copies by each thread --------------------------------------------------------------------------------------
@@ -164,7 +178,7 @@ HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = fa
         "z;}" ::"r"(to),
         "l"(from), "r"(int{zeros}), "r"(int{wanted}));
   } else if (wanted) {
-    store_shared(to, zeros ? float4{} : __ldg(static_cast<const float4*>(from)));
+    store_shared(to, zeros ? uint4{} : __ldg(static_cast<const uint4*>(from)));
   }
 }
 
@@ -222,6 +236,16 @@ HUMMING_DEVICE void wait_for_phase(uint32_t barrier, int phase) {
       "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
       "r"(phase)
       : "memory");
+}
+
+// The same without waiting.
+HUMMING_DEVICE bool is_phase_done(uint32_t barrier, int phase) {
+  uint32_t done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(barrier), "r"(phase)
+               : "memory");
+  return done;
 }
 
 // L2 policy of a bulk copy. What is read once should not push out what is read again.

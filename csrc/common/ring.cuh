@@ -28,6 +28,13 @@ class BulkRing {
 
   HUMMING_DEVICE void wait_until_full() const { ptx::wait_for_phase(full_barrier(), phase_); }
 
+  // Asking takes tens of cycles, so it pays to ask early, and to wait only if the answer was no.
+  HUMMING_DEVICE bool is_next_full() const {
+    BulkRing next = *this;
+    next.advance();
+    return ptx::is_phase_done(next.full_barrier(), next.phase_);
+  }
+
   // A fresh barrier reports its previous phase as done, so the producer's first lap does not wait.
   HUMMING_DEVICE void wait_until_empty() const { ptx::wait_for_phase(empty_barrier(), phase_ ^ 1); }
 
@@ -39,6 +46,25 @@ class BulkRing {
   Shape shape_;
   const uint32_t base_;
   int stage_ = 0, phase_ = 0;
+};
+
+// Spaces out the copies of a ring's first lap. Asked for at once, they would queue for microseconds in front of the
+// loads and stores that the previous kernel still has to do, and this one waits for those.
+class FirstLap {
+ public:
+  HUMMING_DEVICE FirstLap(int stages, int stage_cycles)
+      : due_(ptx::cycles() - kHeadStart), left_(stages), stage_cycles_(stage_cycles) {}
+
+  HUMMING_DEVICE void wait_for_turn() {
+    if (left_ > 0) ptx::sleep_until(due_), due_ += stage_cycles_, --left_;
+  }
+
+ private:
+  static constexpr int kHeadStart = 500;
+
+  uint32_t due_;
+  int left_;
+  const int stage_cycles_;
 };
 
 using WeightRing = BulkRing<kWeightBarriersAt>;

@@ -160,7 +160,7 @@ __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t*
 
   const Minifloat minifloat{format.exponent_bits, kBits - 1 - format.exponent_bits};
   const int group_shift = __builtin_ctz(slot_layout(format).group);
-  const Coding coding = kBytes && (kBits == 4 || kBits == 8) ? coding_of(format) : Coding::kBytes;
+  const Coding coding = has_codings(kBytes, kBits) ? coding_of(format) : Coding::kHalves;
   for (int half = 0; half < 2; ++half) {
     for (int t = 0; t < 4; ++t) {
       Words words[field_bits(kBits)] = {};

@@ -1,4 +1,4 @@
-add_library(humming_planner STATIC cost.cpp plan.cpp)
+add_library(humming_planner STATIC cost.cpp plan.cpp rings.cpp)
 target_link_libraries(humming_planner PUBLIC humming_format)
 
 if(NOT HUMMING_CUDA_ARCHS)

@@ -74,10 +74,10 @@ Load busiest_sm(const Launch& launch, float token_tiles, const DeviceProfile& de
   // Blocks move in while the previous launch leaves, so an SM that is free early fills all its room.
   if (device.has_clusters() && load.tiles < plan.residency) {
     const bool has_helper = variant.codec.gives_bytes() && !launch.params.quantizes;
-    const float alone = variant.tile.for_experts() ? c.expert_piling_up
-                        : has_helper               ? c.byte_piling_up
-                                                   : c.piling_up_alone;
-    load.busy_tiles = std::max(load.busy_tiles, load.tiles + (load.tiles > 1 ? c.piling_up : alone) - 0.5f);
+    const bool is_crowded = has_helper && launch.grid_x == launch.params.workers;
+    const float dense = (load.tiles > 1 ? c.piling_up : is_crowded ? c.byte_piling_up : c.piling_up_alone) - 0.5f;
+    const float experts = c.expert_piling_up * (plan.residency - load.tiles) * load.tiles;
+    load.busy_tiles = std::max(load.busy_tiles, load.tiles + (variant.tile.for_experts() ? experts : dense));
   }
   load.cold = device.has_clusters() ? std::clamp(2 - plan.residency * device.sm_count / blocks, 0.f, 1.f) : 1;
   return load;
@@ -92,11 +92,11 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
                                const CostModel& c) {
   const Variant variant(launch.codec, launch.tile);
   if (variant.upright()) {
-    const float cycles = width * (c.upright_per_token + c.upright_narrow / launch.plan.row_groups);
+    const float cycles = width * c.upright_per_token;
     return {cycles, cycles + c.upright_alone / launch.plan.row_groups};
   }
   float work = c.per_instruction * decode_instructions(variant.codec), waiting = 0;
-  if (variant.codec.gives_bytes() && variant.codec.kind != CodecKind::kInt8) {
+  if (variant.codec.promotes()) {
     const float passes = kStepK / span_of(format);
     work += passes * width * (launch.params.x_groups ? c.group_promotion_per_token : c.promotion_per_token);
     waiting = passes * c.promotion_wait * std::ceil(width / variant.part_tokens());
@@ -107,8 +107,17 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
     return {work + c.mma_shared + c.mma_shared_per_token * width, work + c.mma_alone + c.mma_alone_per_token * width};
   }
   const float fixed = variant.codec.gives_bytes() ? c.byte_wgmma_shared : c.wgmma_shared;
+  if (!variant.shares_barriers()) waiting += c.own_barriers;
   return {overlapped(work + fixed + c.wgmma_shared_per_token * width, width / 2),
           work + waiting + c.wgmma_alone + c.wgmma_alone_per_token * width};
+}
+
+// What a tile reads from shared memory in one k step. Each team reads all of the operand that it shares.
+float step_reads(const Launch& launch, int slot_bytes, float width) {
+  const Variant variant(launch.codec, launch.tile);
+  const int groups = launch.plan.row_groups, step_bytes = variant.codec.step_bytes();
+  if (variant.upright()) return width * (1 + groups) * step_bytes;
+  return groups * (slot_bytes + width * step_bytes * (variant.wgmma() ? 1 : 2));
 }
 
 float quantizing_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
@@ -137,7 +146,10 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, device, c);
   const float warps = launch.params.teams_abreast * plan.k_groups * (wgmma ? 1 : 0.5f);
   const float fragments = steps * plan.row_groups * (step_bytes / kFragmentBytes);
-  float arithmetic = fragments * overlapped(load.busy_tiles * cycles.shared, load.waves * cycles.alone / warps);
+  const float shared_bytes = weight_bytes + x_bytes + steps * step_reads(launch, slot_bytes, along.width);
+  float arithmetic =
+      overlapped(fragments * load.busy_tiles * cycles.shared, fragments * load.waves * cycles.alone / warps,
+                 load.busy_tiles * shared_bytes / c.shared_rate);
   arithmetic += c.per_byte * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
   const float x_rounds = launch.params.quantizes ? 0 : rounds * step_bytes / kLineBytes / variant.stage_lines();
@@ -157,6 +169,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   float start = c.start + c.cold_start * load.cold + (wgmma ? 0 : c.mma_start) +
                 (load.persistent ? 0 : c.next_wave * (load.waves - 1));
   start += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start : 0;
+  start += shape.experts && variant.wide() ? c.expert_wide_start : 0;
   start += quantizing * (launch.params.quantizes ? load.waves : 1);
 
   const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;

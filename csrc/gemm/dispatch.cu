@@ -120,7 +120,6 @@ void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInput
   p.bias = static_cast<const uint16_t*>(bias);
   p.y = static_cast<uint16_t*>(y), p.y_stride = y_stride;
   p.paired_stores = (reinterpret_cast<uintptr_t>(y) / 2 | y_stride | p.n) % 2 == 0;
-  p.boxed_stores = can_box_stores(y, y_stride, p.n);
   if (weight.format.is_marlin()) set_marlin_operands(p, weight);
 }
 

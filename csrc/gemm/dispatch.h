@@ -11,12 +11,7 @@ namespace humming {
 // Views activations as [line along k][token] lines, so that one box is a whole stage. What lies outside is zero.
 CUtensorMap activation_map(const GemmParams& p, const Variant& variant, int device);
 
-inline bool can_box_stores(const void* y, int64_t stride, int n) {
-  return (reinterpret_cast<uintptr_t>(y) / 2 | stride) % 8 == 0 && n % kBlockRows == 0 && stride >= n &&
-         stride <= kMaxRowBytes / 2;
-}
-
-// Views such an output like the activations. A box is a warp's 16 tokens by a tile's rows.
+// Views an output with boxed_stores like the activations. A box is a warp's 16 tokens by a tile's rows.
 CUtensorMap output_map(const GemmParams& p, int device);
 
 // Views a plane of Marlin's layout as [expert][row block][line] runs of words.

@@ -43,11 +43,11 @@ class RowWriter {
     }
   }
 
-  // Stores consecutive octets, from the tile's token `first` on.
+  // Stores at most `count` consecutive octets, from the tile's `first` on.
   template <int kSums>
-  HUMMING_DEVICE void store(const float (&sums)[kSums], int first = 0) const {
-    const int row = terms_.row, token = first_token_ + first + ptx::lane_index() % 4 * 2;
-    const int tokens = row < p_.n ? first_token_ + p_.tile_tokens - token : 0;
+  HUMMING_DEVICE void store(const float (&sums)[kSums], int first = 0, int count = kSums / 4) const {
+    const int row = terms_.row, token = first_token_ + 8 * first + ptx::lane_index() % 4 * 2;
+    const int tokens = row < p_.n ? first_token_ + min(p_.tile_tokens, 8 * (first + count)) - token : 0;
     const float2 factors{terms_.factor(0), terms_.factor(1)};
     const float2 addends = ptx::kArch < 90 && blockIdx.y > 0 ? float2{} : float2{addend(0), addend(1)};
     const auto for_each_token = [&]<class Element>(Element* to, int64_t stride, auto store) {

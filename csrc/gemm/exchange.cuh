@@ -1,17 +1,20 @@
 // Finishing a split of K inside a block or a cluster.
 #pragma once
 
+#include <algorithm>
+
 #include "gemm/scheduler.cuh"
 
 namespace humming {
 
-// Adds up the teams that share a tile's rows: the k groups of every block in the cluster. Octet j belongs to block
-// j % cluster_split. Each team posts its sums to the owners' inboxes, which replace the rings, and the owners add them
-// in a fixed order. An inbox is [row tile][owned octet][team][lane] float4.
+// Adds up the teams that share a tile's rows: the k groups of every block in the cluster. It moves a warp's sums in
+// *parcels* of four to a lane. Each block owns a run of the parcels, and each of its k groups a share of that run. All
+// teams post their sums to the owners' inboxes, and the owners add them in a fixed order.
+//
+// An inbox replaces the rings. It is [warp][team][owned parcel][lane] float4.
 class SumExchange {
  public:
-  HUMMING_DEVICE SumExchange(const GemmParams& p, Team team, int tokens, int threads)
-      : p_(p), team_(team), octets_(ceil_div(tokens, 8)), threads_(threads) {}
+  HUMMING_DEVICE SumExchange(const GemmParams& p, Team team, int threads) : p_(p), team_(team), threads_(threads) {}
 
   static HUMMING_DEVICE bool is_needed(const GemmParams& p) { return p.k_groups * p.cluster_split > 1; }
 
@@ -32,19 +35,16 @@ class SumExchange {
   }
 
   template <int kSums>
-  HUMMING_DEVICE void post(int row_tile, const float (&sums)[kSums]) const {
-    uint32_t to = inbox(row_tile) + (rank() * p_.k_groups + team_.k_group) * kOctetBytes;
-    int owner = 0;
+  HUMMING_DEVICE void post(int warp, const float (&sums)[kSums]) const {
+    const uint32_t first = place(warp, rank() * p_.k_groups + team_.k_group);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
-      if (i / 4 >= octets_) break;
-      const float4 octet = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-      if (owner == rank()) {
-        ptx::store_shared(to, octet);
-      } else if constexpr (ptx::kArch >= 90) {
-        ptx::store_remote(ptx::in_block(to, owner), octet, ptx::in_block(barrier(), owner));
-      }
-      if (++owner == p_.cluster_split) owner = 0, to += teams() * kOctetBytes;
+    for (int parcel = 0; parcel < kSums / 4; ++parcel) {
+      const float4 values = {sums[4 * parcel], sums[4 * parcel + 1], sums[4 * parcel + 2], sums[4 * parcel + 3]};
+      const int owner = parcel * p_.inbox.owned_reciprocal >> 16;
+      const uint32_t to = first + (parcel - owner * p_.inbox.owned) * kParcelBytes;
+      const bool exists = parcel < p_.inbox.parcels;
+      ptx::store_shared_if(exists && owner == rank(), to, values);
+      if constexpr (ptx::kArch >= 90) ptx::store_remote_if(exists && owner != rank(), owner, to, values, barrier());
     }
   }
 
@@ -56,43 +56,50 @@ class SumExchange {
     }
   }
 
-  template <class Writer>
-  HUMMING_DEVICE void collect(int row_tile, const Writer& writer) const {
-    for (int owned = team_.k_group; owned * p_.cluster_split + rank() < octets_; owned += p_.k_groups) {
-      const uint32_t from = inbox(row_tile) + owned * teams() * kOctetBytes;
-      float4 total = ptx::load_shared_float4(from);
-#pragma unroll 4
-      for (int team = 1; team < teams(); ++team) {
-        const float4 part = ptx::load_shared_float4(from + team * kOctetBytes);
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  // Stores this team's share of kSums. Several parcels go together, since one alone would be all latency.
+  template <int kSums, class Writer>
+  HUMMING_DEVICE void collect(int warp, const Writer& writer) const {
+    constexpr int kTogether = std::clamp(kSums / 8, 1, 8);
+    const int end = min((team_.k_group + 1) * p_.inbox.share, owned());
+#pragma unroll 1
+    for (int first = team_.k_group * p_.inbox.share; first < end; first += kTogether) {
+      float totals[4 * kTogether];
+#pragma unroll
+      for (float& total : totals) total = -0.f;
+#pragma unroll 2
+      for (int team = 0; team < teams(); ++team) {
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const float4 part = ptx::load_shared_float4(place(warp, team) + min(first + i, end - 1) * kParcelBytes);
+          totals[4 * i] += part.x, totals[4 * i + 1] += part.y, totals[4 * i + 2] += part.z,
+              totals[4 * i + 3] += part.w;
+        }
       }
-      writer.store({total.x, total.y, total.z, total.w}, 8 * (owned * p_.cluster_split + rank()));
+      writer.store(totals, rank() * p_.inbox.owned + first, end - first);
     }
   }
 
  private:
-  static constexpr int kBarrier = 1, kOctetBytes = 32 * sizeof(float4), kTeamTiles = kBlockRows / kTileRows;
+  static constexpr int kBarrier = 1, kTeamWarps = kBlockRows / kTileRows;
 
-  HUMMING_DEVICE bool clustered() const { return p_.cluster_split > 1; }
+  HUMMING_DEVICE bool clustered() const { return ptx::kArch >= 90 && p_.cluster_split > 1; }
   HUMMING_DEVICE int rank() const { return clustered() ? blockIdx.y : 0; }
   HUMMING_DEVICE int teams() const { return p_.k_groups * p_.cluster_split; }
+  HUMMING_DEVICE int owned() const { return max(min(p_.inbox.parcels - rank() * p_.inbox.owned, p_.inbox.owned), 0); }
   static HUMMING_DEVICE uint32_t barrier() { return ptx::shared_base() + kInboxBarrierAt; }
 
-  HUMMING_DEVICE uint32_t inbox(int row_tile) const {
-    const int tile = team_.row_group * kTeamTiles + row_tile;
-    return ptx::shared_base() + kDataAt + tile * p_.inbox_octets * teams() * kOctetBytes +
-           ptx::lane_index() * sizeof(float4);
+  HUMMING_DEVICE uint32_t place(int warp, int team) const {
+    const int run = (team_.row_group * kTeamWarps + warp) * teams() + team;
+    return ptx::shared_base() + kDataAt + run * p_.inbox.owned * kParcelBytes + ptx::lane_index() * sizeof(float4);
   }
 
   HUMMING_DEVICE int remote_bytes() const {
-    int owned = p_.inbox_octets;
-    while (owned > 0 && (owned - 1) * p_.cluster_split + rank() >= octets_) --owned;
-    return p_.teams_abreast * kTeamTiles * owned * (teams() - p_.k_groups) * kOctetBytes;
+    return p_.teams_abreast * kTeamWarps * (teams() - p_.k_groups) * owned() * kParcelBytes;
   }
 
   const GemmParams& p_;
   const Team team_;
-  const int octets_, threads_;
+  const int threads_;
 };
 
 }  // namespace humming

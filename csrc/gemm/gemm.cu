@@ -21,6 +21,11 @@ __global__ void __launch_bounds__(kFinishThreads) add_partial_sums(const GemmPar
   }
 }
 
+bool can_box_stores(const void* y, int64_t stride, int n) {
+  return (reinterpret_cast<uintptr_t>(y) / 2 | stride) % 8 == 0 && n % kBlockRows == 0 && stride >= n &&
+         stride <= kMaxRowBytes / 2;
+}
+
 }  // namespace
 
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate) {
@@ -39,13 +44,13 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
   if (variant.wgmma()) preparation.granule = kLineBytes;
   if (!p.quantizes) x = prepare_inputs(preparation, launcher, allocate);
   set_operands(p, weight, *x, problem.bias, problem.y, problem.y_stride);
-  p.m = problem.m;
+  p.m = problem.m, p.boxed_stores = !product.ragged;
   if (p.split > p.cluster_split) {
     p.partial_sums = static_cast<float*>(allocate(sizeof(float) * p.split * p.m * shape.padded_n()));
   }
 
   const bool has_map = variant.wgmma() && !p.quantizes;
-  launch.run(launcher, p.workers, p, has_map ? activation_map(p, variant, device) : CUtensorMap{}, 1, device);
+  launch.run(launcher, launch.grid_x, p, has_map ? activation_map(p, variant, device) : CUtensorMap{}, 1, device);
 
   if (p.partial_sums) {
     const int across = ceil_div(p.n, kFinishThreads);

@@ -23,7 +23,7 @@ struct KernelOf {
   static constexpr int kBatch = kVariant.batch(), kPartTokens = kVariant.part_tokens();
   static constexpr int kRowGroups = kVariant.tile.row_groups;
   static constexpr bool kExperts = kVariant.tile.for_experts(), kWide = kVariant.wide();
-  static constexpr bool kPersistent = kVariant.persistent(), kMulticasts = kWide && !kExperts;
+  static constexpr bool kPersistent = kVariant.persistent(), kMulticasts = kVariant.multicasts();
   static constexpr bool kSharesBarriers = kVariant.shares_barriers(), kCanQuantize = kVariant.can_quantize();
 
   static constexpr CodecSpec kSpec = kVariant.codec;
@@ -48,7 +48,7 @@ const void* kernel_address() {
   using Kernel = KernelOf<kCodec, kTile, kCodecs[kCodec].spec.gives_bytes() ? FloatType::kFloat16 : kType>;
   if constexpr (!is_built(kCodec, kTile) || !kCodecs[kCodec].spec.has_type(kType)) {
     return nullptr;
-  } else if constexpr (kTiles[kTile].family != Family::kMma) {
+  } else if constexpr (kTiles[kTile].wgmma()) {
     return reinterpret_cast<const void*>(wgmma_kernel<Kernel>);
   } else {
     return reinterpret_cast<const void*>(mma_kernel<Kernel>);

@@ -14,6 +14,7 @@ constexpr int kLineBytes = 128;  // activations lie in shared memory in swizzled
 constexpr int kUprightTeams = 2, kUprightScaleBytes = 16;  // see upright_team.cuh
 
 enum class Family : uint8_t { kAny, kMma, kWgmma, kUpright };
+constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};
 
 // Popular formats have a codec of their own, with every tile. The general codecs read all the rest, with a few tiles.
 enum Suite : uint8_t { kPopular, kGeneral, kPopularBytes, kGeneralBytes, kGeneralMarlin, kUnevenMarlin };
@@ -82,6 +83,7 @@ struct TileEntry {
   int width_step;   // or 0: this is an expert tile, which multiplies a multiple of so many tokens
   int row_groups;   // of an upright tile. Others have as many as the plan says.
 
+  constexpr bool wgmma() const { return family != Family::kMma; }
   constexpr bool for_experts() const { return width_step > 0; }
 };
 
@@ -127,6 +129,7 @@ constexpr TileEntry kTiles[] = {
     {kPopularBytes, Family::kMma, 64, 255},
     {kPopularBytes, Family::kWgmma, 32, 80, 2, 96, 48, 8},
     {kPopularBytes, Family::kWgmma, 128, 128, 2, 152, 56, 16},
+    {kPopularBytes, Family::kWgmma, 160, 168, 2, 224, 56, 16},
     {kPopularBytes, Family::kMma, 16, 128, 0, 0, 0, 16},
     {kPopularBytes, Family::kMma, 64, 255, 0, 0, 0, 32},
 
@@ -171,7 +174,7 @@ struct Variant {
 
   constexpr Variant(int codec, int tile) : codec(kCodecs[codec].spec), tile(kTiles[tile]) {}
 
-  constexpr bool wgmma() const { return tile.family != Family::kMma; }
+  constexpr bool wgmma() const { return tile.wgmma(); }
   constexpr bool upright() const { return tile.family == Family::kUpright; }
   constexpr int teams_abreast(int row_groups) const { return upright() ? kUprightTeams : row_groups; }
   constexpr bool wide() const { return wgmma() && tile.tokens >= 128; }
@@ -179,12 +182,13 @@ struct Variant {
   // A block takes tile after tile, and loads the next during the epilogue. Without that, narrow tiles save registers.
   constexpr bool persistent() const { return wide() || (wgmma() && tile.for_experts()); }
 
-  // The narrowest tiles are bound by instruction issue, so their two rings share one set of barriers.
-  constexpr bool shares_barriers() const { return tile.tokens <= 32; }
+  // Unless a step is long, each barrier in it leaves the tensor cores idle. So the two rings then share one set.
+  constexpr bool shares_barriers() const { return !upright() && (tile.tokens <= 128 || tile.for_experts()); }
+  constexpr bool multicasts() const { return wgmma() && !shares_barriers(); }
 
-  // The lines that a stage of activations has for each token and k group. Wide dense tiles keep their ring
+  // The lines that a stage of activations has for each token and k group. The widest dense tiles keep their ring
   // deep; gathering is cheaper with two lines to an address.
-  constexpr int stage_lines() const { return wide() && !tile.for_experts() ? 1 : codec.step_bytes() / kLineBytes; }
+  constexpr int stage_lines() const { return multicasts() ? 1 : codec.step_bytes() / kLineBytes; }
 
   // Codes of more than 4 bits take more registers, which the tightest tiles can only spare with half the batch.
   constexpr int batch() const {

@@ -186,13 +186,13 @@ HUMMING_DEVICE void run_mma_block(const typename Kernel::Params& p) {
   for (int i = 0; i < 2; ++i) writers[i].convert(sums[i], values[i]);
   if constexpr (!Kernel::kExperts) {
     if (SumExchange::is_needed(p)) {
-      const SumExchange exchange(p, team, tiles.tokens(), blockDim.x);
+      const SumExchange exchange(p, team, blockDim.x);
       exchange.open();
 #pragma unroll
       for (int i = 0; i < 2; ++i) exchange.post(first_row_tile + i, values[i]);
       exchange.close();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) exchange.collect(first_row_tile + i, writers[i]);
+      for (int i = 0; i < 2; ++i) exchange.collect<kTokens / 2>(first_row_tile + i, writers[i]);
       return;
     }
   }

@@ -33,6 +33,7 @@ struct PackedSource {
     const int group_bytes = p.k_groups * p.codec.slot_bytes;
     const int64_t block_bytes = int64_t{p.k_steps} * p.codec.slot_bytes;
     WeightRing ring(p.weight_ring);
+    FirstLap first_lap(p.weight_ring.stages, p.stage_cycles);
     for (Tiles tiles(p, Walker::kLane); tiles.has_tile(); tiles.advance()) {
       const uint64_t policy = ptx::cache_policy(tiles.reads_weights_once());
       const int groups = max(min(p.row_groups, p.row_blocks - tiles.first_block()), 1);
@@ -42,6 +43,7 @@ struct PackedSource {
         const int bytes = min(left, group_bytes);
         const char* from = first;
         uint32_t to = ring.data();
+        first_lap.wait_for_turn();
         ring.wait_until_empty();
         ptx::arrive_expecting(ring.full_barrier(), groups * bytes);
 #pragma unroll
@@ -53,7 +55,6 @@ struct PackedSource {
         if (left == p.handover_bytes) ptx::start_next_kernel();
       }
     }
-    ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
   }
 
   // A team of the mma.sync kernel fetching its slots, one after another.

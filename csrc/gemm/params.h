@@ -29,6 +29,14 @@ struct MarlinParams {
   MarlinTensors tensors;
 };
 
+// Where the teams of a split meet; see exchange.cuh.
+constexpr int kParcelBytes = 32 * 4 * sizeof(float);
+
+struct InboxShape {
+  int parcels, owned, share;  // of a warp's sums: all, a block's, and a k group's
+  int owned_reciprocal;       // 2^16 / owned, rounded up
+};
+
 struct GemmParams {
   const char* slots;
   const float* tables;
@@ -50,13 +58,14 @@ struct GemmParams {
   int cluster_split;  // the split if a cluster adds it up, else 1
   int multicast;      // blocks of a cluster that share their activations
   int row_tiles, token_tiles, band;
-  int workers;      // gridDim.x; each takes every so-manyth tile
+  int workers;      // along x; each takes every so-manyth tile. Any further blocks do as the last one does.
   int tile_tokens;  // of every dense tile. The last one overlaps the one before, and stores the same bits there.
   int box_tokens;   // that a stage of activations has room for
 
   RingShape weight_ring, x_ring;
+  InboxShape inbox;
+  int stage_cycles;    // between the first stages of weights
   int handover_bytes;  // of a row group's weights that are still to load when the next kernel may move in
-  int inbox_octets;    // per row tile; see exchange.cuh
   int staging_at;      // of an upright block's results
 
   CodecParams codec;

@@ -2,48 +2,15 @@
 
 #include <algorithm>
 #include <optional>
-#include <utility>
 
 #include "gemm/cost.h"
+#include "gemm/rings.h"
 
 namespace humming {
 namespace {
 
 constexpr int kMaxSplit = 8, kMaxResidency = 4;
 constexpr int kSchedulerRegisters = 16384;  // a quarter of an SM's; each warp lives in one quarter
-constexpr int kSwizzleAlignment = 1024, kBoxAlignment = 128;
-
-bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
-
-// The room for the rings. A stage of activations takes a stage of their scales with it.
-struct Room {
-  int bytes, weight_stage, x_stage;
-};
-
-// Gives both rings the same depth.
-bool deepen_together(Plan& plan, int most, Room room, const Plan& request) {
-  const int forced = std::max(request.weight_stages, request.x_stages);
-  const int stages = forced ? forced : std::min(most, room.bytes / (room.weight_stage + room.x_stage));
-  plan.weight_stages = plan.x_stages = stages;
-  return stages >= 2 && agrees(request.weight_stages, stages) && agrees(request.x_stages, stages);
-}
-
-// Deepens the two rings in turn while they fit, and no further than the block has work for.
-void deepen_in_turn(Plan& plan, int x_per_weight, int rounds, Room room, const Plan& request) {
-  int &weights = plan.weight_stages, &x = plan.x_stages;
-  weights = request.weight_stages ? request.weight_stages : std::min(2, rounds);
-  x = request.x_stages ? request.x_stages : 2;
-  room.bytes -= weights * room.weight_stage + x * room.x_stage;
-  const auto grow = [&](int& stages, int bytes, int forced, int useful) {
-    if (forced || stages >= std::min(useful, kMaxBulkStages) || bytes > room.bytes) return false;
-    return ++stages, room.bytes -= bytes, true;
-  };
-  const auto grow_weights = [&] { return grow(weights, room.weight_stage, request.weight_stages, rounds); };
-  const auto grow_x = [&] { return grow(x, room.x_stage, request.x_stages, rounds * x_per_weight); };
-  // Weights come from DRAM and activations from L2, so the weights' ring reaches further ahead.
-  while (2 * weights * x_per_weight < 3 * x ? grow_weights() || grow_x() : grow_x() || grow_weights()) {
-  }
-}
 
 // A box that hangs over the last token loads slowly, so tiles share the tokens evenly, and their boxes are as short. A
 // dense wgmma then reads on into whatever follows, for tokens that are never stored.
@@ -59,73 +26,12 @@ int box_tokens(const Variant& variant, const Plan& plan, const GemmShape& shape)
   return std::min(plan.tokens, round_up(shape.block_size ? shape.block_size : enough, variant.tile.width_step));
 }
 
-// Lays out shared memory as | barriers | activations | results | weights | scales | tiles |. The inbox of a reduction
-// replaces the rings.
-bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
-  const Variant variant(launch.codec, launch.tile);
-  Plan& plan = launch.plan;
-  GemmParams& p = launch.params;
-  const int room = device.shared_bytes / plan.residency / 128 * 128 - device.reserved_shared_bytes - kDataAt;
-  const int tile_bytes = shape.experts ? (variant.persistent() ? kTileStages : 1) * tile_stage_bytes(plan.tokens) : 0;
-  const int tiles_per_block =
-      shape.experts && variant.persistent() ? kMaxBulkStages : ceil_div(p.row_tiles * p.token_tiles, p.workers);
-  const int tile_rounds = ceil_div(p.steps_per_split, p.k_groups),
-            rounds = tile_rounds * std::min(tiles_per_block, kMaxBulkStages);
-
-  RingShape &weights = p.weight_ring, &x = p.x_ring, &scales = p.scale_ring;
-  weights.stage_bytes = p.row_groups * p.k_groups * slot_layout(shape.format).bytes();
-  if (variant.upright()) weights.stage_bytes = p.row_groups * (kBlockRows * kStepK + kUprightScaleBytes);
-  if (shape.format.is_marlin() || variant.upright()) weights.stage_bytes = round_up(weights.stage_bytes, kBoxAlignment);
-  x.stage_bytes = variant.stage_lines() * p.k_groups * p.box_tokens * kLineBytes;
-  if (!p.quantizes) x.stage_bytes = round_up(x.stage_bytes, kSwizzleAlignment);
-  scales.stage_bytes = p.k_groups * p.x_groups * plan.tokens * sizeof(float);
-  const int staging_bytes = variant.upright() && plan.split == 1 ? plan.tokens * p.row_groups * kLineBytes : 0;
-  Room rings{room - tile_bytes - staging_bytes, weights.stage_bytes, x.stage_bytes + scales.stage_bytes};
-  if (p.quantizes) {
-    if (tile_rounds > room / rings.x_stage) return false;
-    rings.bytes -= tile_rounds * std::exchange(rings.x_stage, 0);
-  }
-
-  const int most = variant.wgmma() ? kMaxBulkStages : kMaxCopyStages;
-  if (!variant.wgmma()) {  // Turing's loads do not run ahead
-    if (!deepen_together(plan, device.arch < 80 ? 2 : std::min(most, rounds + 1), rings, request)) return false;
-  } else if (variant.shares_barriers()) {
-    if (!deepen_together(plan, std::clamp(rounds, 2, most), rings, request)) return false;
-  } else {
-    deepen_in_turn(plan, variant.codec.step_bytes() / kLineBytes / variant.stage_lines(), rounds, rings, request);
-  }
-  if (plan.x_stages < 2 || plan.weight_stages < std::min(2, rounds) ||
-      std::max(plan.weight_stages, plan.x_stages) > most)
-    return false;
-
-  int end = kDataAt;
-  const auto place = [&](RingShape& ring, int stages) {
-    ring.stages = stages, ring.data_at = end, end += stages * ring.stage_bytes;
-  };
-  place(x, p.quantizes ? tile_rounds : plan.x_stages);
-  p.staging_at = end, end += staging_bytes;
-  place(weights, plan.weight_stages);
-  place(scales, x.stages);
-  p.tile_ring_at = end;
-  end = std::max(end + tile_bytes, weights.data_at + (plan.tokens - p.box_tokens) * kLineBytes);
-
-  const int teams = p.k_groups * p.cluster_split;
-  const int team_tokens = variant.upright() ? plan.tokens * p.row_groups / kUprightTeams : p.tile_tokens;
-  p.inbox_octets = ceil_div(ceil_div(team_tokens, 8), p.cluster_split);
-  const int inbox_bytes = teams > 1 ? p.teams_abreast * kBlockRows * 8 * p.inbox_octets * teams * sizeof(float) : 0;
-  const int used = std::max(end - kDataAt, inbox_bytes);
-  // Claim so much that no more blocks move in than were planned for.
-  launch.shared_bytes = kDataAt + std::max(used, std::min(room, device.shared_bytes / (plan.residency + 1)));
-  return used <= room;
-}
-
-// The next kernel should fill its ring while this one ends and memory would be idle, so it is let in a ring's depth
-// before the last load. It must not come before the previous kernel has left, or blocks pile up unevenly on the SMs.
-// That is known once the ring has wrapped.
-int handover_bytes(const GemmParams& p, const GemmShape& shape) {
-  const int stages = p.weight_ring.stages;
-  const int round = std::max(ceil_div(p.steps_per_split, p.k_groups) - 1 - stages, stages);
-  return shape.experts ? 0 : std::max(p.steps_per_split - round * p.k_groups, 0) * slot_layout(shape.format).bytes();
+// Blocks go where there is most room, so SMs that one launch leaves empty would get two blocks of the next. If those
+// are few, they repeat the last tile instead.
+int grid_x(const Launch& launch, const GemmShape& shape, const DeviceProfile& device) {
+  const int workers = launch.params.workers, most = device.sm_count / launch.grid_y;
+  const bool fills = shares_sms_with_quantizer(launch, shape) && launch.grid_y <= 2 && workers >= most - most / 16;
+  return fills ? std::max(workers, most) : workers;
 }
 
 // The one split of all batch-invariant plans. It lets few tokens fill the SMs, and costs many tokens an exchange of
@@ -150,9 +56,9 @@ bool can_run(const Variant& variant, const Plan& plan, int warps, const DevicePr
   if (ceil_div(warps * plan.residency, 4) * 32 * round_up(tile.registers, 8) > kSchedulerRegisters) return false;
   if (teams * tile.taken + tile.kept > (teams + 1) * tile.registers) return false;
   if (!agrees(tile.row_groups, plan.row_groups)) return false;
-  if (tile.for_experts()) return plan.k_groups * plan.split * plan.multicast == 1;
-  if (variant.wide()) return plan.k_groups == 1 && (plan.multicast == 1 || plan.split == 1);
-  return plan.multicast == 1;
+  if (plan.multicast > 1 && (!variant.multicasts() || plan.split > 1)) return false;
+  if (tile.for_experts()) return plan.k_groups * plan.split == 1;
+  return !variant.wide() || plan.k_groups == 1;
 }
 
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
@@ -190,9 +96,9 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
     p.workers = shape.experts ? resident : std::min(p.workers, resident);
   }
   launch.grid_y = plan.split * plan.multicast;
+  launch.grid_x = grid_x(launch, shape, device);
   launch.cluster = p.cluster_split * plan.multicast;
-  if (!lay_out_shared_memory(launch, shape, device, request)) return {};
-  p.handover_bytes = handover_bytes(p, shape);
+  if (!plan_rings(launch, shape, device, request)) return {};
   launch.cost_us = estimate_cost(launch, shape, device).total_us();
   return launch;
 }
@@ -220,7 +126,7 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   for (int tile = 0; tile < kTileCount; ++tile) {
     Plan plan = request;
     plan.family = int(kTiles[tile].family), plan.tokens = kTiles[tile].tokens;
-    if (!is_built(codec, tile) || (kTiles[tile].family != Family::kMma && !device.has_wgmma())) continue;
+    if (!is_built(codec, tile) || (kTiles[tile].wgmma() && !device.has_wgmma())) continue;
     if (kTiles[tile].family == Family::kUpright && rows_differ) continue;
     if (kTiles[tile].for_experts() != (shape.experts > 0)) continue;
     if (!agrees(request.family, plan.family) || !agrees(request.tokens, plan.tokens)) continue;

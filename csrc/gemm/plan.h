@@ -25,6 +25,8 @@ struct Plan {
   std::string describe() const;
 };
 
+constexpr bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
+
 struct PlanField {
   int Plan::* member;
   const char* name;
@@ -61,7 +63,7 @@ constexpr bool blocks_can_quantize(const Format& format) {
 struct Launch {
   Plan plan;
   int codec, tile;  // in instances.h
-  int grid_y, cluster, threads, shared_bytes;
+  int grid_x, grid_y, cluster, threads, shared_bytes;
   GemmParams params;  // the fields that depend on the plan
   float cost_us;
 };

@@ -29,7 +29,7 @@ class DenseScheduler {
   using Params = GemmParams;
 
   HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p, Walker walker = Walker::kWarp)
-      : p_(p), walker_(walker), index_(blockIdx.x) {
+      : p_(p), walker_(walker), index_(min(int(blockIdx.x), p.workers - 1)) {
     locate();
   }
 

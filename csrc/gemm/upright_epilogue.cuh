@@ -44,11 +44,12 @@ class UprightWriter {
       tokens[i / 2][i % 2] = __shfl_sync(~0u, token_scale_, 8 * i + ptx::lane_index() / 4);
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
+      if (tile == kRowTiles / 2) __syncwarp();  // or the compiler shuffles so far ahead that it runs out of registers
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
         const int group = tile / 4, odd = row % 2, holder = tile % 4 * 8 + ptx::lane_index() % 4 * 2 + row / 2;
         const float factor = __shfl_sync(~0u, odd ? factors_[group].y : factors_[group].x, holder);
-        const float bias = p_.bias ? __shfl_sync(~0u, widen(p_.codec.dtype, biases_[group][odd]), holder) : 0;
+        const float bias = __shfl_sync(~0u, widen(p_.codec.dtype, biases_[group][odd]), holder);
 #pragma unroll
         for (int i = 0; i < 2 * kParts; ++i) {
           const int part = i / 2, later = i % 2;
@@ -84,18 +85,29 @@ class UprightWriter {
 
   static HUMMING_DEVICE void wait_until_sent() { ptx::wait_until_stores_have_read(), __syncwarp(); }
 
-  // The way for outputs that the copy engine cannot write, and for SumExchange, which counts 8 for each quad.
-  HUMMING_DEVICE void store(const float (&values)[4], int eight_times_quad) const {
-    const int quad = eight_times_quad / 8;
-    const int row = first_row_ + quad / 2 % kRowTiles * kTileRows + ptx::lane_index() % 4 * 4;
-    const int token = quad / 2 / kRowTiles * 64 + quad % 2 * 8 + ptx::lane_index() / 4;
-    const int count = token < tokens_ ? p_.n - row : 0;
-    uint16_t* to = p_.y + (first_token_ + token) * p_.y_stride + row;
-    const uint2 words = round_quad(p_.codec.dtype, values);
-    if (p_.boxed_stores) return ptx::store_global_if(count > 0, to, words);
+  // Stores at most `count` consecutive quads, from the `first` on. This is the way for sums that were exchanged, and
+  // for outputs that the copy engine cannot write.
+  template <int kSums>
+  HUMMING_DEVICE void store(const float (&values)[kSums], int first = 0, int count = kSums / 4) const {
+    const auto for_each_quad = [&](auto store) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      ptx::store_global_if(i < count, to + i, uint16_t((i < 2 ? words.x : words.y) >> i % 2 * 16));
+      for (int i = 0; i < kSums / 4; ++i) {
+        const uint32_t quad = first + i;
+        const int row = first_row_ + quad / 2 % kRowTiles * kTileRows + ptx::lane_index() % 4 * 4;
+        const int token = quad / 2 / kRowTiles * 64 + quad % 2 * 8 + ptx::lane_index() / 4;
+        store(i < count && token < tokens_ ? p_.n - row : 0, p_.y + (first_token_ + token) * p_.y_stride + row,
+              round_quad(p_.codec.dtype, values + 4 * i));
+      }
+    };
+    if (p_.boxed_stores) {
+      for_each_quad([](int rows, uint16_t* to, uint2 words) { ptx::store_global_if(rows > 0, to, words); });
+    } else {
+      for_each_quad([](int rows, uint16_t* to, uint2 words) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          ptx::store_global_if(i < rows, to + i, uint16_t((i < 2 ? words.x : words.y) >> i % 2 * 16));
+      });
+    }
   }
 
  private:

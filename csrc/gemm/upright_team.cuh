@@ -21,6 +21,7 @@ struct UprightSource {
   static HUMMING_DEVICE void produce(const GemmParams& p, const CUtensorMap*) {
     const int table_bytes = p.codec.scale_stride ? kUprightScaleBytes : 0;
     WeightRing ring(p.weight_ring);
+    FirstLap first_lap(p.weight_ring.stages, p.stage_cycles);
     for (Tiles tiles(p, Walker::kLane); tiles.has_tile(); tiles.advance()) {
       const uint64_t policy = ptx::cache_policy(tiles.reads_weights_once());
       const int groups = max(min(p.row_groups, p.row_blocks - tiles.first_block()), 1);
@@ -28,6 +29,7 @@ struct UprightSource {
 #pragma unroll 1
       for (int step = tiles.first_step(); step < tiles.end_step(); ++step, slot += p.codec.slot_bytes, ring.advance()) {
         const uint32_t scales = ring.data() + p.row_groups * Reader::kCodeBytes;
+        first_lap.wait_for_turn();
         ring.wait_until_empty();
         ptx::arrive_expecting(ring.full_barrier(), groups * (Reader::kCodeBytes + table_bytes));
 #pragma unroll 1
@@ -42,7 +44,6 @@ struct UprightSource {
         }
       }
     }
-    ptx::wait_for_previous_kernel(), ptx::start_next_kernel();
   }
 };
 

@@ -110,11 +110,11 @@ HUMMING_DEVICE void consume(const typename Kernel::Params& p, uint32_t warp) {
       multiplier.drain(sums);
       writer.convert(sums, values);
       if (SumExchange::is_needed(p)) {  // then this is the block's only tile
-        const SumExchange exchange(p, team, tiles.tokens(), 128 * p.row_groups * p.k_groups);
+        const SumExchange exchange(p, team, 128 * p.row_groups * p.k_groups);
         exchange.open();
         exchange.post(warp % 4, values);
         exchange.close();
-        return exchange.collect(warp % 4, writer);
+        return exchange.collect<Kernel::kTokens / 2>(warp % 4, writer);
       }
       writer.store(values);
     }
@@ -133,18 +133,16 @@ HUMMING_DEVICE void consume_upright(const GemmParams& p, uint32_t warp, const CU
     multiplier.multiply(totals, tiles.end_step() - tiles.first_step());
     writer.convert(totals, quads);
     if (SumExchange::is_needed(p)) {
-      const SumExchange exchange(p, Team(p, warp / 4, false), 8 * Writer::kQuads, 128 * kUprightTeams);
+      const SumExchange exchange(p, Team(p, warp / 4, false), 128 * kUprightTeams);
       exchange.open();
       exchange.post(warp % 4, quads);
       exchange.close();
-      return exchange.collect(warp % 4, writer);
+      return exchange.collect<4 * Writer::kQuads>(warp % 4, writer);
     }
     if (p.boxed_stores) {
       writer.send(quads, y_map);
     } else {
-#pragma unroll
-      for (int i = 0; i < 4 * Writer::kQuads; i += 4)
-        writer.store({quads[i], quads[i + 1], quads[i + 2], quads[i + 3]}, 2 * i);
+      writer.store(quads);
     }
   }
   Writer::wait_until_sent();
@@ -187,7 +185,9 @@ __global__ void __maxnreg__(Kernel::kRegisters)
     }
     if constexpr (Kernel::kTaken > 0) ptx::give_up_registers<Kernel::kKept>();
     if (warp == consumers) {
-      if (ptx::elect_one()) Kernel::Source::template produce<typename Kernel::Scheduler>(p, tensors.maps + 1);
+      if (!ptx::elect_one()) return;
+      Kernel::Source::template produce<typename Kernel::Scheduler>(p, tensors.maps + 1);
+      ptx::wait_for_previous_kernel(), ptx::start_next_kernel();  // unless the source has let it in sooner
     } else if constexpr (!Kernel::kExperts) {
       if (warp == consumers + 1 && !(Kernel::kCanQuantize && p.quantizes))
         produce_activations<Kernel>(p, tensors.maps[0]);

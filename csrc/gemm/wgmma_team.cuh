@@ -95,13 +95,16 @@ class WgmmaTeam {
     };
     begin_step(), decode(0);
     draining_ = 0;
+    bool has_weights = false, has_activations = false;
     do {
 #pragma unroll
       for (int first = 0; first < Reader::kFragments; first += kBatch) {
         const int in_stage = first % kStageFragments;
         auto& batch = batches_[first / kBatch % 2];
         if (first > 0) decode(first);
-        if (in_stage == 0) wait_for_activations();
+        if (in_stage == 0 && !has_activations) wait_for_activations();
+        if (first + kBatch == Reader::kFragments) has_weights = weights_.is_next_full();
+        if (!kShared && in_stage + kBatch == kStageFragments) has_activations = activations_.is_next_full();
         const uint64_t b = descriptor(in_stage / kLineFragments * line_units_);
         ptx::pin(batch);
         ptx::wgmma_fence();
@@ -117,14 +120,14 @@ class WgmmaTeam {
         if (in_stage + kBatch == kStageFragments) leave_stage();
       }
       weights_.advance();
-      if ((left -= k_groups()) > 0) begin_step(), decode(0);
+      if ((left -= k_groups()) > 0) begin_step(has_weights), decode(0);
       // Operands that are in flight as a loop repeats keep their registers outside it too, once for every width.
       if (Kernel::kExperts) drain<kWidth>(sums);
     } while (left > 0);
   }
 
   // A team waits for each short sum and promotes it, while other teams keep the tensor cores busy. That takes it as
-  // long as their wgmmas run, so where teams are few, it does all its other work while its own are running. The last
+  // long as their wgmmas run, so in the widest tiles it does all its other work while its own are running. The last
   // step then loads its own slot again, which spares a branch.
   template <int kWidth, SpanScales kScales>
   HUMMING_DEVICE void multiply_and_promote(Sums& totals, int left) {
@@ -139,11 +142,12 @@ class WgmmaTeam {
     if (kAhead) begin_step(), wait_for_activations();
     uint64_t b = descriptor(0);
     draining_ = 0;
+    bool has_weights = false;
     do {
       const bool is_last = (left -= k_groups()) <= 0;
       const uint32_t step_scales = base_ + p_.scale_ring.data_at + x_stage() * p_.scale_ring.stage_bytes +
                                    team_.k_group * p_.x_groups * Kernel::kTokens * sizeof(float);
-      if (!kAhead) weights_.wait_until_full();
+      if (!kAhead && !has_weights) weights_.wait_until_full();
 #pragma unroll 1
       for (int pass = 0; pass < reader_.passes(); ++pass) {
         if (!kAhead) reader_.load(weights_.data() + slot_at_, pass);
@@ -168,6 +172,7 @@ class WgmmaTeam {
             if (!is_last) weights_.wait_until_full(), wait_for_activations();
             b = descriptor(0);
           }
+          if (!kAhead && Reader::kOnePass) has_weights = weights_.is_next_full();
           ptx::wgmma_wait<0>();
           if (kAhead && i == kParts - 1) reader_.load(weights_.data() + slot_at_);
           ptx::pin(part);
@@ -208,8 +213,8 @@ class WgmmaTeam {
     activations_.advance();
   }
 
-  HUMMING_DEVICE void begin_step() {
-    weights_.wait_until_full();
+  HUMMING_DEVICE void begin_step(bool has_weights = false) {
+    if (!has_weights) weights_.wait_until_full();
     reader_.load(weights_.data() + slot_at_);
   }
 

@@ -141,16 +141,18 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
   p.routing = {.kind = Routing::kDirect, .route_count = routes, .router = router};
   p.routing.most_tiles = routes;
   int32_t* route_experts = nullptr;
+  TileList down_list{};
   if (is_sorting_worthwhile(problem) || needs_row_use(problem.w13.first.format, problem.x) ||
       needs_row_use(problem.w2.first.format, problem.hidden)) {
-    const int most_tokens = std::min(up.params.box_tokens, down.params.box_tokens);
-    const TileList list = call.allocate_list(routes, experts, most_tokens, 2 * size_t(routes));
-    int32_t* sorted_routes = list.count + 1;
+    const int up_tokens = up.params.box_tokens, down_tokens = down.params.box_tokens;
+    const TileList up_list = call.allocate_list(routes, experts, up_tokens, 2 * size_t(routes));
+    down_list = down_tokens == up_tokens ? up_list : call.allocate_list(routes, experts, down_tokens);
+    int32_t* sorted_routes = up_list.count + 1;
     route_experts = sorted_routes + routes;
     const int blocks = std::min(ceil_div(routes, kRoutingThreads), 32);
     call.launcher.run(sort_routes, routing_grid(blocks, std::max(routes, experts), experts),
-                      SortParams{router, routes, sorted_routes, route_experts, list});
-    use_list(p, list);
+                      SortParams{router, routes, sorted_routes, route_experts, {up_list, down_list}});
+    use_list(p, up_list);
     p.routing.routes = sorted_routes;
   }
 
@@ -169,6 +171,7 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
   Inputs hidden = problem.hidden;
   hidden.data = hidden_rows, hidden.stride = hidden_pieces * kPieceValues;
   p.top_k = 1, p.activation = {}, p.routing.is_settled = true;
+  if (down_list.tiles) use_list(p, down_list);
   p.weight_on_input = false, p.weights = problem.weight_on_input ? nullptr : problem.topk_weights;
   const bool skips = problem.expert_map || needs_row_use(problem.w2.first.format, hidden);
   call.multiply(down, p, problem.w2, hidden, skips ? route_experts : nullptr, terms, pieces * kPieceValues);

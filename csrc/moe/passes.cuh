@@ -1,7 +1,7 @@
 // The small kernels around the expert GEMMs: routing before them, and the sum of each token's slots after.
 #pragma once
 
-#include "moe/scheduler.cuh"
+#include "moe/routing.cuh"
 #include "quant/piece.cuh"
 
 namespace humming {
@@ -56,12 +56,12 @@ struct SortParams {
   int route_count;
   int32_t* sorted_routes;
   int32_t* route_experts;
-  TileList list;
+  TileList lists[2];  // for the two products. They are one list if their tiles are alike.
 };
 
 // Sorts the routes by expert. Every block counts all of them, which spares a second launch, and places its own share.
 // The order within an expert varies from run to run, but no token's result depends on its place.
-__global__ void __launch_bounds__(kRoutingThreads) sort_routes(const SortParams p) {
+__global__ void __launch_bounds__(kRoutingThreads) sort_routes(const __grid_constant__ SortParams p) {
   const int experts = p.router.experts, share = ceil_div(p.route_count, gridDim.x);
   const int begin = blockIdx.x * share, end = min(begin + share, p.route_count);
   const ExpertTable before{0, experts}, others{1, experts}, starts{2, experts};
@@ -83,22 +83,25 @@ __global__ void __launch_bounds__(kRoutingThreads) sort_routes(const SortParams 
   __syncthreads();
 
   const bool lists = blockIdx.x == 0;
-  if (threadIdx.x / 32 == 0) {
-    const auto earlier = [&](int e) { return lists ? 0 : before[e]; };
-    write_running_sums(starts, [&](int e) { return earlier(e) + others[e]; });
-  } else if (threadIdx.x / 32 == 1 && lists) {
-    const int tiles = write_running_sums(first_tiles, [&](int e) { return ceil_div(others[e], p.list.most_tokens); });
-    if (ptx::lane_index() == 0) *p.list.count = tiles;
+  const auto count_tiles = [&](const TileList& list) {
+    if (threadIdx.x / 32 != 1) return;
+    const int tiles = write_running_sums(first_tiles, [&](int e) { return ceil_div(others[e], list.most_tokens); });
+    if (ptx::lane_index() == 0) *list.count = tiles;
+  };
+  if (threadIdx.x < 32) write_running_sums(starts, [&](int e) { return (lists ? 0 : before[e]) + others[e]; });
+  const int rounds = lists && p.lists[1].tiles != p.lists[0].tiles ? 2 : 1;
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) {
+    if (lists) count_tiles(p.lists[round]);
+    __syncthreads();
+    for (int e = threadIdx.x; e < experts; e += blockDim.x) {
+      if (lists)
+        list_tiles(p.lists[round], first_tiles[e], e, starts[e], others[e]);
+      else
+        ptx::store_shared(starts.at(e), uint32_t(starts[e] + before[e]));
+    }
+    __syncthreads();
   }
-  __syncthreads();
-
-  for (int e = threadIdx.x; e < experts; e += blockDim.x) {
-    if (lists)
-      list_tiles(p.list, first_tiles[e], e, starts[e], others[e]);
-    else
-      ptx::store_shared(starts.at(e), uint32_t(starts[e] + before[e]));
-  }
-  __syncthreads();
   for (int route = begin + threadIdx.x; route < end; route += blockDim.x) {
     const int expert = p.route_experts[route] = expert_of(p.router, route);
     if (expert >= 0) p.sorted_routes[ptx::increment_shared(starts.at(expert))] = route;

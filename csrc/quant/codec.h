@@ -38,6 +38,7 @@ struct CodecSpec {
   Layout layout;
 
   constexpr bool gives_bytes() const { return kind >= CodecKind::kE4m3; }
+  constexpr bool promotes() const { return gives_bytes() && kind != CodecKind::kInt8; }
   constexpr int step_bytes() const { return gives_bytes() ? kStepK : 2 * kStepK; }  // of one token
 
   // Without a power of two for each row, MXFP4's scales need bfloat16's range.
@@ -64,7 +65,6 @@ struct CodecSpec {
   }
 };
 
-HUMMING_HOST_DEVICE constexpr int mantissa_bits(FloatType dtype) { return dtype == FloatType::kFloat16 ? 10 : 7; }
 HUMMING_HOST_DEVICE constexpr int log2_subnormal(FloatType dtype) {
   return 1 - exponent_bias(dtype) - mantissa_bits(dtype);
 }

@@ -182,8 +182,8 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
 }
 
 // The usual case of that, in a third of the instructions: aligned rows that a block holds at once, and nothing to do
-// but round them, by scales that no other row affects.
-__global__ void __launch_bounds__(kMostPlainThreads) quantize_rows(const __grid_constant__ InputParams p) {
+// but round them, by scales that no other row affects. With so few registers it fits beside two GEMM blocks.
+__global__ void __maxnreg__(ptx::kArch >= 90 ? 40 : 64) quantize_rows(const __grid_constant__ InputParams p) {
   ptx::start_next_kernel();
   const int column = threadIdx.x * kPlainValues, group_lanes = p.format.group_size() / kPlainValues;
   const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : column == 0;
@@ -209,15 +209,18 @@ __global__ void __launch_bounds__(kMostPlainThreads) quantize_rows(const __grid_
     }
     if (column >= p.padded_columns) continue;
 
-    float values[kPlainValues];
-    with_index<2>(int(p.dtype), [&](auto type) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) widen_piece(FloatType(type.value), pieces[i], values + i * kPieceValues);
-    });
-    uint32_t words[kPlainValues / 4];
-    round_values(p.format.type, values, scale, 0, words);
     const auto to = reinterpret_cast<uint4*>(static_cast<uint8_t*>(p.result) + row * p.result_stride + column);
-    to[0] = {words[0], words[1], words[2], words[3]}, to[1] = {words[4], words[5], words[6], words[7]};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float values[kPlainValues / 2];
+      with_index<2>(int(p.dtype), [&](auto type) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) widen_piece(FloatType(type.value), pieces[2 * half + i], values + i * kPieceValues);
+      });
+      uint32_t words[4];
+      round_values(p.format.type, values, scale, 0, words);
+      to[half] = {words[0], words[1], words[2], words[3]};
+    }
   }
 }
 

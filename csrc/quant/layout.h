@@ -65,14 +65,18 @@ HUMMING_HOST_DEVICE constexpr int lane_column(bool bytes, int t, int index) {
   return bytes ? index / 4 * 16 + 4 * t + index % 4 : index / 2 * 8 + 2 * t + index % 2;
 }
 
-// How codes are spelled in a stored word. The last three save instructions for popular formats of 4 or 8 bits.
+// How codes are spelled in a stored word. Popular formats of 4 or 8 bits have codings that save instructions.
 enum class Coding : uint8_t {
   kHalves,       // as they are, by field_place
+  kE2m1ForFp16,  // the same fields, scattered as scatter_of says
+  kE2m1ForBf16,
   kBytes,        // as they are, by byte_field_place, like all that follow
   kSigned,       // two's complement
   kSmallFloats,  // 2 * magnitude + 1 if negative, where a negative number's magnitude is stored less one
   kFolded,       // e2m1 signs stay; the even row's magnitudes move to nibbles 0 to 3, the odd row's to 4 to 7
 };
+
+HUMMING_HOST_DEVICE constexpr bool has_codings(bool bytes, int bits) { return bits == 4 || (bytes && bits == 8); }
 
 template <class Word>
 HUMMING_HOST_DEVICE constexpr Word swap_bits(Word word, uint32_t mask, int distance) {
@@ -80,9 +84,69 @@ HUMMING_HOST_DEVICE constexpr Word swap_bits(Word word, uint32_t mask, int dista
   return word ^ difference ^ difference << distance;
 }
 
+HUMMING_HOST_DEVICE constexpr int mantissa_bits(FloatType dtype) { return dtype == FloatType::kFloat16 ? 10 : 7; }
+
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word rotate_left(Word word, int distance) {
+  return word << (distance & 31) | word >> (-distance & 31);
+}
+
+// A 16-bit float reads an e2m1 code whose sign is on top, and whose other three bits end at the mantissa's first. Such
+// codes are stored so that a rotation and a mask put them there. Four do not fit 16 bits that way, so some are in two
+// parts: the bits under `mask` come by one rotation to the left, and the rest by another.
+struct Scatter {
+  int rotation, rest_rotation;
+  uint32_t mask = ~0u;
+};
+
+HUMMING_HOST_DEVICE constexpr Scatter scatter_of(FloatType dtype, int nibble) {
+  constexpr Scatter kForFp16[] = {{0}, {3}, {1, 6, 0x80008000}, {2, 9, 0x80008000}};
+  constexpr Scatter kForBf16[] = {{0}, {-4}, {6}, {2, -6, 0x80c080c0}};
+  return dtype == FloatType::kFloat16 ? kForFp16[nibble] : kForBf16[nibble];
+}
+
+HUMMING_HOST_DEVICE constexpr uint32_t e2m1_mask(FloatType dtype) {
+  return 0x80008000 | 0x70007 << (mantissa_bits(dtype) - 1);
+}
+
+// The two codes whose plain place is `nibble` (0 to 3) of each half, as 16-bit floats.
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word place_e2m1(FloatType dtype, Word stored, int nibble) {
+  const Scatter scatter = scatter_of(dtype, nibble);
+  return (rotate_left(stored, scatter.rotation) & (e2m1_mask(dtype) & scatter.mask)) |
+         (rotate_left(stored, scatter.rest_rotation) & (e2m1_mask(dtype) & ~scatter.mask));
+}
+
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word scatter_e2m1(FloatType dtype, Word plain) {
+  Word stored{};
+  HUMMING_UNROLL
+  for (int nibble = 0; nibble < 4; ++nibble) {
+    const Scatter scatter = scatter_of(dtype, nibble);
+    const Word codes = plain >> 4 * nibble & 0xf000f;
+    const Word placed = (codes << 12 | codes << (mantissa_bits(dtype) - 1)) & e2m1_mask(dtype);
+    stored |= rotate_left(placed & scatter.mask, -scatter.rotation) |
+              rotate_left(placed & ~scatter.mask, -scatter.rest_rotation);
+  }
+  return stored;
+}
+
+template <class Word>
+HUMMING_HOST_DEVICE constexpr Word gather_e2m1(FloatType dtype, Word stored) {
+  Word plain{};
+  HUMMING_UNROLL
+  for (int nibble = 0; nibble < 4; ++nibble) {
+    const Word placed = place_e2m1(dtype, stored, nibble);
+    plain |= ((placed >> 12 | placed >> (mantissa_bits(dtype) - 1)) & 0xf000f) << 4 * nibble;
+  }
+  return plain;
+}
+
 // From a word of plain codes to the stored word, and back. Word may be a vector.
 template <class Word>
 HUMMING_HOST_DEVICE constexpr Word encode_word(Coding coding, int bits, Word word) {
+  if (coding == Coding::kE2m1ForFp16) return scatter_e2m1(FloatType::kFloat16, word);
+  if (coding == Coding::kE2m1ForBf16) return scatter_e2m1(FloatType::kBfloat16, word);
   if (coding == Coding::kSigned) return word ^ (bits == 8 ? 0x80808080 : 0x88888888);
   if (coding == Coding::kFolded) return swap_bits(swap_bits(word, 0x00700070, 4), 0x00007700, 8);
   const Word negative = ~word >> 3 & 0x11111111;
@@ -91,6 +155,8 @@ HUMMING_HOST_DEVICE constexpr Word encode_word(Coding coding, int bits, Word wor
 
 template <class Word>
 HUMMING_HOST_DEVICE constexpr Word decode_word(Coding coding, int bits, Word word) {
+  if (coding == Coding::kE2m1ForFp16) return gather_e2m1(FloatType::kFloat16, word);
+  if (coding == Coding::kE2m1ForBf16) return gather_e2m1(FloatType::kBfloat16, word);
   if (coding == Coding::kSigned) return encode_word(coding, bits, word);
   if (coding == Coding::kFolded) return swap_bits(swap_bits(word, 0x00007700, 8), 0x00700070, 4);
   return coding == Coding::kSmallFloats ? (word >> 1 & 0x77777777) ^ (word & 0x11111111) * 15 ^ 0x88888888 : word;
@@ -203,8 +269,17 @@ HUMMING_HOST_DEVICE constexpr int span_of(const Format& format) {
   return size & -size;
 }
 
+HUMMING_HOST_DEVICE constexpr bool is_nvfp4_or_mxfp4(const Format& format) {
+  return format.bits == 4 && format.exponent_bits == 2 &&
+         ((format.scale_type == FloatType::kE4m3 && format.group_size == 16) ||
+          (format.scale_type == FloatType::kE8m0 && format.group_size == 32));
+}
+
 HUMMING_HOST_DEVICE constexpr Coding coding_of(const Format& format) {
-  if (!format.input.is_quantized()) return Coding::kHalves;
+  if (!format.input.is_quantized()) {
+    if (!is_nvfp4_or_mxfp4(format)) return Coding::kHalves;
+    return format.dtype == FloatType::kFloat16 ? Coding::kE2m1ForFp16 : Coding::kE2m1ForBf16;
+  }
   if (format.folded) return Coding::kFolded;
   if (format.is_float() || format.zero_point != ZeroPoint::kNone || span_of(format) < kStepK) return Coding::kBytes;
   if (format.input.type == InputType::kE4m3 && format.bits == 4) return Coding::kSmallFloats;
@@ -215,10 +290,7 @@ HUMMING_HOST_DEVICE constexpr Coding coding_of(const Format& format) {
 
 HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
   const int size = format.group_size | kStepK;
-  const bool one_byte = format.bits == 4 && format.exponent_bits == 2 &&
-                        ((format.scale_type == FloatType::kE4m3 && format.group_size == 16) ||
-                         (format.scale_type == FloatType::kE8m0 && format.group_size == 32));
-  int scale_bytes = one_byte ? 1 : 2;
+  int scale_bytes = is_nvfp4_or_mxfp4(format) ? 1 : 2;
   if (format.input.is_quantized()) scale_bytes = format.folded ? 1 : format.scale_type == FloatType::kFloat32 ? 4 : 2;
   return {format.bits, size & -size, format.group_size ? scale_bytes : 0, int(format.zero_point), coding_of(format)};
 }

@@ -31,6 +31,8 @@ class PackedReader {
     load_words<0, kEarlyWords>();
     if constexpr (kByteScales) {
       ptx::load_shared<kSpans / 2>(byte_scales_, slot + SlotLayout{kBits, kSpan, 1}.scale_at(2 * row_pair(), 0));
+    } else {
+      first_scales_ = load_scales(0);
     }
   }
 
@@ -47,6 +49,8 @@ class PackedReader {
       const FieldPlace place = field_place(kField, column % kHalfK / 8 + i / 2, odd);
       if constexpr (kInteger) {
         a[i] = decode_integers(words[place.word], place.shift, odd);
+      } else if constexpr (kByteScales) {
+        a[i] = Pair::mul(place_e2m1(kType, words[place.word], place.shift / 4), ptx::broadcast(scale_, odd));
       } else {
         a[i] = Pair::mul(place_minifloats<kBits>(params_, words[place.word], place.shift), ptx::broadcast(scale_, odd));
       }
@@ -81,6 +85,10 @@ class PackedReader {
     return word;
   }
 
+  HUMMING_DEVICE uint32_t load_scales(int group) const {
+    return load_word(params_.scales_at + group * params_.scale_stride + 4 * row_pair());
+  }
+
   // Sets scale_ and offset_, each with the even row in its low half.
   HUMMING_DEVICE void fetch_group(int column) {
     const int group = column >> params_.group_shift;
@@ -92,8 +100,8 @@ class PackedReader {
       // Byte 0 must give zero. Against any other scale the offset is under half an ulp, so subtracting it is harmless.
       if constexpr (kOffset != 0) scale_ = Pair::fma(scale_, power_of_two_pair(kType, 0), kOffset | kPairSigns);
     } else {
-      const uint32_t loaded = load_word(params_.scales_at + group * params_.scale_stride + 4 * row_pair());
-      scale_ = ptx::permute(loaded, params_.default_scale, params_.scale_selector);
+      scale_ =
+          ptx::permute(column == 0 ? first_scales_ : load_scales(group), params_.default_scale, params_.scale_selector);
     }
     if constexpr (kKind == CodecKind::kSymmetric) {
       constexpr uint32_t kZero = 1 << (kBits - 1), kOddZero = kField < 8 ? 16 * kZero : kZero;
@@ -125,7 +133,7 @@ class PackedReader {
   uint32_t slot_;
   uint32_t words_[2][kField];
   uint32_t byte_scales_[kByteScales ? kSpans / 2 : 1];
-  uint32_t scale_, offset_;
+  uint32_t first_scales_, scale_, offset_;
 };
 
 }  // namespace humming

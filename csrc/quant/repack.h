@@ -235,7 +235,7 @@ struct PackCodes : CodePass {
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
     const SlotPair place(result, item);
-    const Coding coding = kBytes ? coding_of(result.format) : Coding::kHalves;
+    const Coding coding = has_codings(kBytes, kBits) ? coding_of(result.format) : Coding::kHalves;
     for (int half = 0; half < 2; ++half) {
       uint32_t lanes[4][kField] = {};
       HUMMING_UNROLL

@@ -50,7 +50,7 @@ struct PackedSource : PackedWeight {
     HUMMING_HOST_DEVICE LaneCodes(const PackedSource& weight, int row, int column, int t) : odd(row % 2) {
       const uint32_t* slot = weight.slot(row, column);
       const int tile = row % kBlockRows / kTileRows, lane = row % kTileRows / 2 * 4 + t, half = column / kHalfK % 2;
-      const Coding coding = kBytes ? weight.layout.coding : Coding::kHalves;
+      const Coding coding = has_codings(kBytes, kBits) ? weight.layout.coding : Coding::kHalves;
       HUMMING_UNROLL
       for (int word = 0; word < kBits; ++word) {
         words[word] = decode_word(coding, kBits, slot[code_word_index(kBytes, kBits, tile, lane, half * kBits + word)]);

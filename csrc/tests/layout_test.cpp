@@ -123,8 +123,8 @@ TEST(Layout, CodingsSpellWhatTheyPromise) {
   EXPECT_EQ(encode_word(Coding::kFolded, 4, 0x80088008u), 0x80088008u);
 
   std::mt19937 random;
-  for (const Coding coding :
-       {Coding::kHalves, Coding::kBytes, Coding::kSigned, Coding::kSmallFloats, Coding::kFolded}) {
+  for (const Coding coding : {Coding::kHalves, Coding::kE2m1ForFp16, Coding::kE2m1ForBf16, Coding::kBytes,
+                              Coding::kSigned, Coding::kSmallFloats, Coding::kFolded}) {
     for (int turn = 0; turn < 1000; ++turn) {
       const uint32_t word = random();
       ASSERT_EQ(decode_word(coding, 4, encode_word(coding, 4, word)), word);

@@ -477,6 +477,8 @@ void wait_for_phase(uint32_t address, int parity) {
   });
 }
 
+bool is_phase_done(uint32_t address, int parity) { return own_barrier(address).parity != parity; }
+
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_address) {
   require(bytes > 0 && bytes % 16 == 0, "a bulk copy's size is no multiple of 16");
   require(to >> kRankShift == barrier_address >> kRankShift, "data and its mbarrier are in different blocks");

@@ -75,6 +75,7 @@ void arrive(uint32_t barrier, int expected_bytes);
 void arrive_remote(uint32_t barrier);
 void arrive_after_copies(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
+bool is_phase_done(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
 void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
 void store_box(const CUtensorMap& map, int y, int z, uint32_t from);

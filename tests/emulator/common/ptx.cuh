@@ -61,11 +61,13 @@ namespace humming::ptx {
 constexpr int kArch = EMULATED_ARCH;
 
 using emulator::arrive_after_copies, emulator::arrive_remote, emulator::commit_copies, emulator::in_block,
-    emulator::init_barrier;
+    emulator::init_barrier, emulator::is_phase_done;
 using emulator::shared_base, emulator::sync_cluster, emulator::wait_for_phase, emulator::wait_for_previous_kernel;
 
 // Hints have no effect on results.
 inline void start_next_kernel() {}
+inline uint32_t cycles() { return 0; }
+inline void sleep_until(uint32_t) {}
 inline void forget_origin(const void*) {}
 inline void prefetch(const void*) {}
 inline void prefetch_tensor_map(const void*) {}
@@ -102,19 +104,25 @@ void load_shared(uint32_t* to, uint32_t from) {
 }
 
 inline float4 load_shared_float4(uint32_t from) { return *reinterpret_cast<float4*>(emulator::shared(from, 16, 16)); }
-inline void store_shared(uint32_t to, float4 v) { memcpy(emulator::shared(to, 16, 16), &v, 16); }
-inline void store_shared(uint32_t to, uint4 v) { store_shared(to, std::bit_cast<float4>(v)); }
+inline void store_shared(uint32_t to, uint4 v) { memcpy(emulator::shared(to, 16, 16), &v, 16); }
 inline void store_shared(uint32_t to, uint2 v) { memcpy(emulator::shared(to, 8, 8), &v, 8); }
 inline uint32_t& word_at(uint32_t at) { return *reinterpret_cast<uint32_t*>(emulator::shared(at, 4, 4)); }
 inline void store_shared(uint32_t to, uint32_t value) { word_at(to) = value; }
 inline uint32_t increment_shared(uint32_t at) { return word_at(at)++; }
 inline void raise_shared(uint32_t at, uint32_t value) { word_at(at) = max(word_at(at), value); }
-inline void store_remote(uint32_t to, float4 v, uint32_t barrier) { emulator::write_async(to, &v, 16, barrier); }
+
+inline void store_shared_if(bool wanted, uint32_t to, float4 v) {
+  if (wanted) store_shared(to, std::bit_cast<uint4>(v));
+}
+
+inline void store_remote_if(bool wanted, int rank, uint32_t to, float4 v, uint32_t barrier) {
+  if (wanted) emulator::write_async(in_block(to, rank), &v, 16, in_block(barrier, rank));
+}
 
 inline void copy_16_bytes(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
   if (!wanted) return;
   if (kArch >= 80) return emulator::copy_async(to, from, 16, zeros);
-  store_shared(to, zeros ? float4{} : *static_cast<const float4*>(from));
+  store_shared(to, zeros ? uint4{} : *static_cast<const uint4*>(from));
 }
 
 inline void copy_4_bytes(uint32_t to, const void* from, bool wanted = true) {

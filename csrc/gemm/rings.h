@@ -1,0 +1,15 @@
+// The planner's second half: given a launch's tile and grid, where its rings lie, how deep they are, and when they
+// fill.
+#pragma once
+
+#include "gemm/plan.h"
+
+namespace humming {
+
+// Such a launch overlaps with the one before and with its own quantizer, whose blocks lie between them.
+bool shares_sms_with_quantizer(const Launch& launch, const GemmShape& shape);
+
+// Completes the launch, or returns false if the rings do not fit.
+bool plan_rings(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request);
+
+}  // namespace humming
