@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("timings", nargs="+", type=Path)
     parser.add_argument("--gpu", default="H200", choices=GPUS)
     parser.add_argument("--only", default="", help="fit just the constants whose names match this regular expression")
+    parser.add_argument("--steps", type=int, default=4000, help="of the random search")
     parser.add_argument("--write", action="store_true", help="put the result into csrc/gemm/cost.h")
     args = parser.parse_args()
 
@@ -50,9 +51,9 @@ def main() -> None:
         errors = times - measured
         for cell in cells:
             lost, rating = measured[cell] - measured[cell].min(), times[cell]
-            weights, chances = 0.25 + np.exp(-8 * lost), np.exp(-80 * (rating - rating.min()))
+            weights, chances = 0.25 + np.exp(-8 * lost), np.exp(-200 * (rating - rating.min()))
             offset = np.average(errors[cell], weights=weights)
-            parts += [weights * (errors[cell] - offset), np.array([offset, 4 * chances @ lost / chances.sum()])]
+            parts += [weights * (errors[cell] - offset), np.array([offset, 16 * chances @ lost / chances.sum()])]
         return np.concatenate(parts)
 
     def loss(constants: np.ndarray) -> float:
@@ -64,6 +65,13 @@ def main() -> None:
         lambda z: residuals(start + (z - 1) @ free), np.ones(len(free)), diff_step=0.01, loss="soft_l1"
     ).x
     fitted = start + (shift - 1) @ free
+
+    # Choices flip in steps, so that gradients miss much. Random steps go on from there.
+    random, least = np.random.default_rng(0), np.log1p(residuals(fitted) ** 2).sum()
+    for _ in range(args.steps):
+        trial = fitted + random.normal(0, 0.2, len(free)) * (random.random(len(free)) < 0.08) @ free
+        if (cost := np.log1p(residuals(trial) ** 2).sum()) < least:
+            fitted, least = trial, cost
     print(f"The planner's choice over the best time: {loss(start):.3f} before, {loss(fitted):.3f} after.")
     result = {name: f"{float(f'{value:.3g}'):g}" for name, value in zip(names, np.exp(fitted), strict=True)}
     print(result)

@@ -13,7 +13,10 @@ import workloads as w
 
 Case = tuple[str, str]  # a format, and "NxK", the block or a MoE model's name
 ROUTINGS = 16
-pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+
+# Each job gets a fresh process, in which only torch is imported already.
+multiprocessing.set_forkserver_preload(["torch"])
+pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("forkserver"), max_tasks_per_child=1)
 
 
 def time_cases(name: str, cases: list[Case], tokens: list[int], warm_only: bool) -> list[tuple]:

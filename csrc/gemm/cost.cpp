@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gemm/rings.h"
+
 namespace humming {
 namespace {
 
@@ -56,7 +58,8 @@ struct Load {
   bool persistent;
 };
 
-Load busiest_sm(const Launch& launch, float token_tiles, const DeviceProfile& device, const CostModel& c) {
+Load busiest_sm(const Launch& launch, const GemmShape& shape, float token_tiles, const DeviceProfile& device,
+                const CostModel& c) {
   const Plan& plan = launch.plan;
   const Variant variant(launch.codec, launch.tile);
   const float blocks = launch.params.row_tiles * token_tiles * launch.grid_y;
@@ -74,7 +77,7 @@ Load busiest_sm(const Launch& launch, float token_tiles, const DeviceProfile& de
   // Blocks move in while the previous launch leaves, so an SM that is free early fills all its room.
   if (device.has_clusters() && load.tiles < plan.residency) {
     const bool has_helper = variant.codec.gives_bytes() && !launch.params.quantizes;
-    const bool is_crowded = has_helper && launch.grid_x == launch.params.workers;
+    const bool is_crowded = has_helper && !shares_sms_with_quantizer(launch, shape);
     const float dense = (load.tiles > 1 ? c.piling_up : is_crowded ? c.byte_piling_up : c.piling_up_alone) - 0.5f;
     const float experts = c.expert_piling_up * (plan.residency - load.tiles) * load.tiles;
     load.busy_tiles = std::max(load.busy_tiles, load.tiles + (variant.tile.for_experts() ? experts : dense));
@@ -92,7 +95,7 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
                                const CostModel& c) {
   const Variant variant(launch.codec, launch.tile);
   if (variant.upright()) {
-    const float cycles = width * c.upright_per_token;
+    const float cycles = width * (c.upright_per_token + c.upright_narrow / launch.plan.row_groups);
     return {cycles, cycles + c.upright_alone / launch.plan.row_groups};
   }
   float work = c.per_instruction * decode_instructions(variant.codec), waiting = 0;
@@ -137,7 +140,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const Plan& plan = launch.plan;
   const Variant variant(launch.codec, launch.tile);
   const TokenTiles along = token_tiles(launch, shape);
-  const Load load = busiest_sm(launch, along.count, device, c);
+  const Load load = busiest_sm(launch, shape, along.count, device, c);
   const bool wgmma = variant.wgmma();
   const int slot_bytes = slot_layout(shape.format).bytes(), step_bytes = variant.codec.step_bytes();
   const float rounds = ceil_div(launch.params.steps_per_split, plan.k_groups), steps = rounds * plan.k_groups;

@@ -61,6 +61,7 @@ struct CostModel {
   float group_promotion_per_token = 0.505;
   float promotion_wait = 27.3;
   float upright_per_token = 0.71;
+  float upright_narrow = 0.07;  // added for a tile of 64 rows
   float upright_alone = 145;
   float upright_store_rate = 72.8;
   float byte_piling_up = 0.869;  // behind a quantizer, which lets blocks in early

@@ -10,7 +10,6 @@ namespace humming {
 namespace {
 
 constexpr int kMaxSplit = 8, kMaxResidency = 4;
-constexpr int kSchedulerRegisters = 16384;  // a quarter of an SM's; each warp lives in one quarter
 
 // A box that hangs over the last token loads slowly, so tiles share the tokens evenly, and their boxes are as short. A
 // dense wgmma then reads on into whatever follows, for tokens that are never stored.
@@ -53,7 +52,7 @@ bool can_run(const Variant& variant, const Plan& plan, int warps, const DevicePr
   const TileEntry& tile = variant.tile;
   const int teams = variant.teams_abreast(plan.row_groups) * plan.k_groups;
   if (warps > 32 || warps * plan.residency > device.max_warps()) return false;
-  if (ceil_div(warps * plan.residency, 4) * 32 * round_up(tile.registers, 8) > kSchedulerRegisters) return false;
+  if (scheduler_registers(warps * plan.residency, tile.registers) > kSchedulerRegisters) return false;
   if (teams * tile.taken + tile.kept > (teams + 1) * tile.registers) return false;
   if (!agrees(tile.row_groups, plan.row_groups)) return false;
   if (plan.multicast > 1 && (!variant.multicasts() || plan.split > 1)) return false;

@@ -7,7 +7,9 @@ namespace humming {
 namespace {
 
 constexpr int kSwizzleAlignment = 1024, kBoxAlignment = 128;
-constexpr int kQuantizerBytes = 4096;  // of shared memory, for a few of its blocks
+
+// Of quantize_rows: shared memory for a few of its blocks, a thread's registers, and the k steps that a warp takes.
+constexpr int kQuantizerBytes = 4096, kQuantizerRegisters = 40, kQuantizerWarpSteps = 8;
 
 // The room for the rings. A stage of activations takes a stage of their scales with it.
 struct Room {
@@ -133,8 +135,11 @@ int stage_cycles(const Launch& launch, const GemmShape& shape, const DeviceProfi
 }  // namespace
 
 bool shares_sms_with_quantizer(const Launch& launch, const GemmShape& shape) {
-  return shape.format.input.is_quantized() && !launch.params.quantizes && !shape.experts &&
-         kTiles[launch.tile].wgmma() && launch.plan.tokens <= 32 && launch.plan.residency > 1;
+  const TileEntry& tile = kTiles[launch.tile];
+  if (!shape.format.input.is_quantized() || launch.params.quantizes || shape.experts || !tile.wgmma()) return false;
+  const int own = scheduler_registers(launch.threads / 32 * launch.plan.residency, tile.registers);
+  const int quantizers = scheduler_registers(ceil_div(shape.k_steps, kQuantizerWarpSteps), kQuantizerRegisters);
+  return launch.plan.tokens <= 32 && launch.plan.residency > 1 && own + quantizers <= kSchedulerRegisters;
 }
 
 bool plan_rings(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {

@@ -6,6 +6,10 @@
 
 namespace humming {
 
+// Each warp lives in one of an SM's four schedulers, and has its registers there.
+constexpr int kSchedulerRegisters = 16384;
+constexpr int scheduler_registers(int warps, int each) { return ceil_div(warps, 4) * 32 * round_up(each, 8); }
+
 // Such a launch overlaps with the one before and with its own quantizer, whose blocks lie between them.
 bool shares_sms_with_quantizer(const Launch& launch, const GemmShape& shape);
 
