@@ -34,31 +34,32 @@ def main() -> None:
     args = parser.parse_args()
 
     rows = [row for path in args.timings for row in csv.DictReader(path.read_text().splitlines())]
-    cases, measured = [read_case(row) for row in rows], np.log([float(row["us"]) for row in rows])
-    by_product: dict[tuple[int, ...], list[int]] = {}
-    for index, case in enumerate(cases):
-        by_product.setdefault(case[:-1], []).append(index)
-    cells = [np.array(indices) for indices in by_product.values()]
+    cases, us = zip(*sorted((read_case(row), float(row["us"])) for row in rows), strict=True)
+    _, firsts, cell_of = np.unique([case[:-1] for case in cases], axis=0, return_index=True, return_inverse=True)
     names, values = zip(*CONSTANT.findall(HEADER.read_text()), strict=True)
-    start = np.log([float(value) for value in values])
+    start, measured = np.log([float(value) for value in values]), np.log(us)
+
+    def above_least(times: np.ndarray) -> np.ndarray:
+        return times - np.minimum.reduceat(times, firsts)[cell_of]
+
+    def cell_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values * weights, firsts) / np.add.reduceat(weights, firsts)
 
     def estimated(constants: np.ndarray) -> np.ndarray:
         return np.log(_planner.estimates(cases, GPUS[args.gpu], np.exp(constants).tolist()))
 
+    lost = above_least(measured)
+
     def residuals(constants: np.ndarray) -> np.ndarray:
         """Mostly the ranking within each cell, and there mostly the time lost to the plans that are rated best."""
-        times, parts = estimated(constants), [0.06 * (constants - start)]
-        errors = times - measured
-        for cell in cells:
-            lost, rating = measured[cell] - measured[cell].min(), times[cell]
-            weights, chances = 0.25 + np.exp(-8 * lost), np.exp(-200 * (rating - rating.min()))
-            offset = np.average(errors[cell], weights=weights)
-            parts += [weights * (errors[cell] - offset), np.array([offset, 16 * chances @ lost / chances.sum()])]
-        return np.concatenate(parts)
+        times, weights = estimated(constants), 0.25 + np.exp(-8 * lost)
+        offsets = cell_means(times - measured, weights)
+        ranking = weights * (times - measured - offsets[cell_of])
+        choices = 16 * cell_means(lost, np.exp(-200 * above_least(times)))
+        return np.concatenate([0.06 * (constants - start), offsets, ranking, choices])
 
     def loss(constants: np.ndarray) -> float:
-        times = estimated(constants)
-        return np.exp(np.mean([measured[cell[times[cell].argmin()]] - measured[cell].min() for cell in cells]))
+        return np.exp(cell_means(lost, 1.0 * (above_least(estimated(constants)) == 0)).mean())
 
     free = np.eye(len(names))[[bool(re.search(args.only, name)) for name in names]]
     shift = least_squares(
