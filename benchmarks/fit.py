@@ -55,8 +55,8 @@ def main() -> None:
         times, weights = estimated(constants), 0.25 + np.exp(-8 * lost)
         offsets = cell_means(times - measured, weights)
         ranking = weights * (times - measured - offsets[cell_of])
-        choices = 16 * cell_means(lost, np.exp(-200 * above_least(times)))
-        return np.concatenate([0.06 * (constants - start), offsets, ranking, choices])
+        choices = 10 * cell_means(lost, np.exp(-200 * above_least(times)))
+        return np.concatenate([0.2 * (constants - start), offsets, ranking, choices])
 
     def loss(constants: np.ndarray) -> float:
         return np.exp(cell_means(lost, 1.0 * (above_least(estimated(constants)) == 0)).mean())
@@ -68,10 +68,10 @@ def main() -> None:
     fitted = start + (shift - 1) @ free
 
     # Choices flip in steps, so that gradients miss much. Random steps go on from there.
-    random, least = np.random.default_rng(0), np.log1p(residuals(fitted) ** 2).sum()
+    random, least = np.random.default_rng(0), np.square(residuals(fitted)).sum()
     for _ in range(args.steps):
-        trial = fitted + random.normal(0, 0.2, len(free)) * (random.random(len(free)) < 0.08) @ free
-        if (cost := np.log1p(residuals(trial) ** 2).sum()) < least:
+        trial = fitted + random.normal(0, 0.1, len(free)) * (random.random(len(free)) < 0.08) @ free
+        if (cost := np.square(residuals(trial)).sum()) < least:
             fitted, least = trial, cost
     print(f"The planner's choice over the best time: {loss(start):.3f} before, {loss(fitted):.3f} after.")
     result = {name: f"{float(f'{value:.3g}'):g}" for name, value in zip(names, np.exp(fitted), strict=True)}

@@ -52,7 +52,8 @@ TokenTiles token_tiles(const Launch& launch, const GemmShape& shape) {
 // How a launch's tiles fall on the SM that gets the most.
 struct Load {
   float tiles, waves;             // a wave is as many tiles as are resident together
-  float busy_tiles;               // fewer where the hardware evens out the SMs by handing out blocks as others end
+  float busy_tiles;               // with those that pile up beyond its share
+  float mean_tiles;               // of all SMs
   float cold;                     // the share of blocks that find no room until the previous launch has left
   float last_blocks, last_share;  // those left over once all SMs have had as many, and their share of the work
   bool persistent;
@@ -72,15 +73,17 @@ Load busiest_sm(const Launch& launch, const GemmShape& shape, float token_tiles,
   if (count_varies) load.tiles = blocks / sms + 0.5f, load.last_share = 0;
   load.waves = std::ceil(load.tiles / plan.residency);
   if (load.persistent && load.waves > 1 && !variant.tile.for_experts()) load.tiles = load.waves * plan.residency;
-  const bool evens_out = !variant.persistent() && load.tiles > 1 && plan.residency > 1;
-  load.busy_tiles = load.tiles - (evens_out ? c.evening_out * (load.tiles - blocks / sms) : 0);
+  load.busy_tiles = load.tiles, load.mean_tiles = blocks / device.sm_count;
   // Blocks move in while the previous launch leaves, so an SM that is free early fills all its room.
-  if (device.has_clusters() && load.tiles < plan.residency) {
+  if (device.has_clusters() && variant.tile.for_experts()) {
+    const float spare = std::ceil(blocks / sms / plan.residency) * plan.residency - std::ceil(blocks / sms);
+    load.busy_tiles +=
+        spare * (load.waves > 1 ? c.expert_piling_up / load.waves : c.expert_piling_up_alone * load.mean_tiles);
+  } else if (device.has_clusters() && load.tiles < plan.residency) {
     const bool has_helper = variant.codec.gives_bytes() && !launch.params.quantizes;
     const bool is_crowded = has_helper && !shares_sms_with_quantizer(launch, shape);
-    const float dense = (load.tiles > 1 ? c.piling_up : is_crowded ? c.byte_piling_up : c.piling_up_alone) - 0.5f;
-    const float experts = c.expert_piling_up * (plan.residency - load.tiles) * load.tiles;
-    load.busy_tiles = std::max(load.busy_tiles, load.tiles + (variant.tile.for_experts() ? experts : dense));
+    const float more = load.tiles > 1 ? c.piling_up : is_crowded ? c.byte_piling_up : c.piling_up_alone;
+    load.busy_tiles += std::max(more - 0.5f + (launch.cluster > 2 ? c.cluster_piling_up : 0), 0.f);
   }
   load.cold = device.has_clusters() ? std::clamp(2 - plan.residency * device.sm_count / blocks, 0.f, 1.f) : 1;
   return load;
@@ -104,13 +107,15 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
     work += passes * width * (launch.params.x_groups ? c.group_promotion_per_token : c.promotion_per_token);
     waiting = passes * c.promotion_wait * std::ceil(width / variant.part_tokens());
   }
-  if (variant.tile.for_experts()) work += c.gathering_per_token * width / launch.plan.row_groups;
+  if (variant.tile.for_experts()) {
+    const float gathering = launch.params.x_groups ? c.gathering_with_scales : c.gathering_per_token;
+    work += width * gathering / launch.plan.row_groups, waiting += c.expert_wait;
+  }
   if (!variant.wgmma()) {
     if (format.input.is_fp8() && device.has_wgmma()) work += 3 * width;  // Hopper widens the operands to fp16
     return {work + c.mma_shared + c.mma_shared_per_token * width, work + c.mma_alone + c.mma_alone_per_token * width};
   }
   const float fixed = variant.codec.gives_bytes() ? c.byte_wgmma_shared : c.wgmma_shared;
-  if (!variant.shares_barriers()) waiting += c.own_barriers;
   return {overlapped(work + fixed + c.wgmma_shared_per_token * width, width / 2),
           work + waiting + c.wgmma_alone + c.wgmma_alone_per_token * width};
 }
@@ -121,6 +126,25 @@ float step_reads(const Launch& launch, int slot_bytes, float width) {
   const int groups = launch.plan.row_groups, step_bytes = variant.codec.step_bytes();
   if (variant.upright()) return width * (1 + groups) * step_bytes;
   return groups * (slot_bytes + width * step_bytes * (variant.wgmma() ? 1 : 2));
+}
+
+// Of a block, on each of the SM's four schedulers.
+float consumer_warps(const Launch& launch) {
+  return launch.params.teams_abreast * launch.plan.k_groups * (kTiles[launch.tile].wgmma() ? 1 : 0.5f);
+}
+
+float start_cycles(const Launch& launch, const GemmShape& shape, const Load& load, float width, const CostModel& c) {
+  const Plan& plan = launch.plan;
+  const Variant variant(launch.codec, launch.tile);
+  const float warps = consumer_warps(launch);
+  float cycles =
+      c.start + c.start_per_warp * warps + c.start_per_token * width + c.start_per_stage * plan.weight_stages;
+  cycles += c.cold_start * load.cold + (variant.wgmma() ? 0 : c.mma_start);
+  cycles += load.persistent ? 0 : c.next_wave * (load.waves - 1);
+  cycles += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start * launch.cluster : 0;
+  if (shares_sms_with_quantizer(launch, shape)) cycles += c.sharing_per_warp * (warps - 1);
+  if (!shape.experts) return cycles + (launch.params.token_tiles > 1 ? c.rereading_start : 0);
+  return cycles + (variant.wide() ? c.expert_wide_start : c.expert_start_per_block * load.busy_tiles / load.waves);
 }
 
 float quantizing_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
@@ -141,49 +165,47 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const Variant variant(launch.codec, launch.tile);
   const TokenTiles along = token_tiles(launch, shape);
   const Load load = busiest_sm(launch, shape, along.count, device, c);
-  const bool wgmma = variant.wgmma();
   const int slot_bytes = slot_layout(shape.format).bytes(), step_bytes = variant.codec.step_bytes();
   const float rounds = ceil_div(launch.params.steps_per_split, plan.k_groups), steps = rounds * plan.k_groups;
   const float weight_bytes = steps * plan.row_groups * slot_bytes, x_bytes = steps * along.tokens * step_bytes;
 
   const FragmentCycles cycles = fragment_cycles(launch, shape.format, along.width, device, c);
-  const float warps = launch.params.teams_abreast * plan.k_groups * (wgmma ? 1 : 0.5f);
   const float fragments = steps * plan.row_groups * (step_bytes / kFragmentBytes);
   const float shared_bytes = weight_bytes + x_bytes + steps * step_reads(launch, slot_bytes, along.width);
-  float arithmetic =
-      overlapped(fragments * load.busy_tiles * cycles.shared, fragments * load.waves * cycles.alone / warps,
-                 load.busy_tiles * shared_bytes / c.shared_rate);
-  arithmetic += c.per_byte * load.tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
+  float arithmetic = overlapped(fragments * load.busy_tiles * cycles.shared,
+                                fragments * load.waves * cycles.alone / consumer_warps(launch),
+                                load.busy_tiles * shared_bytes / c.shared_rate);
+  arithmetic *= 1 - c.idle_boost * (1 - load.mean_tiles / load.tiles);
+  arithmetic += c.per_byte * load.mean_tiles * (weight_bytes + x_bytes * (plan.multicast > 1 ? 0.75f : 1));
 
   const float x_rounds = launch.params.quantizes ? 0 : rounds * step_bytes / kLineBytes / variant.stage_lines();
-  const float loads = overlapped(load.busy_tiles * (weight_bytes / c.weight_rate + x_bytes / plan.multicast / c.x_rate),
+  const float loads = overlapped(load.busy_tiles * weight_bytes / c.weight_rate,
                                  load.busy_tiles * (weight_bytes + x_bytes) / c.intake_rate,
                                  load.waves * x_rounds * c.l2_latency / std::max(plan.x_stages - 1, 1),
                                  load.waves * rounds * c.memory_latency / std::max(plan.weight_stages - 1, 1));
 
   const float sums = plan.row_groups * kBlockRows * 8 * std::ceil(along.tokens / 8);
-  const float store_rate = !variant.upright() ? c.store_rate : shape.ragged ? kRaggedStoreRate : c.upright_store_rate;
-  float epilogue = load.tiles * sums / store_rate / plan.split + load.waves * c.per_k_group * (plan.k_groups - 1);
-  if (plan.split > 1) epilogue += load.tiles * sums * c.per_exchanged_sum;
+  const float store_rate = variant.upright() && shape.ragged ? kRaggedStoreRate : c.store_rate;
+  float epilogue = load.tiles * sums / store_rate / plan.split;
+  epilogue +=
+      load.tiles * sums * (1 - 1.f / plan.split) * (variant.upright() ? c.per_upright_sum : c.per_exchanged_sum);
+  if (load.tiles > 1 && plan.residency > 1) epilogue *= c.epilogue_exposed;
   if (plan.split > launch.params.cluster_split) epilogue += kSecondKernelCycles;
-  if (shape.experts) epilogue += load.waves * c.per_expert_tile / plan.residency;
 
   const float quantizing = quantizing_cycles(launch, shape, c);
-  float start = c.start + c.cold_start * load.cold + (wgmma ? 0 : c.mma_start) +
-                (load.persistent ? 0 : c.next_wave * (load.waves - 1));
-  start += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start : 0;
-  start += shape.experts && variant.wide() ? c.expert_wide_start : 0;
-  start += quantizing * (launch.params.quantizes ? load.waves : 1);
+  const float start =
+      start_cycles(launch, shape, load, along.width, c) + quantizing * (launch.params.quantizes ? load.waves : 1);
 
   const float all_weights = along.weights * shape.row_blocks * shape.k_steps * slot_bytes;
-  const float streams = shape.experts && load.waves > 1 ? 1 + c.expert_streams / plan.row_groups : 1;
+  const float gaps = c.expert_streams / plan.row_groups + c.expert_gaps / plan.residency;
+  const float streams = shape.experts && load.waves > 1 ? 1 + gaps : 1;
   // An expert's weights wait for its routing, and under mma.sync for each block to look its tile up.
   const float delay =
-      quantizing * c.quantizing_exposed + (shape.experts ? start - c.start + (wgmma ? 0 : c.next_wave) : 0);
+      quantizing * c.quantizing_exposed + (shape.experts ? start - c.start + (variant.wgmma() ? 0 : c.next_wave) : 0);
   // Memory serves all SMs alike, so the last blocks may be too few to keep it busy.
   const float rate = c.memory_rate * device.sm_count, last_rate = std::min(rate, c.weight_rate * load.last_blocks);
   const float memory = streams * all_weights * ((1 - load.last_share) / rate + load.last_share / last_rate) +
-                       std::max(load.busy_tiles - load.tiles, 0.f) * weight_bytes / c.weight_rate + c.memory_start +
+                       (load.busy_tiles - load.tiles) * weight_bytes / c.weight_rate + c.memory_start +
                        epilogue * load.cold + delay;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
           start / kCyclesPerUs};

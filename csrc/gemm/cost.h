@@ -19,63 +19,71 @@ struct Cost {
 // In cycles of an SM, fitted to an H200's timings of forced plans: benchmarks/fit.py rewrites these values. Other GPUs
 // use the same ones with their own SM count and memory, which ranks their launches but does not predict their times.
 struct CostModel {
-  float memory_rate = 20.1;  // bytes per cycle and SM
-  float weight_rate = 38.1;  // that one SM can take in
-  float intake_rate = 189;   // of weights and activations together
-  float x_rate = 281;
-  float shared_rate = 139;  // at which shared memory is written and read
-  float memory_latency = 1490;
-  float l2_latency = 882;
-  float memory_start = 2700;
+  float memory_rate = 21.8;  // bytes per cycle and SM
+  float weight_rate = 47.9;  // that one SM can take in
+  float intake_rate = 257;   // of weights and activations together
+  float shared_rate = 147;   // at which shared memory is written and read
+  float memory_latency = 1340;
+  float l2_latency = 308;
+  float memory_start = 3280;
 
   // A fragment on one of the SM's four schedulers, beside its decoding: when other warps fill the gaps, and alone.
-  float wgmma_shared = 18.4;
-  float wgmma_shared_per_token = 0.281;
-  float wgmma_alone = 26.3;
-  float wgmma_alone_per_token = 0.144;
-  float own_barriers = 22.3;  // added alone, if the activations have them
-  float mma_shared = 6.34;
-  float mma_shared_per_token = 1.12;
-  float mma_alone = 34.5;
-  float mma_alone_per_token = 1.53;
-  float per_instruction = 0.567;  // of decoding
-  float per_byte = 0.000822;      // at the power limit, every byte moved slows the clock
-  float evening_out = 0.335;      // how far handing out blocks as others end levels the SMs
-  float piling_up = 0.865;        // blocks that an SM takes beyond its share, plus a half
-  float piling_up_alone = 0.616;  // if its share is one
+  float wgmma_shared = 16.8;
+  float wgmma_shared_per_token = 0.224;
+  float wgmma_alone = 28.5;
+  float wgmma_alone_per_token = 0.123;
+  float mma_shared = 5.85;
+  float mma_shared_per_token = 1.1;
+  float mma_alone = 32.2;
+  float mma_alone_per_token = 1.51;
+  float per_instruction = 0.444;    // of decoding
+  float per_byte = 0.00198;         // at the power limit, every byte moved slows the clock
+  float idle_boost = 0.192;         // and idle SMs raise it
+  float piling_up = 0.956;          // blocks that an SM takes beyond its share, plus a half
+  float piling_up_alone = 0.563;    // if its share is one
+  float cluster_piling_up = 0.212;  // added for clusters of more than two
 
-  float store_rate = 118;  // outputs per cycle
-  float per_k_group = 172;
-  float per_exchanged_sum = 0.271;
+  float store_rate = 8.64;         // outputs per cycle
+  float epilogue_exposed = 0.669;  // where another block on the SM goes on meanwhile
+  float per_exchanged_sum = 0.353;
 
-  float start = 2570;
-  float cold_start = 2740;  // if the previous launch leaves no room
-  float mma_start = 3240;
-  float next_wave = 5730;
-  float multicast_start = 1130;
-  float cluster_start = 774;
+  float start = 1040;
+  float start_per_warp = 610;
+  float start_per_token = 11;
+  float start_per_stage = 111;
+  float rereading_start = 496;  // if several tiles read the same weights
+  float cold_start = 2140;      // if the previous launch leaves no room
+  float mma_start = 4380;
+  float next_wave = 4810;
+  float multicast_start = 1740;
+  float cluster_start = 100;  // for each block, if more than two
 
   // Under 8-bit activations.
-  float byte_wgmma_shared = 22.1;
-  float promotion_per_token = 0.327;
-  float group_promotion_per_token = 0.505;
-  float promotion_wait = 27.3;
-  float upright_per_token = 0.71;
-  float upright_narrow = 0.07;  // added for a tile of 64 rows
-  float upright_alone = 145;
-  float upright_store_rate = 72.8;
-  float byte_piling_up = 0.869;  // behind a quantizer, which lets blocks in early
-  float quantizing_launch = 3470;
-  float quantizing_per_token = 1250;  // in a block that does it itself
-  float quantizing_per_step = 42.9;
-  float quantizing_exposed = 0.638;  // how much of that delays the streaming of weights
+  float byte_wgmma_shared = 19.2;
+  float promotion_per_token = 0.405;
+  float group_promotion_per_token = 0.668;
+  float promotion_wait = 28;
+  float upright_per_token = 0.67;
+  float upright_narrow = 0.108;  // added for a tile of 64 rows
+  float upright_alone = 134;
+  float per_upright_sum = 0.581;
+  float byte_piling_up = 0.956;  // behind a quantizer, which lets blocks in early
+  float sharing_per_warp = 300;  // beyond the first, on an SM that also holds the quantizer
+  float quantizing_launch = 3140;
+  float quantizing_per_token = 1120;  // in a block that does it itself
+  float quantizing_per_step = 29.2;
+  float quantizing_exposed = 0.572;  // how much of that delays the streaming of weights
 
   // Of experts.
-  float gathering_per_token = 0.334;
-  float expert_streams = 0.562;  // the slowing of memory by small stages
-  float expert_piling_up = 0.576;
-  float expert_wide_start = 8910;  // such a block shares its SM with no other launch
-  float per_expert_tile = 446;
+  float gathering_per_token = 0.289;
+  float gathering_with_scales = 1.21;
+  float expert_streams = 0.463;  // the slowing of memory by small stages
+  float expert_gaps = 0.109;     // and by the pauses of a block that is alone
+  float expert_wait = 12.9;
+  float expert_piling_up = 1.14;         // tiles that an SM takes beyond its share, for each spare place
+  float expert_piling_up_alone = 0.762;  // in a single wave
+  float expert_start_per_block = 1350;
+  float expert_wide_start = 5670;  // such a block shares its SM with no other launch
 };
 
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device,
