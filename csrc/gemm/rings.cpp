@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kSwizzleAlignment = 1024, kBoxAlignment = 128;
 
-// Of quantize_rows: shared memory for a few of its blocks, a thread's registers, and the k steps that a warp takes.
-constexpr int kQuantizerBytes = 4096, kQuantizerRegisters = 40, kQuantizerWarpSteps = 8;
+// Of quantize_rows: shared memory for a few of its blocks, and the k steps that a warp takes.
+constexpr int kQuantizerBytes = 4096, kQuantizerWarpSteps = 32 * kPlainValues / kStepK;
 
 // The room for the rings. A stage of activations takes a stage of their scales with it.
 struct Room {
@@ -138,7 +138,7 @@ bool shares_sms_with_quantizer(const Launch& launch, const GemmShape& shape) {
   const TileEntry& tile = kTiles[launch.tile];
   if (!shape.format.input.is_quantized() || launch.params.quantizes || shape.experts || !tile.wgmma()) return false;
   const int own = scheduler_registers(launch.threads / 32 * launch.plan.residency, tile.registers);
-  const int quantizers = scheduler_registers(ceil_div(shape.k_steps, kQuantizerWarpSteps), kQuantizerRegisters);
+  const int quantizers = scheduler_registers(ceil_div(shape.k_steps, kQuantizerWarpSteps), kPlainRegisters);
   return launch.plan.tokens <= 32 && launch.plan.residency > 1 && own + quantizers <= kSchedulerRegisters;
 }
 

@@ -8,7 +8,8 @@
 namespace humming {
 
 constexpr int kThreadValues = 2 * kPieceValues, kMostInputThreads = 512;
-constexpr int kPlainValues = 4 * kPieceValues, kMostPlainThreads = 1024;
+constexpr int kMostPlainThreads = 1024;
+static_assert(kPlainValues == 4 * kPieceValues);
 constexpr int kStagingThreads = 256;
 
 struct InputParams : InputPass {
@@ -183,7 +184,8 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
 
 // The usual case of that, in a third of the instructions: aligned rows that a block holds at once, and nothing to do
 // but round them, by scales that no other row affects. With so few registers it fits beside two GEMM blocks.
-__global__ void __maxnreg__(ptx::kArch >= 90 ? 40 : 64) quantize_rows(const __grid_constant__ InputParams p) {
+__global__ void __maxnreg__(ptx::kArch >= 90 ? kPlainRegisters : 64)
+    quantize_rows(const __grid_constant__ InputParams p) {
   ptx::start_next_kernel();
   const int column = threadIdx.x * kPlainValues, group_lanes = p.format.group_size() / kPlainValues;
   const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : column == 0;
