@@ -2,7 +2,7 @@
 """Pack the peers' released binaries into one archive small enough to copy to a GPU machine.
 
     pack_peers.py OUT_DIR            writes OUT_DIR/peers.tar.xz, for the scoreboard
-    pack_peers.py OUT_DIR --marlin   writes OUT_DIR/marlin.tar.xz, for tests/test_marlin_peers.py
+    pack_peers.py OUT_DIR --marlin   writes OUT_DIR/marlin.tar.xz, for tests/adapters/test_marlin_peers.py
 
 Unpack it there and point HUMMING_PEERS, or HUMMING_MARLIN, at the folder. The archive holds
 other projects' binaries, so keep it out of the repository.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import humming
-from humming.cli import DEFAULT_MODEL, load_tokenizer
+from humming.cli.generate import DEFAULT_MODEL, load_tokenizer
 
 
 def log_probabilities(model, windows):

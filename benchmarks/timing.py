@@ -6,5 +6,5 @@ It is loaded by its path because in one peer's process the name `humming` belong
 import runpy
 from pathlib import Path
 
-_method = runpy.run_path(str(Path(__file__).resolve().parents[1] / "humming" / "timing.py"))
+_method = runpy.run_path(str(Path(__file__).resolve().parents[1] / "humming" / "cli" / "timing.py"))
 COLD_BYTES, graph_us = _method["COLD_BYTES"], _method["graph_us"]

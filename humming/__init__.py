@@ -7,11 +7,12 @@ import humming_guard
 # Before anything else: another distribution's files in this folder could stand in for ours.
 humming_guard.check_folder(__path__[0])
 
-from humming import dtypes
-from humming._import_hook import import_after, lazy_names
+from humming import dtypes, forward, marlin, transform  # noqa: F401 (these are attributes after `import humming`)
+from humming._facade import lazy_names
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.linear import Linear
+from humming.model.hook import import_after
 from humming.moe import MoE, MoEConfig
 
 if TYPE_CHECKING:
@@ -23,4 +24,4 @@ __all__ = ["Activation", "Linear", "MoE", "MoEConfig", "QuantConfig", "dtypes", 
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
 __getattr__ = lazy_names(__name__, {"humming.planner": ["explain"], "humming.model": ["load_model"]})
 
-import_after("transformers.quantizers.auto", "humming._transformers")
+import_after("transformers.quantizers.auto", "humming.model.quantizer")

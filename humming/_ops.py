@@ -1,6 +1,7 @@
 """Loads the compiled operators, and adds what torch wants from Python: fake kernels and the gradient."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,6 +34,10 @@ quantize_activations_out = torch.ops.humming.quantize_activations_out.default
 gemm = torch.ops.humming.gemm.default
 gemm_no_grad = torch.ops.humming.gemm.no_grad
 gemm_out = torch.ops.humming.gemm_out.default
+fused_moe = torch.ops.humming.fused_moe.default
+fused_moe_no_grad = torch.ops.humming.fused_moe.no_grad
+fused_moe_out = torch.ops.humming.fused_moe_out.default
+moe_gemm = torch.ops.humming.moe_gemm.default
 
 
 def _slot_words(fields: Format) -> int:
@@ -118,7 +123,7 @@ def _quantize_activations_out_fake(*arguments: Any) -> None:
     pass
 
 
-def check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype:
+def _check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype:
     """What a fake kernel can check of a product's input. Returns the type of its output."""
     fields = Format.decode(format)
     dtype = ACTIVATION_DTYPES[fields.dtype]
@@ -143,12 +148,53 @@ def _gemm_fake(
     x_scale: Tensor | None = None,
     x_zero_point: Tensor | None = None,
 ) -> Tensor:
-    return x.new_empty(*x.shape[:-1], n, dtype=check_fake_x(x, weight, format, k))
+    return x.new_empty(*x.shape[:-1], n, dtype=_check_fake_x(x, weight, format, k))
 
 
 @torch.library.register_fake(gemm_out)
 def _gemm_out_fake(out: Tensor, *arguments: Any, **keywords: Any) -> None:
     _gemm_fake(*arguments, **keywords)
+
+
+@torch.library.register_fake(fused_moe)
+@torch.library.register_fake(fused_moe_no_grad)
+def _fused_moe_fake(
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    w13: Tensor,
+    w13_scale: Tensor,
+    w13_bias: Tensor | None,
+    w2: Tensor,
+    w2_scale: Tensor,
+    w2_bias: Tensor | None,
+    w13_format: int,
+    w2_format: int,
+    hidden: int,
+    *others: Any,
+) -> Tensor:
+    return x.new_empty(x.shape, dtype=_check_fake_x(x, w13, w13_format, hidden))
+
+
+@torch.library.register_fake(fused_moe_out)
+def _fused_moe_out_fake(out: Tensor, *arguments: Any) -> None:
+    _fused_moe_fake(*arguments)
+
+
+@torch.library.register_fake(moe_gemm)
+def _moe_gemm_fake(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    format: int,
+    n: int,
+    k: int,
+    *_: Any,
+) -> None:
+    _check_fake_x(x, weight, format, k)
 
 
 def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -184,3 +230,23 @@ torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_ge
 # That kernel is written in Python, and costs microseconds even when it has nothing to record. This overload has none.
 _registrations = torch.library.Library("humming", "IMPL")
 _registrations.impl(gemm_no_grad, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _refuse_backward(ctx: Any, grad: Tensor) -> None:
+    raise RuntimeError("fused_moe has no gradient; detach x and topk_weights, or run it under torch.no_grad()")
+
+
+def _write_without_gradient(operator: Any, out: Tensor, *arguments: Any) -> None:
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (out, *arguments)):
+        raise RuntimeError(f"{operator.name()} records no gradient, but an argument requires one; use torch.no_grad()")
+    with torch._C._AutoDispatchBelowAutograd():
+        operator(out, *arguments)
+    torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old contents
+
+
+# A model that is only being run, without no_grad, still works: the error comes when a gradient is asked for.
+torch.library.register_autograd(fused_moe, _refuse_backward)
+
+_registrations.impl(fused_moe_no_grad, torch.library.fallthrough_kernel, "Autograd")
+for _operator in (fused_moe_out, moe_gemm):
+    _registrations.impl(_operator, partial(_write_without_gradient, _operator), "Autograd")

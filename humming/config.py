@@ -2,15 +2,23 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 
 from humming import dtypes
 from humming.dtypes import ACTIVATION_DTYPES, DataType
+from humming.vllm.enums import (  # noqa: F401 (vLLM imports its enums from here)
+    GemmType,
+    InputQuantizationMode,
+    MmaType,
+    WeightScale2Type,
+    WeightScaleType,
+)
 
 MAX_FEATURES = 2**24
+MAX_EXPERTS = 4096
+MXFP4_GROUP = 32
 GROUP_UNIT = 16  # the columns of one MMA
 MAX_GROUP_SIZE_N = 2**14 - 1
 MAX_GROUP_SIZE = GROUP_UNIT * (2**14 - 1)
@@ -363,6 +371,11 @@ def _parse_option(option: str, name: str) -> dict[str, Any]:
     )
 
 
+def has_folded_form(config: QuantConfig) -> bool:
+    wanted = (dtypes.float4e2m1, MXFP4_GROUP, dtypes.float8e8m0, dtypes.float8e4m3)
+    return (config.weight, config.group_size, config.scale_dtype, config.activation) == wanted
+
+
 def check_shape(n: int, k: int) -> None:
     for name, size in (("out_features", n), ("in_features", k)):
         if not isinstance(size, int) or not 1 <= size <= MAX_FEATURES:
@@ -456,47 +469,3 @@ class LayerConfig:
             folded=self.folded,
         )
         vars(self).update(scale_dtype=scale_dtype, format_code=fields.encode())
-
-
-# ---- The terms in which vLLM states a format and a call ----
-
-
-class GemmType(Enum):
-    DENSE = "dense"
-    INDEXED = "indexed"
-    GROUPED_CONTIGUOUS = "grouped_contiguous"
-    GROUPED_MASKED = "grouped_masked"
-
-
-class MmaType(Enum):
-    MMA = "mma"
-    WGMMA = "wgmma"
-
-
-class WeightScaleType(Enum):
-    GROUP = "group"
-    BLOCK = "block"
-    CHANNEL = "channel"
-    TENSOR = "tensor"
-
-
-class WeightScale2Type(Enum):
-    NONE = "none"
-    CHANNEL = "channel"
-    TENSOR = "tensor"
-
-
-class InputQuantizationMode(str, Enum):
-    """The last two, which have a second scale, are for 4-bit activations. No format has them."""
-
-    Disabled = "none"
-    StaticTensor = "static_tensor"
-    DynamicToken = "dynamic_token"
-    DynamicGroup = "dynamic_group"
-    StaticTensorDynamicGroup = "static_tensor_dynamic_group"
-    DynamicGroupToken = "dynamic_group_token"
-
-    def __init__(self, value: str) -> None:
-        self.should_quantize = value != "none"
-        self.has_group_scale = "group" in value
-        self.has_secondary_scale = self.has_group_scale and value != "dynamic_group"

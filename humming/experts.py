@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from humming import _ops, dtypes, standard, transform
-from humming.config import GROUP_UNIT, LayerConfig, QuantConfig, ceil_div, check_shape
+from humming import _ops, dtypes, standard
+from humming._functional import packing
+from humming.config import GROUP_UNIT, MAX_EXPERTS, LayerConfig, QuantConfig, ceil_div, check_shape
 from humming.quantize import quantize
 from humming.standard import INPUT_KEYS, WIDE_FLOATS, Tensors
-from humming.stream import pack_stream, unpack_stream
+from humming.standard.stream import pack_stream, unpack_stream
 
-MAX_EXPERTS = 4096
 _CHUNK_WEIGHTS = 2**24  # that are rounded or packed at once, unless one expert has more
 
 
@@ -83,7 +83,7 @@ def repack_experts(
     if "g_idx" in checked:
         groups = checked["weight_scale"].shape[2]
         g_idx = standard.group_index(checked["g_idx"].flatten(), len(codes) * k, groups)
-        arrangement = transform.choose_arrangement(config, g_idx.view(-1, k), groups) if config.group_size else None
+        arrangement = packing.choose_arrangement(config, g_idx.view(-1, k), groups) if config.group_size else None
         if arrangement is None:
             del checked["g_idx"]
     return _pack(read, len(codes), rows, config, dtype, fold, arrangement)
@@ -138,7 +138,7 @@ def unpack_experts(config: ExpertsConfig, packed: Mapping[str, Tensor | None]) -
     result: Tensors = {}
     for index in range(config.num_experts):
         expert = {name: tensor if name in INPUT_KEYS else tensor[index] for name, tensor in present.items()}
-        for name, tensor in transform.unpack(config.expert(index), expert).items():
+        for name, tensor in packing.unpack(config.expert(index), expert).items():
             if name in INPUT_KEYS:
                 result[name] = tensor
                 continue
@@ -348,7 +348,7 @@ def _pack(
     config: QuantConfig,
     dtype: torch.dtype,
     fold: bool = True,
-    arrangement: transform.Arrangement | None = None,
+    arrangement: packing.Arrangement | None = None,
 ) -> tuple[ExpertsConfig, Tensors]:
     """`read(experts)` gives their standard tensors on the target device."""
     n, k = rows.n, rows.k
@@ -363,7 +363,7 @@ def _pack(
             tensors["weight_scale"] = tensors["weight_scale"].float()
         order = torch.arange(n, device=device) if in_source_order else rows.packed_order(device)
         matrix = _as_matrix(rows.take(tensors, source, order), source, n)
-        return source, *transform.repack(matrix, _per_row(source), length, k, dtype, fold, arrangement)
+        return source, *packing.repack(matrix, _per_row(source), length, k, dtype, fold, arrangement)
 
     def blame(experts: slice) -> None:
         """Raises the error of the first faulty expert, in terms of its own rows."""
@@ -390,7 +390,7 @@ def _pack(
             continue
         layers.append(layer)
         _store(result, packed, experts, count)
-    transform.wait_for_writes(result["weight"])
+    packing.wait_for_writes(result["weight"])
 
     # Blocks of interleaved rows have no counterpart among gate rows and up rows apart.
     block = None if rows.interleaved else source.group_size_n

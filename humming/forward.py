@@ -1,51 +1,8 @@
-"""The call, as a function. Decoding is bound by host time, so every line here is paid for in each layer and token."""
+"""The dense call as a function, and the calls that vLLM imports from here."""
 
-from torch import Tensor, is_grad_enabled
-from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from humming._facade import lazy_names
+from humming._functional.dense import linear
 
-from humming._import_hook import lazy_names
-from humming._ops import gemm, gemm_no_grad, gemm_out
-from humming.config import LayerConfig
-
-
-def linear(
-    config: LayerConfig,
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None = None,
-    out: Tensor | None = None,
-    plan: int = 0,
-    input_scale: Tensor | None = None,
-    input_zero_point: Tensor | None = None,
-) -> Tensor:
-    """x W^T + bias, from [..., K] to [..., N], for the packed tensors of `transform.repack`.
-
-    `input_scale` is the static scale for a 16-bit x, or the scales of an x that already has 8 bits.
-    """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a {config.dtype} tensor of shape [..., {config.shape_k}], got {type(x).__name__}")
-    needs_grad = is_grad_enabled() and (
-        x.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (isinstance(input_scale, Tensor) and input_scale.requires_grad)
-    )
-    code, n, k = config.format_code, config.shape_n, config.shape_k
-    if out is None:
-        operator = gemm if needs_grad else gemm_no_grad
-        return operator(x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
-
-    if not isinstance(out, Tensor):
-        raise TypeError(f"out must be None or a {config.dtype} tensor, got {type(out).__name__}")
-    if needs_grad or (out.requires_grad and is_grad_enabled()):
-        raise RuntimeError(
-            "out= records no gradient, but x, bias or out requires one; omit out, or use torch.no_grad()"
-        )
-    gemm_out(out, x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
-    if not is_compiling():
-        increment_version(out)  # so that autograd notices if it had saved the old contents
-    return out
-
+__all__ = ["linear"]
 
 __getattr__ = lazy_names(__name__, {"humming.vllm.calls": ["humming_forward", "may_process_input", "may_quant_input"]})

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from humming import _ops, dtypes, standard, transform
+from humming import _ops, dtypes, standard
+from humming._functional import packing
+from humming._functional.dense import linear
+from humming._module import PackedModule, invariant_plan, named_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
-from humming.forward import linear
-from humming.marlin._ops import WeightType, scalar_types
-from humming.marlin.convert import to_standard
-from humming.module import PackedModule, invariant_plan, named_dtype
 from humming.quantize import quantize
 from humming.standard import Tensors
+from humming.standard.marlin import WeightType, scalar_types, to_standard
 
 
 class Linear(PackedModule):
@@ -62,7 +62,7 @@ class Linear(PackedModule):
             tensors["input_zero_point"] = torch.as_tensor(input_zero_point)
         dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
         n, k = weight.shape
-        return cls(*transform.repack({**tensors, "bias": bias}, config, n, k, dtype))
+        return cls(*packing.repack({**tensors, "bias": bias}, config, n, k, dtype))
 
     @classmethod
     def from_quantized(
@@ -93,8 +93,8 @@ class Linear(PackedModule):
             in_features = g_idx.numel() if isinstance(g_idx, Tensor) else weight.shape[1] * 32 // config.weight.num_bits
         hints = (getattr(tensors.get(name), "dtype", None) for name in ("bias", "zero_point", "weight_scale"))
         dtype = dtype or dtypes.default_dtype(weight.device, *hints)
-        tensors, config = transform.select_activation(tensors, config, in_features, weight.device, activation)
-        layer = cls(*transform.repack({**tensors, "weight": weight}, config, len(weight), in_features, dtype))
+        tensors, config = packing.select_activation(tensors, config, in_features, weight.device, activation)
+        layer = cls(*packing.repack({**tensors, "weight": weight}, config, len(weight), in_features, dtype))
         layer.may_fall_back = activation == "auto"
         return layer
 
@@ -115,7 +115,7 @@ class Linear(PackedModule):
             activation: "auto" for the checkpoint's where this device and format allow them, and else 16 bits; None
                 for 16 bits; or a type, which is an error if it cannot be used. `config` shows what runs.
         """
-        from humming.schema import read_linear  # only checkpoints need the readers and safetensors
+        from humming.checkpoint import read_linear  # only checkpoints need the readers and safetensors
 
         dtype = named_dtype(activation, dtype)
         stored = read_linear(path, prefix)
@@ -209,10 +209,10 @@ class Linear(PackedModule):
         return text + f", plan={self.plan}" * bool(self.plan)
 
     def _unpack(self) -> Tensors:
-        return transform.unpack(self.layer_config, self._buffers)
+        return packing.unpack(self.layer_config, self._buffers)
 
     def _pack(
         self, tensors: Mapping[str, Any], config: QuantConfig, dtype: torch.dtype, device: torch.device
     ) -> tuple[LayerConfig, Tensors]:
         tensors = {**tensors, "weight": tensors["weight"].to(device)}
-        return transform.repack(tensors, config, self.out_features, self.in_features, dtype, self.layer_config.folded)
+        return packing.repack(tensors, config, self.out_features, self.in_features, dtype, self.layer_config.folded)

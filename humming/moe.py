@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from humming import _moe_ops, dtypes, standard, transform
+from humming import _ops, dtypes, standard
+from humming._functional import packing
+from humming._module import PackedModule, invariant_plan, named_dtype
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.dtypes import DataType
@@ -23,7 +25,6 @@ from humming.experts import (
     shard_rows,
     unpack_experts,
 )
-from humming.module import PackedModule, invariant_plan, named_dtype
 from humming.standard import Tensors
 
 
@@ -220,10 +221,10 @@ class MoE(nn.Module):
         dtype = dtype or dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
         hidden, intermediate = w2.shape[1], w13.shape[1] >> gated
         with _naming("w13"):
-            chosen = transform.select_activation(parts["w13"], config.w13, hidden, device, activation)
+            chosen = packing.select_activation(parts["w13"], config.w13, hidden, device, activation)
             up = repack_experts(*chosen, hidden, dtype, device, gated, interleaved)
         with _naming("w2"):
-            chosen = transform.select_activation(parts["w2"], config.w2, intermediate, device, activation)
+            chosen = packing.select_activation(parts["w2"], config.w2, intermediate, device, activation)
             down = repack_experts(*chosen, intermediate, dtype, device)
         layer = cls(up, down, config.activation, config.weight_on_input)
         layer.w13.may_fall_back = layer.w2.may_fall_back = activation == "auto"
@@ -242,7 +243,7 @@ class MoE(nn.Module):
 
         Their function is the one in config.json. The other arguments are as in `Linear.from_checkpoint`.
         """
-        from humming.schema import read_experts  # only checkpoints need the readers and safetensors
+        from humming.checkpoint import read_experts  # only checkpoints need the readers and safetensors
 
         dtype, stored = named_dtype(activation, dtype), read_experts(path, prefix)
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -314,12 +315,12 @@ class MoE(nn.Module):
             *(up["input_zero_point"], down["input_scale"], down["input_zero_point"]),
         )
         if out is not None:
-            _moe_ops.fused_moe_out(out, *arguments)
+            _ops.fused_moe_out(out, *arguments)
             return out
         needs_grad = is_grad_enabled() and (
             x.requires_grad or topk_weights.requires_grad or getattr(input_scale, "requires_grad", False)
         )
-        return (_moe_ops.fused_moe if needs_grad else _moe_ops.fused_moe_no_grad)(*arguments)
+        return (_ops.fused_moe if needs_grad else _ops.fused_moe_no_grad)(*arguments)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """`w13`, with all gate rows first, and `w2` as float32, read back from the packed form."""
@@ -370,5 +371,5 @@ def moe_gemm(
 ) -> Tensor:
     """Multiplies rows of `x` by their experts, from `repack_experts`, into `out`. Keywords go to the operator."""
     operands = (out, x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k)
-    _moe_ops.moe_gemm(*operands, x_scale=input_scale, x_zero_point=input_zero_point, **routing)
+    _ops.moe_gemm(*operands, x_scale=input_scale, x_zero_point=input_zero_point, **routing)
     return out

@@ -6,9 +6,7 @@ from importlib import import_module
 import torch
 
 from humming._device import Gpu, gpu_profile
-from humming.config import LayerConfig, QuantConfig
-from humming.experts import MAX_EXPERTS
-from humming.transform import has_folded_form
+from humming.config import MAX_EXPERTS, LayerConfig, QuantConfig, has_folded_form
 
 _planner = import_module("humming._planner")
 

@@ -16,7 +16,7 @@ from humming.config import QuantConfig, ceil_div, check_shape
 from humming.dtypes import DataType
 from humming.hadamard import rotate
 from humming.standard import WIDE_FLOATS, Tensors, check_finite, check_tensor, dequantize
-from humming.stream import pack_stream, unpack_stream
+from humming.standard.stream import pack_stream, unpack_stream
 
 __all__ = ["dequantize", "pack_stream", "quantize", "unpack_stream"]
 

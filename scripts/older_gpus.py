@@ -75,9 +75,9 @@ def launch_once(names: list[str]) -> tuple[int, ...]:
 
 def launch_marlin_once(bits: int, group_size: int, is_whole: bool) -> None:
     import torch
-    from test_kernel_kinds import marlin_weight
 
     from humming.marlin import gptq_marlin_gemm_v1
+    from tests.kernels.test_kernel_kinds import marlin_weight
 
     n, k = 128, 256
     packed, scales, *_ = marlin_weight(bits, group_size, False, n, k, "cuda")
@@ -87,10 +87,9 @@ def launch_marlin_once(bits: int, group_size: int, is_whole: bool) -> None:
 
 def compile_for_this_gpu(gpu: str, jobs: int) -> None:
     """Fills the driver's cache side by side, so that no worker of pytest compiles, and checks what runs."""
-    sys.path.insert(0, str(ROOT / "tests"))
-    from test_plans import FORMATS
-
+    sys.path.append(str(ROOT))  # for the tests; `humming` must come from the working folder
     import humming
+    from tests.kernels.test_plans import FORMATS
 
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         others = [pool.submit(launch_marlin_once, *weight) for weight in MARLIN_UNITS]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = {"racecheck": [], "synccheck": ["--num-cuda-barriers=128"], "memcheck": []}  # the slowest first
-KINDS, HARD_CASES = "tests/test_kernel_kinds.py", "tests/test_moe_hard_cases.py"
+KINDS, HARD_CASES = "tests/kernels/test_kernel_kinds.py", "tests/kernels/test_moe_hard_cases.py"
 CLEAN = r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed \(0 errors, 0 warnings\)"
 
 

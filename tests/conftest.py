@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from reference import arch_of, skip_if_unsupported
+
+from tests.support.reference import arch_of, skip_if_unsupported
 
 # The fixtures that properties use hold no state, so sharing them between examples is safe.
 # On older GPUs most examples of some properties need a type that is missing.
@@ -23,7 +24,7 @@ settings.load_profile("quick")
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
-collect_ignore = ["in_vllm"]  # test_vllm.py runs those in a process of their own
+collect_ignore = ["adapters/in_vllm"]  # test_vllm.py runs those in a process of their own
 
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]

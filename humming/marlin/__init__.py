@@ -1,6 +1,5 @@
 """Marlin's calls on Humming's kernels: the original package's, and those of vLLM, SGLang, TGI and GPTQModel."""
 
-from humming.marlin._ops import scalar_types
 from humming.marlin.calls import (
     gptq_marlin_gemm_v1,
     gptq_marlin_gemm_v2,
@@ -30,6 +29,7 @@ from humming.marlin.repack import (
     gptq_marlin_repack,
     gptq_marlin_repack_v1,
 )
+from humming.standard.marlin import scalar_types
 
 __all__ = [
     "Layer",

@@ -1,7 +1,7 @@
 """The compiled operators that read Marlin's layout, and the registration of Python functions beside them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,36 +14,6 @@ marlin_linear_out = torch.ops.humming.marlin_linear_out.default
 marlin_experts = torch.ops.humming.marlin_experts.default
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
-
-if TYPE_CHECKING:
-
-    class ScalarType(Protocol):
-        @property
-        def id(self) -> int: ...
-
-    WeightType = ScalarType | int
-else:
-    WeightType = int  # as an operator's schema has it
-
-
-class scalar_types:
-    """The ids of vLLM's `ScalarType`s. The calls take these, or any object that has one as its `id`."""
-
-    uint4b8 = 1125899907892224
-    uint8b128 = 1125899923621888
-    uint4 = 1125899906843648
-    uint8 = 1125899906844672
-    float8_e4m3fn = 2814749767172868
-    float4_e2m1f = 562949953487106
-
-
-def type_id(b_q_type: WeightType) -> int:
-    if isinstance(b_q_type, int | torch.SymInt):
-        return b_q_type  # type: ignore[return-value]
-    if not hasattr(b_q_type, "id"):
-        raise TypeError(f"b_q_type must be a ScalarType or its id, such as scalar_types.uint4b8, got {b_q_type!r}")
-    return b_q_type.id
-
 
 _library = torch.library.Library("humming", "FRAGMENT")
 

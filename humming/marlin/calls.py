@@ -6,16 +6,14 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from humming.marlin._ops import (
-    WeightType,
     WithoutGradient,
     marlin_experts,
     marlin_linear,
     marlin_linear_no_grad,
     marlin_linear_out,
     operator,
-    scalar_types,
-    type_id,
 )
+from humming.standard.marlin import WeightType, scalar_types, type_id
 
 
 def _check_rows(a: Tensor, size_m: int, size_k: int) -> None:

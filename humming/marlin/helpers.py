@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from humming.marlin import layout
 from humming.marlin._ops import operator
+from humming.standard import marlin_layout as layout
 
 E4M3_LARGEST, E4M3_SMALLEST_NORMAL = 448, 2**-6
 

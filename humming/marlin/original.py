@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from humming.marlin import layout
-from humming.marlin._ops import scalar_types
 from humming.marlin.calls import multiply
 from humming.marlin.helpers import marlin_permute_scales
 from humming.standard import check_finite
+from humming.standard import marlin_layout as layout
+from humming.standard.marlin import scalar_types
 
 
 def _product(a: Tensor, b: Tensor, c: Tensor | None, s: Tensor, n: int) -> Tensor:

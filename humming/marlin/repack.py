@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from humming.marlin import layout
 from humming.marlin._ops import operator
-from humming.marlin.layout import LINE_COLUMNS
+from humming.standard import marlin_layout as layout
+from humming.standard.marlin_layout import LINE_COLUMNS
 
 CHUNK_CODES = 1 << 23  # bounds the temporaries, which take 5 bytes a code
 

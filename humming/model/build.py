@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from humming.checkpoint import Checkpoint
+from humming.checkpoint.base import blame, option
+from humming.checkpoint.experts import ACTIVATION_KEYS, EXPERT_COUNT_KEYS
+from humming.checkpoint.files import as_path, read_json
+from humming.config import MAX_EXPERTS
 from humming.dtypes import ACTIVATION_DTYPES, default_dtype
-from humming.experts import MAX_EXPERTS
-from humming.schema import Checkpoint
-from humming.schema.base import blame, option
-from humming.schema.experts import ACTIVATION_KEYS, EXPERT_COUNT_KEYS
-from humming.schema.files import as_path, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from humming.activation import Activation
+from humming.checkpoint.base import Json, option
+from humming.checkpoint.experts import ACTIVATION_KEYS, FUSED_PROJECTIONS, expert_activation
 from humming.moe import MoE
-from humming.schema.base import Json, option
-from humming.schema.experts import ACTIVATION_KEYS, FUSED_PROJECTIONS, expert_activation
 
 PLAIN_GATE, GPT_OSS_GATE = "_default_apply_gate", "GptOssExperts._apply_gate"
 

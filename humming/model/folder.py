@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from humming.schema.checkpoint import SIDE_FILES
+from humming.checkpoint.reader import SIDE_FILES
 
 # What an earlier model leaves, and a reader would mix up with the new one. Other files stay.
 OLD_MODEL_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *SIDE_FILES)

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from humming.checkpoint import Checkpoint, CheckpointError, QuantizedExperts
+from humming.checkpoint.base import blame, take
+from humming.checkpoint.experts import FUSED_PROJECTIONS, check_complete, holds_quantized, read_projections
 from humming.config import QuantConfig
 from humming.linear import Linear
 from humming.model.experts import Experts, check_experts, float_projections, is_experts
@@ -16,9 +19,6 @@ from humming.model.formats import Rules, assign_formats
 from humming.model.names import StoredNames, owner
 from humming.model.save import save_model
 from humming.moe import MoE, MoEConfig
-from humming.schema import Checkpoint, CheckpointError, QuantizedExperts
-from humming.schema.base import blame, take
-from humming.schema.experts import FUSED_PROJECTIONS, check_complete, holds_quantized, read_projections
 from humming.standard import WIDE_FLOATS, dequantize
 
 if TYPE_CHECKING:

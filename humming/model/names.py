@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from humming.schema import Checkpoint, CheckpointError
-from humming.schema.experts import PROJECTION_NAMES, ExpertModules, find_experts
+from humming.checkpoint import Checkpoint, CheckpointError
+from humming.checkpoint.experts import PROJECTION_NAMES, ExpertModules, find_experts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -14,16 +14,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from humming.checkpoint import QuantizedWeight
+from humming.checkpoint.base import Json
+from humming.checkpoint.experts import FUSED_PROJECTIONS
+from humming.checkpoint.files import as_path
+from humming.checkpoint.humming import describe_model, describe_module
+from humming.checkpoint.stacks import split, unstack
 from humming.linear import Linear
 from humming.model.experts import Experts
 from humming.model.folder import replacing
 from humming.model.names import StoredNames
-from humming.schema import QuantizedWeight
-from humming.schema.base import Json
-from humming.schema.experts import FUSED_PROJECTIONS
-from humming.schema.files import as_path
-from humming.schema.humming import describe_model, describe_module
-from humming.schema.stacks import split, unstack
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -1,9 +1,7 @@
-"""Checkpoint readers: a family's config gives a schema per module, which turns its tensors into standard ones."""
+"""The public names of the checkpoint readers, and the schema classes that vLLM imports from here."""
 
-from humming._import_hook import lazy_names
-from humming.schema.base import CheckpointError, QuantizedWeight
-from humming.schema.checkpoint import Checkpoint, read_linear
-from humming.schema.experts import QuantizedExperts, read_experts
+from humming._facade import lazy_names
+from humming.checkpoint import Checkpoint, CheckpointError, QuantizedExperts, QuantizedWeight, read_experts, read_linear
 
 __all__ = ["Checkpoint", "CheckpointError", "QuantizedExperts", "QuantizedWeight", "read_experts", "read_linear"]
 

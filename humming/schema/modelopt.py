@@ -1,47 +1,9 @@
-"""NVIDIA's ModelOpt: `quant_algo` names the format, and every scale multiplies."""
+"""Names that vLLM imports from here."""
 
-from dataclasses import replace
+from humming._facade import lazy_names
+from humming.checkpoint.modelopt import ModelOptSchema
 
-import torch
-
-from humming import dtypes
-from humming._import_hook import lazy_names
-from humming.config import QuantConfig
-from humming.schema.base import InputSchema, Json, Tensors, choice, option, take_factor, without_nulls
-from humming.schema.row_major import RowMajorSchema
-
-FORMATS = {
-    "FP8": ("fp8-tensor", InputSchema(dtypes.float8e4m3, "static")),
-    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8-channel", InputSchema(dtypes.float8e4m3)),
-    "MXFP8": ("mxfp8", InputSchema(dtypes.float8e4m3, group_size=32, power_of_two=True)),
-    "NVFP4": ("nvfp4", InputSchema(dtypes.float4e2m1, group_size=16)),
-    "W4A16_NVFP4": ("nvfp4", InputSchema()),
-}
-
-
-class ModelOptSchema(RowMajorSchema):
-    @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
-        config = {**option(config, "quantization", dict, {}), **config}  # hf_quant_config.json nests its keys
-        if choice(config, "quant_algo", [*FORMATS, "MIXED_PRECISION"]) != "MIXED_PRECISION":
-            return config
-        return without_nulls(option(option(config, "quantized_layers", dict), module, dict, {})) or None
-
-    @classmethod
-    def from_config(cls, config: Json) -> "ModelOptSchema":
-        quant = QuantConfig.parse(FORMATS[choice(config, "quant_algo", list(FORMATS))][0])
-        if quant.group_size:
-            quant = replace(quant, group_size=option(config, "group_size", int, quant.group_size))
-        return cls(quant)
-
-    @classmethod
-    def input_schema(cls, config: Json) -> InputSchema:
-        return FORMATS[choice(config, "quant_algo", list(FORMATS))][1]
-
-    def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
-        if "pre_quant_scale" in tensors:
-            raise ValueError("a pre_quant_scale (a factor on each input) is not supported")
-        return {"weight_scale_2": take_factor(tensors, "weight_scale_2")} if self.config.scale_2_type else {}
+__all__ = ["ModelOptSchema"]
 
 
 __getattr__ = lazy_names(

@@ -8,19 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from humming import _moe_ops, _ops
-from humming.config import (
-    HADAMARD_BLOCK_SIZES,
-    MAX_FEATURES,
-    Format,
-    GemmType,
-    InputQuantizationMode,
-    LayerConfig,
-    QuantConfig,
-    ceil_div,
-)
+from humming import _ops
+from humming.config import HADAMARD_BLOCK_SIZES, MAX_FEATURES, Format, LayerConfig, QuantConfig, ceil_div
 from humming.dtypes import TORCH_DTYPES, DataType
 from humming.experts import ExpertsConfig
+from humming.vllm.enums import GemmType, InputQuantizationMode
 from humming.vllm.expressions import NO_FUNCTION, recognise
 
 _DEFAULT_BLOCK_SIZE = 64  # vLLM's, where no row of the table applies
@@ -130,7 +122,7 @@ def humming_forward(
         counts = expert_layout
     else:
         offsets = expert_layout
-    _moe_ops.moe_gemm(
+    _ops.moe_gemm(
         *(outputs, inputs, weight, weight_scale_2, bias, code, n, k),
         *(sorted_ids, expert_ids, num_tokens_padded, block_size, top_k, offsets, counts),
         *(None, valid_shape_m, plan, input_scale),

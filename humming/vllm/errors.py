@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
 
-from humming.schema.base import CheckpointError
+from humming.checkpoint.base import CheckpointError
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from humming.checkpoint.base import WeightSchema
 from humming.config import QuantConfig, ceil_div
-from humming.schema.base import WeightSchema
 from humming.standard import Tensors, check_tensor, select_rows
-from humming.stream import pack_stream
+from humming.standard.stream import pack_stream
 from humming.vllm.layouts import Layout, Stored
 
 

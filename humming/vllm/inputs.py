@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from humming import dtypes, transform
-from humming.config import InputQuantizationMode, QuantConfig
+from humming import dtypes
+from humming._functional import packing
+from humming.checkpoint.base import InputSchema, Json, choice
+from humming.checkpoint.reader import FAMILIES
+from humming.config import QuantConfig
 from humming.dtypes import DataType
-from humming.schema.base import InputSchema, Json, choice
-from humming.schema.checkpoint import FAMILIES
 from humming.standard import Tensors
+from humming.vllm.enums import InputQuantizationMode
 from humming.vllm.errors import refusing
 from humming.vllm.weights import Attrs, BaseWeightSchema, as_json, flat_config, input_layout
 
@@ -119,7 +121,7 @@ class HummingInputSchema(BaseInputSchema):
         # Shorter groups leave half of an MMA idle, so NVFP4 is faster with 16 bits than with the FP8 that vLLM offers.
         if config.activation and (weight.group_size or 0) % _MMA_COLUMNS and not self._is_from_config:
             return False
-        return transform.can_run(config, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return packing.can_run(config, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _describing(inputs: InputSchema) -> HummingInputSchema:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from humming import dtypes
+from humming.checkpoint.awq import AwqSchema
+from humming.checkpoint.base import WeightSchema
+from humming.checkpoint.compressed_tensors import CompressedTensorsSchema, PackedIntegerSchema
+from humming.checkpoint.fp8 import Fp8Schema
+from humming.checkpoint.gptq import GptqSchema
+from humming.checkpoint.quark import QuarkSchema
+from humming.checkpoint.row_major import RowMajorSchema
 from humming.config import QuantConfig
-from humming.schema.awq import AwqSchema
-from humming.schema.base import WeightSchema
-from humming.schema.compressed_tensors import CompressedTensorsSchema, PackedIntegerSchema
-from humming.schema.fp8 import Fp8Schema
-from humming.schema.gptq import GptqSchema
-from humming.schema.quark import QuarkSchema
-from humming.schema.row_major import RowMajorSchema
 
 
 @dataclass(frozen=True)

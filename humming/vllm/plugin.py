@@ -9,7 +9,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import HummingExpertsBase
 from vllm.model_executor.layers.quantization.utils.humming.activation import get_humming_activation
 
-from humming import _moe_ops, transform
+from humming import _ops
+from humming._functional import packing
 from humming.experts import repack_experts, unpack_experts
 from humming.vllm.calls import PreparedLayer
 from humming.vllm.expressions import recognise
@@ -50,7 +51,7 @@ class FusedRoutedExperts(RoutedExperts):
             new, repacked = repack_experts(tensors, old.quant, old.shape_k, old.dtype, gated=True, fold=old.folded)
             for name in repacked.keys() & packed.keys():
                 packed[name].data.copy_(repacked[name])
-            transform.wait_for_writes(self.w13_weight)
+            packing.wait_for_writes(self.w13_weight)
             up = experts.humming_configs["w13"] = PreparedLayer(new, up.input_quant_mode, up.invariant_plan)
         self.fused_arguments = (
             *(up.layer.format_code, down.layer.format_code, down.shape_n, down.shape_k),
@@ -62,7 +63,7 @@ class FusedRoutedExperts(RoutedExperts):
         if self.fused_arguments is None:
             return super().forward_modular(x, topk_weights, topk_ids, *others, **keywords)
         quant = self.quant_method.moe_kernel.fused_experts.quant_config
-        return _moe_ops.fused_moe_no_grad(
+        return _ops.fused_moe_no_grad(
             *(x, topk_weights, topk_ids, self.expert_map),
             *(self.w13_weight, quant.g1_alphas, quant.w1_bias, self.w2_weight, quant.g2_alphas, quant.w2_bias),
             *self.fused_arguments,

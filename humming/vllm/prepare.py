@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from humming import dtypes, transform
-from humming.config import InputQuantizationMode
+from humming import dtypes
+from humming._functional import packing
 from humming.experts import repack_experts
 from humming.planner import Plan
 from humming.standard import Tensors
 from humming.vllm.calls import PreparedLayer
+from humming.vllm.enums import InputQuantizationMode
 from humming.vllm.errors import refusing
 from humming.vllm.inputs import BaseInputSchema, HummingInputSchema
 from humming.vllm.weights import BaseWeightSchema
@@ -41,7 +42,7 @@ def prepare_and_transform_humming_tensors(
             experts, packed = repack_experts(standard | static, config, shape_k, dtype, device)
         else:
             standard["weight"] = standard["weight"].to(device)
-            layer, packed = transform.repack(standard | static, config, shape_n, shape_k, dtype)
+            layer, packed = packing.repack(standard | static, config, shape_n, shape_k, dtype)
 
     # vLLM writes a tensor into the storage of the parameter that has its name, and keeps all of that storage. The
     # checkpoint's scales and zero points are inside `weight` now, so empty tensors take their names and free them.

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from humming import dtypes, standard
-from humming.config import MAX_FEATURES, QuantConfig, WeightScale2Type, WeightScaleType
+from humming.checkpoint.base import Json, WeightSchema, choice, option
+from humming.checkpoint.bitnet import BitNetSchema
+from humming.checkpoint.humming import HummingSchema
+from humming.checkpoint.reader import FAMILIES
+from humming.checkpoint.row_major import E8M0_DTYPES, pack_signed
+from humming.config import MAX_FEATURES, QuantConfig
 from humming.dtypes import DataType
 from humming.hadamard import rotate
 from humming.quantize import quantize
-from humming.schema.base import Json, WeightSchema, choice, option
-from humming.schema.bitnet import BitNetSchema
-from humming.schema.checkpoint import FAMILIES
-from humming.schema.humming import HummingSchema
-from humming.schema.row_major import E8M0_DTYPES, pack_signed
 from humming.standard import Tensors
-from humming.stream import unpack_stream
+from humming.standard.stream import unpack_stream
 from humming.vllm import fused
+from humming.vllm.enums import WeightScale2Type, WeightScaleType
 from humming.vllm.errors import refusing
 from humming.vllm.layouts import FACTOR, UNREAD, Layout, format_of, layout_of, standard_layout
 

@@ -1,0 +1,1 @@
+"""Packing and the dense call, as functions of a config and tensors."""

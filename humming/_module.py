@@ -1,0 +1,169 @@
+"""What the modules that own packed tensors share. Whatever leaves the process holds standard tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from humming import dtypes, standard
+from humming._functional import packing
+from humming.config import LayerConfig, QuantConfig
+from humming.standard import Tensors
+
+
+def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | None:
+    """The layer's 16-bit type, which `activation` may name too."""
+    named = dtypes.activation_dtype(activation)
+    if named and dtype not in (None, named):
+        raise ValueError(
+            f"activation={activation!r} with dtype={dtype} is not supported: 16-bit activations have the layer's "
+            "type. The nearest supported is activation=None."
+        )
+    return named or dtype
+
+
+def invariant_plan(batch_invariant: bool, *configs: QuantConfig) -> int:
+    """What the `batch_invariant` switch of a layer with these formats adds to its plan's code."""
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be True or False, got {batch_invariant!r}")
+    if not batch_invariant:
+        return 0
+    for config in configs:
+        if config.activation_scale_type == "tensor":
+            raise ValueError(
+                f"batch_invariant=True with {config} is not supported: its activation scale depends on the whole "
+                "batch. The nearest supported is activation_scale_type='token'."
+            )
+    from humming.planner import Plan  # a call that forces nothing needs no planner module
+
+    return Plan(batch_invariant=True).code
+
+
+class PackedModule(nn.Module):
+    """Keeps packed tensors as buffers, and moves, casts, saves and loads them. A subclass says how to pack."""
+
+    _PACKED: tuple[str, ...] = ("weight", "weight_scale", *standard.INPUT_KEYS)
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None
+    input_zero_point: Tensor | None
+
+    def __init__(self, layer_config: LayerConfig, packed: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.layer_config = layer_config
+        self.may_fall_back = False
+        for name in self._PACKED:
+            self.register_buffer(name, packed.get(name), persistent=False)
+
+    @property
+    def config(self) -> QuantConfig:
+        return self.layer_config.quant
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layer_config.dtype
+
+    def _unpack(self) -> Tensors:
+        raise NotImplementedError
+
+    def _pack(
+        self, tensors: Mapping[str, Any], config: QuantConfig, dtype: torch.dtype, device: torch.device
+    ) -> tuple[LayerConfig, Tensors]:
+        raise NotImplementedError
+
+    def _repack(
+        self, tensors: Mapping[str, Tensor | None], dtype: torch.dtype, device: torch.device, runs_on: torch.device
+    ) -> tuple[LayerConfig, Tensors]:
+        activation, k = "auto" if self.may_fall_back else "config", self.layer_config.shape_k
+        return self._pack(*packing.select_activation(tensors, self.config, k, runs_on, activation), dtype, device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedModule":
+        """Repacks for the other 16-bit type, or to fall back. Casts to any further type keep the layer's own."""
+        target = fn(self.weight.new_empty(0, dtype=self.dtype))
+        dtype = target.dtype if target.dtype in dtypes.ACTIVATION_DTYPES else self.dtype
+        if self.weight.is_meta or not self.may_fall_back:
+            packing.check_device(self.config, target.device)
+        if self.weight.is_meta:
+            self.layer_config = replace(self.layer_config, dtype=dtype)
+        elif dtype != self.dtype or not packing.can_run(self.config, target.device):
+            tensors = {**self._unpack(), **self._parameters}
+            self.layer_config, packed = self._repack(tensors, dtype, self.weight.device, target.device)
+            self._buffers.update({name: packed.get(name) for name in self._PACKED})
+
+        def convert(tensor: Tensor) -> Tensor:
+            wanted = dtype if tensor.is_floating_point() and tensor is not self.input_scale else tensor.dtype
+            result = fn(tensor)
+            return result if result.dtype == wanted else tensor.to(result.device, wanted)
+
+        super()._apply(convert, recurse)
+        packing.wait_for_writes(self.weight)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._unpack().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others = dict(state_dict)
+        names = [name for name in standard.KEYS if name not in self._parameters]
+        tensors = {name: others.pop(prefix + name) for name in names if prefix + name in others}
+        if not tensors:
+            missing_keys.extend(prefix + name for name in self._unpack())
+        else:
+            tensors |= {name: others.get(prefix + name) for name, _ in self.named_parameters(recurse=False)}
+            try:
+                self._load(tensors, local_metadata.get("assign_to_params_buffers", False))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"While loading {prefix}weight: {error}")
+                return
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+    def _load(self, tensors: dict[str, Any], assign: bool) -> None:
+        """Replaces the weight, or raises and changes nothing. Unless assigning, a captured graph sees the new one."""
+        weight = standard.check_tensor("weight", tensors.get("weight"), [torch.int32])
+        device = weight.device if assign else self.weight.device
+        new, packed = self._repack(tensors, self.dtype, device, device)
+        if assign:
+            self._buffers.update({name: packed.get(name) for name in self._PACKED})
+        else:
+            # Packed scales have one type whatever the source's was, except for groups under 8-bit activations.
+            keeps_type = new.quant.activation and new.quant.group_size
+            same_kernel = replace(new, scale_dtype=(new if keeps_type else self.layer_config).scale_dtype).format_code
+            if same_kernel != self.layer_config.format_code or packed["weight"].shape != self.weight.shape:
+                raise ValueError(
+                    f"these tensors need {new}, but the layer has {self.layer_config}; "
+                    "pass assign=True, or make a new layer with from_quantized"
+                )
+            names = [name for name in self._PACKED if name in packed]
+            if names != (present := [name for name in self._PACKED if self._buffers[name] is not None]):
+                raise ValueError(f"these tensors give {', '.join(names)}, but the layer has {', '.join(present)}")
+            for name in names:
+                self.get_buffer(name).copy_(packed[name])
+            packing.wait_for_writes(self.weight)
+        self.layer_config = new
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        if self.weight.is_meta:
+            return state
+        tensors = self._unpack()
+        if tensors["weight_scale"].element_size() == 1:  # plain pickle cannot read torch's float8 types back
+            tensors["weight_scale"] = tensors["weight_scale"].view(torch.uint8)
+        return {**state, "_buffers": {**self._buffers, **dict.fromkeys(self._PACKED)}, "standard_tensors": tensors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tensors = state.pop("standard_tensors", None)
+        super().__setstate__(state)
+        if tensors is not None:
+            self._load(tensors, assign=True)

@@ -1,0 +1,53 @@
+"""AutoRound's own export: GPTQ's or AWQ's tensors, under a config with rules per module."""
+
+from humming.checkpoint.awq import AwqSchema
+from humming.checkpoint.base import (
+    InputSchema,
+    Json,
+    WeightSchema,
+    bits_option,
+    choice,
+    group_size_option,
+    matches,
+    option,
+    without_nulls,
+)
+from humming.checkpoint.gptq import GptqSchema
+from humming.dtypes import DataType
+
+PACKINGS = ("auto_round", "auto_round:auto_gptq", "auto_round:auto_awq")
+
+
+class AutoRoundSchema(GptqSchema):
+    """`block_name_to_quantize` is not read: the tensors show which modules are quantized."""
+
+    @classmethod
+    def module_config(cls, config: Json, module: str) -> Json | None:
+        rules = option(config, "extra_config", dict, {})
+        rule = module if module in rules else next((key for key in rules if matches(key, module, anywhere=True)), "")
+        config = {**config, **without_nulls(option(rules, rule, dict, {}))}
+        return None if option(config, "bits", int) >= 16 else config
+
+    @classmethod
+    def from_config(cls, config: Json) -> WeightSchema:
+        choice(config, "data_type", ["int"], "int")
+        packing = choice(config, "packing_format", PACKINGS)
+        bits, group_size = bits_option(config, "bits"), group_size_option(config, "group_size")
+        symmetric = option(config, "sym", bool, True)
+        if packing == "auto_round:auto_awq":
+            return AwqSchema.from_config({"bits": bits, "group_size": group_size or -1, "zero_point": not symmetric})
+        return cls(bits, group_size, symmetric, zeros_less_one=packing == "auto_round:auto_gptq")
+
+    @classmethod
+    def input_schema(cls, config: Json) -> InputSchema:
+        """Static scales are stored in a form of AutoRound's own, so such activations stay 16-bit."""
+        bits, is_integer = (
+            option(config, "act_bits", int, 16),
+            "int" in option(config, "act_data_type", str, "int").lower(),
+        )
+        if bits >= 16 or not is_integer or not option(config, "act_dynamic", bool, True):
+            return InputSchema()
+        size, symmetric = option(config, "act_group_size", int, -1), option(config, "act_sym", bool, True)
+        return InputSchema(
+            DataType(bits), "tensor" if size == 0 else None, size if size > 0 else None, zero_point=not symmetric
+        )

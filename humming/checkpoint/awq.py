@@ -1,0 +1,59 @@
+"""AWQ's GEMM layout: 4-bit codes and zero points, both packed along N in an interleaved order."""
+
+from dataclasses import dataclass
+
+import torch
+
+from humming.checkpoint.base import (
+    Json,
+    QuantizedWeight,
+    Tensors,
+    WeightSchema,
+    choice,
+    count_groups,
+    group_size_option,
+    option,
+    take,
+)
+from humming.config import QuantConfig
+from humming.standard import WIDE_FLOATS
+from humming.standard.stream import pack_stream, unpack_stream
+
+BITS, CODES_PER_WORD = 4, 8
+
+
+def unpack_interleaved(words: torch.Tensor) -> torch.Tensor:
+    """Codes in their natural order, from words whose nibbles hold columns 0, 2, 4, 6, 1, 3, 5, 7."""
+    nibbles = unpack_stream(words, BITS, words.shape[-1] * CODES_PER_WORD)
+    return nibbles.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3)
+
+
+@dataclass(frozen=True)
+class AwqSchema(WeightSchema):
+    """`modules_to_not_convert` is not read: its substrings also hit modules that were converted."""
+
+    group_size: int | None
+    zero_point: bool
+
+    @classmethod
+    def from_config(cls, config: Json) -> "AwqSchema":
+        choice(config, ("version", "format"), ["gemm"], "gemm")
+        if (bits := option(config, ("bits", "w_bit"), int, BITS)) != BITS:
+            raise ValueError(f"AWQ with {bits} bits is not supported; accepted: {BITS}")
+        group_size = group_size_option(config, ("group_size", "q_group_size"), 128)
+        return cls(group_size, option(config, "zero_point", bool, True))
+
+    def convert(self, tensors: Tensors) -> QuantizedWeight:
+        codes = take(tensors, "qweight", [torch.int32], [None, None])
+        k, words = codes.shape
+        n, groups = words * CODES_PER_WORD, count_groups(k, self.group_size)
+        standard = {
+            "weight_scale": take(tensors, "scales", WIDE_FLOATS, [groups, n]).t(),
+            "weight": pack_stream(unpack_interleaved(codes).t(), BITS),
+        }
+        if self.zero_point or "qzeros" in tensors:
+            zeros = unpack_interleaved(take(tensors, "qzeros", [torch.int32], [groups, words]))
+            if self.zero_point or (zeros != 1 << (BITS - 1)).any():
+                standard["zero_point"] = pack_stream(zeros, BITS).t()
+        config = QuantConfig(weight=f"int{BITS}", group_size=self.group_size, zero_point="zero_point" in standard)
+        return QuantizedWeight(config, standard, n, k)

@@ -1,0 +1,100 @@
+"""Between standard tensors of single projections and those of a layer of experts. No weight changes its value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from humming.checkpoint.base import QuantizedWeight
+from humming.standard import INPUT_KEYS
+from humming.standard.stream import pack_stream, unpack_stream
+
+
+def stack(experts: Mapping[str, QuantizedWeight]) -> QuantizedWeight:
+    """One projection of all experts, given by name for messages. Tensors gain a leading dimension, but the input's."""
+    parts = _make_alike(experts)
+    tensors = {leaf: torch.stack(_column(parts, leaf)) for leaf in parts[0].tensors if leaf not in INPUT_KEYS}
+    return replace(parts[0], tensors=tensors | _widest_input(parts))
+
+
+def unstack(weight: QuantizedWeight) -> list[QuantizedWeight]:
+    return [
+        replace(weight, tensors={leaf: t if leaf in INPUT_KEYS else t[expert] for leaf, t in weight.tensors.items()})
+        for expert in range(len(weight.tensors["weight"]))
+    ]
+
+
+def join(projections: Mapping[str, QuantizedWeight]) -> QuantizedWeight:
+    """`w13` from the stacks of gate and up. Each keeps its own scales, even those per tensor or per block."""
+    parts = _make_alike(projections)
+    if "g_idx" in parts[0].tensors and not torch.equal(*_column(parts, "g_idx")):
+        raise ValueError(f"{' and '.join(projections)} have different g_idx, so they cannot run as one product")
+    tables = [_by_row(part) for part in parts]
+    joined = {leaf: torch.cat([table[leaf] for table in tables], 1) for leaf in tables[0]}
+    return _with_rows(parts[0], joined | _widest_input(parts), 2 * parts[0].shape_n)
+
+
+def split(w13: QuantizedWeight) -> list[QuantizedWeight]:
+    """The inverse of `join`."""
+    halves = {leaf: table.chunk(2, 1) for leaf, table in _by_row(w13).items()}
+    return [_with_rows(w13, {leaf: pair[i] for leaf, pair in halves.items()}, w13.shape_n // 2) for i in (0, 1)]
+
+
+def _column(parts: Sequence[QuantizedWeight], leaf: str) -> list[torch.Tensor]:
+    return [part.tensors[leaf] for part in parts]
+
+
+def _make_alike(named: Mapping[str, QuantizedWeight]) -> list[QuantizedWeight]:
+    """Readers drop zero points and a `g_idx` that say nothing. They come back where another part needs its own."""
+
+    def describe(part: QuantizedWeight) -> str:
+        config = part.config if part.config.float_zero_point else replace(part.config, zero_point=False)
+        groups = f" with {part.tensors['weight_scale'].shape[-1]} groups" * bool(config.group_size)
+        return f"{config} of shape {part.shape}{groups}" + " and a bias" * ("bias" in part.tensors)
+
+    (first, usual), *others = ((name, describe(part)) for name, part in named.items())
+    for name, description in others:
+        if description != usual:
+            raise ValueError(f"{name} is {description}, but {first} is {usual}; they must be alike")
+
+    present = {leaf for part in named.values() for leaf in part.tensors}
+    parts = []
+    for part in named.values():
+        config, tensors, codes = part.config, dict(part.tensors), part.tensors["weight"]
+        experts, bits = codes.shape[:-2], config.weight.num_bits
+        if "zero_point" in present - tensors.keys():
+            zeros = codes.new_full((*experts, tensors["weight_scale"].shape[-1], part.shape_n), 1 << (bits - 1))
+            config, tensors["zero_point"] = replace(config, zero_point=True), pack_stream(zeros, bits).mT
+        if "g_idx" in present - tensors.keys():
+            natural = torch.arange(part.shape_k, device=codes.device) // (config.group_size or part.shape_k)
+            tensors["g_idx"] = natural.int().expand(*experts, -1)
+        parts.append(replace(part, config=config, tensors=tensors))
+    return parts
+
+
+def _widest_input(parts: Sequence[QuantizedWeight]) -> dict[str, torch.Tensor]:
+    """The static scale, and zero point, whose range holds that of every part."""
+    if "input_scale" not in parts[0].tensors:
+        return {}
+    scale = torch.cat(_column(parts, "input_scale"))
+    if "input_zero_point" not in parts[0].tensors:
+        return {"input_scale": scale.max().reshape(1)}
+    zero = torch.cat(_column(parts, "input_zero_point"))
+    low, high = ((-128 - zero) * scale.double()).min(), ((127 - zero) * scale.double()).max()
+    step = ((high - low) / 255).reshape(1)
+    return {"input_scale": step.float(), "input_zero_point": (-128 - low / step).round().int()}
+
+
+def _by_row(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+    """The tensors of a stack that vary along its rows, in a form in which rows share no words."""
+    tables = {leaf: tensor for leaf, tensor in weight.tensors.items() if leaf not in (*INPUT_KEYS, "g_idx")}
+    if weight.config.zero_point and not weight.config.float_zero_point:
+        tables["zero_point"] = unpack_stream(tables["zero_point"].mT, weight.config.weight.num_bits, weight.shape_n).mT
+    return tables
+
+
+def _with_rows(like: QuantizedWeight, tables: dict[str, torch.Tensor], n: int) -> QuantizedWeight:
+    """The inverse of `_by_row`."""
+    if like.config.zero_point and not like.config.float_zero_point:
+        tables["zero_point"] = pack_stream(tables["zero_point"].mT, like.config.weight.num_bits).mT
+    return replace(like, tensors=like.tensors | tables, shape_n=n)

@@ -1,0 +1,154 @@
+"""The calls that vLLM makes, where they need no vLLM; and, in a process of their own, the tests that do."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from humming import QuantConfig, dtypes
+from humming.forward import humming_forward, may_process_input, may_quant_input
+from humming.ops import process_input
+from humming.schema import BaseInputSchema, BaseWeightSchema, HummingInputSchema, HummingWeightSchema
+from humming.transform import prepare_and_transform_humming_tensors
+from humming.tune import get_heuristics_config
+from tests.support.moe_reference import gemm_routing
+from tests.support.reference import input_values, quantize_inputs, random_tensors, rotated
+
+RELU2 = "fmaxf(a, 0.f) * fmaxf(a, 0.f)"
+N, K = 24, 96
+
+
+def test_vllms_own_classes_drive_humming():
+    """Importing vLLM changes torch and transformers for the whole process."""
+    if not os.environ.get("HUMMING_VLLM"):
+        pytest.skip("HUMMING_VLLM does not name a folder made by scripts/fetch-vllm")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["OMP_NUM_THREADS"] = "1"  # the layers are tiny, and other tests run beside these
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("in_vllm")]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-4000:]
+
+
+def prepare(name, device, experts=None):
+    config = QuantConfig.parse(name)
+    tensors = random_tensors(config, N, K, torch.float16, device)[0]
+    if experts:
+        tensors = {key: t if key == "input_scale" else torch.stack([t] * experts) for key, t in tensors.items()}
+    inputs = HummingInputSchema(
+        a_dtype=config.activation,
+        input_scale_group_size=config.activation_group_size or 0,
+        input_quant_mode="static_tensor" if config.activation_scale_type else None,
+    )
+    return prepare_and_transform_humming_tensors(
+        tensors, N, K, HummingWeightSchema.describing(config), inputs, num_experts=experts, torch_dtype=torch.float16
+    )
+
+
+@given(
+    name=st.sampled_from(["int4", "int4-h32", "int4-aint8", "int4-afp8-ag32-h16", "int4-aint8-astatic"]),
+    rows=st.integers(1, 9),
+    width=st.integers(1, 3),
+    valid=st.none() | st.integers(0, 30),
+    offset=st.integers(0, 4),
+)
+def test_scatter(device, name, rows, width, valid, offset):
+    config, packed = prepare(name, device, experts=2)
+    quant, static = config.layer.quant, packed.get("input_scale")
+    x = torch.randn(rows, K + 4, device=device).half()[:, offset : offset + K]
+    index = torch.randperm(rows * width, device=device).int().view(rows, width)
+    index[1::3, 0] = torch.tensor([-1, -7, 2**30], device=device).int()[: len(index[1::3])]
+    count = None if valid is None else torch.tensor([valid], device=device)
+    keys = dict(layout="scatter", scatter_idx=index, num_valid_tokens=count, token_scales=static)
+    values, scales = may_quant_input(config, x, hadamard_block_size=quant.hadamard_block_size, **keys)
+    expected = rotated(x, quant).half()
+    if quant.activation:
+        codes, expected_scales = quantize_inputs(x, quant, static)
+        values, expected = input_values(values, quant, scales), input_values(codes, quant, expected_scales)
+    source, slot = ((index >= 0) & (index < min(rows * width, 99 if valid is None else valid))).nonzero().T
+    assert len(values) == rows * width and torch.equal(values[index[source, slot]], expected[source])
+
+
+def test_process_input_needs_no_layer(device):
+    x = torch.randn(3, 64, device=device).half()
+    y = process_input(x, activation_type="binary_split", activation_impl=f"({RELU2})\n * b")[0]
+    assert torch.equal(y, (x[:, :32].float().relu().square() * x[:, 32:]).half())
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("unary", "sinf(a)"),
+        ("unary", f"({RELU2}) * b"),
+        ("binary_split", RELU2),
+        ("binary_split", f"({RELU2}) * b + (1.0f)"),
+        ("unary", "__import__('os').abort()"),
+    ],
+)
+def test_unknown_functions_are_refused_by_name(kind, text):
+    with pytest.raises(ValueError, match=f"{kind} activation function .{re.escape(text)}. is not supported"):
+        may_process_input(
+            prepare("int4", "cpu")[0], torch.ones(1, K).half(), activation_type=kind, activation_impl=text
+        )
+
+
+def test_the_block_size_comes_from_the_table_that_vllm_sends_back(device):
+    config, packed = prepare("int4-g32", device, experts=3)
+    table = get_heuristics_config(config)
+    assert [next(row[2]["block_shape"][0] for row in table if row[0] < m <= row[1]) for m in (60, 61)] == [32, 128]
+    table[0][2]["block_shape"][0] = 8
+    assert get_heuristics_config(config) != table
+    routing, owners = gemm_routing("indexed", [9, 0, 3], device, block_size=8)
+    del routing["block_size"]
+    x, used = torch.randn(len(owners), K, device=device).half(), owners >= 0
+    y = humming_forward(config, x, **packed, **routing, valid_shape_m=12, tuning_config=json.dumps(table))
+    counts = torch.tensor([0, len(x), len(x), len(x)], device=device)  # all experts are alike
+    torch.testing.assert_close(y[used], humming_forward(config, x, **packed, expert_layout=counts)[used])
+
+
+def test_bad_calls():
+    (config, packed), x = prepare("int4", "cpu", experts=2), torch.ones(1, K).half()
+    for call, message in [
+        (lambda: humming_forward(config, x, packed["weight"]), "weight_scale_2 must be"),
+        (lambda: humming_forward(config, x, **packed), "tuning_config must be"),
+        (lambda: may_process_input(config, x, hadamard_block_size=3), "hadamard_block_size must be.*got 3"),
+        (lambda: may_process_input(config, x, layout="scatter"), "'scatter' without scatter_idx"),
+        (lambda: may_process_input(config, x, activation_type="ternary"), "activation_type must be"),
+        (lambda: process_input(x, quant_mode="dynamic_token"), "quant_mode must be 'none'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("weight", "keys", "is_compatible"),
+    [
+        ("int4-g128", {}, True),
+        ("int4-g128", dict(a_dtype="bfloat16"), True),
+        ("int4-g128", dict(a_dtype="float16"), False),
+        ("int8", dict(a_dtype="int8", input_quant_mode="static_tensor"), True),
+        ("int8", dict(a_dtype="float8e4m3"), False),
+        ("int4", dict(a_dtype="int4"), False),
+        ("int4", dict(a_dtype="int8", input_scale_group_size=16), False),
+        ("int4", dict(a_dtype="int8", input_scale_group_size=32, input_quant_mode="dynamic_group_token"), False),
+        ("mxfp4", dict(a_dtype="float4e2m1", input_scale_group_size=32), False),
+        ("fp8", dict(a_dtype="float8e3m4"), False),
+        ("nvfp4", dict(a_dtype="float8e4m3"), False),
+    ],
+)
+def test_is_compatible_with(weight, keys, is_compatible):
+    schema = HummingWeightSchema.describing(QuantConfig.parse(weight))
+    assert HummingInputSchema(**keys).is_compatible_with(schema, torch.bfloat16) == is_compatible
+
+
+def test_a_checkpoints_short_keys_describe_only_its_weights():
+    config = {"quant_method": "humming", "dtype": "int8", "group_size": 128}
+    assert BaseWeightSchema.from_config(config).b_dtype == dtypes.uint8 != dtypes.int8
+    assert BaseInputSchema.from_config(config).to_humming_schema(torch.float16) == HummingInputSchema()
+    assert HummingInputSchema.from_config(config) == HummingInputSchema(a_dtype="int8", input_scale_group_size=128)

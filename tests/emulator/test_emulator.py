@@ -1,0 +1,116 @@
+"""Runs the CUDA kernels' source on the host, under AddressSanitizer. tests/emulator/machine.h says how."""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+EMULATOR = Path(__file__).parent
+SOURCE = Path(__file__).parents[2] / "csrc"
+KINDS = re.findall(r"{{CodecKind::(\w+).*?(Uneven)?}", (SOURCE / "gemm/instances.h").read_text())
+FP8_KINDS = {"kE4m3", "kInt4AsE4m3", "kFoldedMxfp4"}
+ONLY_ON_HOPPER = ["family=2.*multicast=2", "family=3.*multicast=2", "family=3.*split=2"]
+SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
+
+COMPILER = [*filter(shutil.which, ["ccache"]), "g++", "-std=c++20", "-fno-strict-aliasing", f"-I{EMULATOR}"]
+# AddressSanitizer does not know the fibers' stacks. Local arrays are bounds-checked by the other sanitizer.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+
+def compile_object(file, folder, *flags, source=SOURCE):
+    result = folder / f"{file.stem}.o"
+    subprocess.run([*COMPILER, f"-I{source}", *flags, "-c", file, "-o", result], check=True)
+    return result
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    """Gives a function that builds the driver with the kernels of one architecture."""
+    common = tmp_path_factory.mktemp("emulator")
+    files = [EMULATOR / "driver.cpp", EMULATOR / "experts.cpp", SOURCE / "quant/format.cpp", *SOURCE.glob("gemm/*.cpp")]
+    with ThreadPoolExecutor(2) as pool:
+        machine = pool.submit(compile_object, EMULATOR / "machine.cpp", common, "-O3", "-fcf-protection=none")
+        objects = [*pool.map(lambda file: compile_object(file, common, "-O1"), files), machine.result()]
+
+    def build(folder, arch, codecs, source=SOURCE):
+        flags = ["-O1", *SANITIZERS, f"-DEMULATED_ARCH={arch}", f"-DEMULATED_CODECS={codecs}"]
+        kernels = compile_object(EMULATOR / "kernels.cpp", folder, *flags, source=source)
+        subprocess.run(["g++", *SANITIZERS, kernels, *objects, "-o", folder / "driver"], check=True)
+        return folder / "driver"
+
+    return build
+
+
+def run(driver, suite):
+    # The leak check fails wherever tracing processes is forbidden, and kernels allocate nothing.
+    environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
+    return subprocess.run([driver, suite, SEED], capture_output=True, text=True, timeout=600, env=environment)
+
+
+def passed_cases(driver, suite):
+    result = run(driver, suite)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("arch", [75, 89, 90])
+def test_kernels_compute_the_product(build, tmp_path, arch):
+    driver = build(tmp_path, arch, len(KINDS))
+    families = "12" if arch == 90 else "1"
+    with ThreadPoolExecutor(2) as pool:
+        formats, plans, experts = pool.map(lambda suite: passed_cases(driver, suite), ["formats", "plans", "experts"])
+
+    expected = {
+        (str(index), family)
+        for index, (kind, uneven) in enumerate(KINDS)
+        for family in ("1" if uneven else families)
+        if arch >= 89 or kind not in FP8_KINDS
+    }
+    if arch == 90:
+        expected.add((str(KINDS.index(("kE4m3", ""))), "3"))
+    if arch < 80:  # Marlin's MXFP4 needs bfloat16
+        expected.remove((str(max(index for index, (kind, _) in enumerate(KINDS) if kind == "kMxfp4")), "1"))
+    assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == expected
+    assert ("bfloat16" in formats) == (arch > 75)
+    for family in families:
+        for feature in ["k_groups=2", "k_groups=3", "split=2", "split=3", "row_groups=2"]:
+            assert re.search(f"family={family}.*{feature}", plans)
+        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
+            assert re.search(f"{feature}.*family={family}", experts)
+    for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *ONLY_ON_HOPPER * (arch == 90)]:
+        assert re.search(feature, plans)
+
+
+PLANTED_FAULTS = {
+    "swizzle": (80, "gemm/copies.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
+    "row past the end": (80, "gemm/packed_source.cuh", "row + odd < p.n", "row + odd <= p.n", "heap-buffer-overflow"),
+    "no wait for copies": (80, "gemm/mma_kernel.cuh", "ptx::wait_for_copies<", "// ", "in flight|wrong result"),
+    "no block barrier": (75, "gemm/mma_kernel.cuh", "__syncthreads();", "", "wrong result"),
+    "late wgmma wait": (
+        90,
+        "gemm/wgmma_team.cuh",
+        "ptx::wgmma_wait<",
+        "ptx::wgmma_wait<1 + ",
+        "in flight|wrong result",
+    ),
+    "no release": (90, "gemm/wgmma_team.cuh", "ptx::arrive(barrier)", "", "deadlock"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED_FAULTS)
+def test_planted_fault_is_caught(build, tmp_path, fault):
+    arch, file, right, wrong, message = PLANTED_FAULTS[fault]
+    source = shutil.copytree(SOURCE, tmp_path / "csrc")
+    text = (source / file).read_text()
+    assert right in text
+    (source / file).write_text(text.replace(right, wrong))
+
+    result = run(build(tmp_path, arch, 1, source), "plans")
+    assert result.returncode != 0
+    assert re.search(message, result.stderr), result.stderr

@@ -1,0 +1,134 @@
+"""Small cases that between them launch every kind of kernel. scripts/sanitize.py runs them under compute-sanitizer."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from humming import Linear, marlin
+from humming.planner import legal_launches
+from tests.kernels.test_plans import run_forced, sample_by
+from tests.support.moe_reference import (
+    FORMS,
+    assert_moe,
+    assert_moe_gemm,
+    gemm_routing,
+    random_moe,
+    random_routing,
+    random_weights,
+)
+from tests.support.reference import assert_layer, assert_product, assert_weight, random_layer, to_stream
+
+HALVES = ["int4-g128", "int5-g32-zp"]
+BYTES = ["fp8-afp8", "int4-g128-aint8-ag128", "int3-g32-zp-aint8"]
+
+
+def check_dense(device, name, m, n=200, band=2):
+    """Each tile alone, with teams that share K, in a cluster that does, and with multicast."""
+    k = 640
+    layer, weight = random_layer(name, n, k, torch.float16, device, bias=True)
+    x = torch.randn(m, k, device=device).half()
+
+    def kind(launch):
+        return launch.kernel, launch.plan.k_groups > 1, launch.plan.split > 1, launch.plan.multicast
+
+    launches = [each for each in legal_launches(name, m, n, k, dtype=torch.float16) if m > 8 or each.plan.tokens <= 16]
+    for launch in sample_by(launches, kind, name):
+        run_forced(layer, launch, x, weight, band)
+
+
+@pytest.mark.parametrize("m", [3, 150])
+@pytest.mark.parametrize("name", HALVES)
+def test_dense_halves(gpu, name, m):
+    check_dense(gpu, name, m)
+
+
+@pytest.mark.parametrize("m", [3, 150])
+@pytest.mark.parametrize("name", BYTES)
+def test_dense_bytes(gpu, name, m):
+    check_dense(gpu, name, m)
+
+
+def test_dense_bytes_into_an_aligned_output(gpu):
+    check_dense(gpu, "fp8-block-afp8-ag128", 300, n=448, band=8)
+
+
+@pytest.mark.parametrize("name", HALVES + BYTES)
+def test_expert_tiles(gpu, name):
+    layer = random_moe(name, 8, 256, 128, torch.float16, gpu, bias=True)
+    launches = sample_by(legal_launches(name, 200, 256, 256, dtype=torch.float16, experts=8), lambda x: x.kernel, name)
+    plans = [replace(launch.plan, weight_stages=0, x_stages=0).code for launch in launches]
+    for tokens in (1, 100):  # only the second is sorted
+        assert_moe(layer, layer.inputs(tokens), *random_routing(tokens, 8, 2, gpu, "skewed"), plans=plans)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_expert_routings(gpu, form):
+    """Under column orders, routes are marked and their rows staged."""
+    for name in ("int4-g32", "int4-g32-aint8-atensor"):
+        weights = random_weights(name, 3, 72, 160, torch.float16, gpu, act_order=True)
+        assert_moe_gemm(weights, *gemm_routing(form, [5, 0, 40], gpu, top_k=2))
+
+
+@pytest.mark.parametrize(
+    ("name", "k"),
+    [("int3-g32-zp", 77), ("nvfp4-h16", 208), ("mxfp4-afp8", 256), ("int4-g32-fzp-aint8-astatic-azp", 203)],
+)
+def test_passes_that_pack_unpack_and_stage(gpu, name, k):
+    g_idx = torch.randperm(k) // 32 if name.startswith("int") else None
+    layer, weight = random_layer(name, 70, k, torch.float16, gpu, g_idx=g_idx)
+    again = Linear.from_quantized(layer.state_dict(), name, k, torch.float16)
+    assert_weight(again.dequantize(), weight)
+    assert_layer(again, torch.randn(19, k + 1, device=gpu).half()[:, 1:], weight)
+
+
+def marlin_weight(bits, group_size, zero_point, n, k, device, groups=None):
+    """B, scales and zero points as Marlin's callers make them, and the float64 weight."""
+    groups = torch.arange(k, device=device) // group_size if groups is None else groups
+    codes, count = torch.randint(2**bits, (n, k), device=device), k // group_size
+    scales = ((torch.rand(count, n, device=device) + 1) * 2.0**-bits).half()
+    zeros = torch.randint(2**bits, (count, n), device=device) if zero_point else torch.full_like(scales, 2**bits // 2)
+    return (
+        marlin.gptq_marlin_repack(to_stream(codes, bits).T.contiguous(), k, n, bits),
+        marlin.marlin_permute_scales(scales, k, n, group_size),
+        marlin.marlin_zero_points(zeros, count, n, bits) if zero_point else None,
+        (codes - zeros.double().T[:, groups]) * scales.double().T[:, groups],
+    )
+
+
+@pytest.mark.parametrize(("bits", "group_size", "zero_point"), [(4, 128, False), (4, 128, True), (8, 32, False)])
+def test_marlin_linear(device, bits, group_size, zero_point):
+    """The calls take no plan, so the shapes lead the planner from a split to wide tiles."""
+    for m, n, k in [(1, 128, 2048), (40, 192, 512), *[(300, 2048, 384), (1100, 4096, 256)] * (device == "cuda")]:
+        packed, scales, zeros, weight = marlin_weight(bits, group_size, zero_point, n, k, device)
+        x = torch.randn(m, k, device=device).half()
+        y = marlin.gptq_marlin_gemm_v1(x, packed, scales, zeros, None, None, None, bits, m, n, k, True, zero_point)
+        assert_product(y, x, weight)
+
+
+@pytest.mark.parametrize("m", [2, 70])
+def test_marlin_shard_of_uneven_groups(device, m):
+    n, k = 128, 512
+    groups, perm = torch.randint(4, (k,), device=device).sort().values.int(), torch.randperm(k, device=device).int()
+    packed, scales, _, weight = marlin_weight(4, 128, False, n, k, device, groups)
+    x = torch.randn(m, k, device=device).half()
+    y = marlin.gptq_marlin_gemm_v1(x, packed, scales, None, groups, perm, None, 4, m, n, k, False)
+    assert_product(y, x[:, perm], weight)
+
+
+@pytest.mark.parametrize(("group_size", "block_size"), [(128, 8), (128, 64), (32, 16), (32, 48)])
+def test_marlin_mixture(device, group_size, block_size):
+    n, k, top_k = 192, 384, 2
+    packed, scales, _, weights = zip(
+        *(marlin_weight(4, group_size, False, n, k, device) for _ in range(3)), strict=True
+    )
+    keywords, owners = gemm_routing("indexed", [3, 0, 2 * block_size + 1], device, block_size, top_k)
+    x, routing = torch.randn(len(owners) // top_k, k, device=device).half(), list(keywords.values())[:3]
+    y = marlin.moe_wna16_marlin_gemm(
+        *(x, None, torch.stack(packed), None, torch.stack(scales), None, None, None, *routing),
+        *(torch.ones(len(x), top_k, device=device), block_size, top_k, False, marlin.scalar_types.uint4b8),
+        *(len(x), n, k, False, True, False),
+    )
+    for expert, weight in enumerate(weights):
+        routes = (owners == expert).nonzero().flatten()
+        assert_product(y[routes], x[routes // top_k], weight)

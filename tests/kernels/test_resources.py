@@ -1,0 +1,156 @@
+"""Every plan of every GPU names a kernel that is built, and fits that GPU."""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import humming
+from humming.planner import GPUS, Gpu, Plan, built_architectures, built_kernels, legal_launches
+from tests.kernels.test_plans import BYTE_FORMATS, FORMATS
+
+
+class Limits(NamedTuple):
+    """From the technical specifications in NVIDIA's CUDA programming guide."""
+
+    block_kib: int
+    sm_kib: int
+    warps: int
+
+
+LIMITS = {
+    75: Limits(64, 64, 32),
+    80: Limits(163, 164, 64),
+    86: Limits(99, 100, 48),
+    89: Limits(99, 100, 48),
+    90: Limits(227, 228, 64),
+    100: Limits(227, 228, 64),
+    120: Limits(99, 100, 48),
+    121: Limits(99, 100, 48),
+}
+CAPABILITIES = {"T4": 75, "A100": 80, "A10": 86, "L4": 89, "RTX 4090": 89, "H20": 90, "H100": 90, "B200": 100}
+CAPABILITIES |= {"RTX 5090": 120, "GB10": 121}
+PROFILES = GPUS | {"GB10": Gpu(120, 48, 100)}
+
+WIDEST_SLOTS = ["int8-g16-fzp", "int8-g16-fzp-scale:float32-aint8-ag32", "float8e5m2-g16-scale:float32-afp8-ag32"]
+MARLIN = [f"int{bits}{group}{zp}" for bits in (4, 8) for group in ("", "-g32", "-g64", "-g128") for zp in ("", "-zp")]
+WEIGHTS = [
+    *((name, "packed") for name in dict.fromkeys([*FORMATS, *BYTE_FORMATS, *WIDEST_SLOTS])),
+    *((name, "marlin") for name in [*MARLIN, "fp8", "nvfp4", "mxfp4"]),
+    *((name, "marlin-uneven") for name in ("int4-g128", "int8-g128")),
+]
+SHAPES = [(4096, 4096), (64, 128), (28672, 1024), (2880, 2880), (512, 14336), (151936, 896), (192, 256)]
+
+
+class Use(NamedTuple):
+    kernel: int
+    dtype: torch.dtype
+    family: str
+    threads: int
+    shared_bytes: int
+    residency: int
+    cluster: int
+
+
+@cache
+def uses(gpu):
+    """What the legal launches ask of a GPU, each with one case that leads to it. Formats take the shapes in turn."""
+    capability, found, shapes = CAPABILITIES[gpu], {}, itertools.cycle(SHAPES)
+    dtypes = itertools.cycle([torch.float16, torch.bfloat16 if capability >= 80 else torch.float16])
+    for name, layout in WEIGHTS:
+        config = humming.QuantConfig.parse(name)
+        only_bfloat16 = (name, layout) == ("mxfp4", "marlin")
+        if ("float" in str(config.activation) and capability < 89) or (only_bfloat16 and capability < 80):
+            continue
+        cases = [(m, 0, invariant) for m in (1, 64, 4096) for invariant in (False, True)]
+        cases += [(8, 128, False), (4096, 8, False), (300, 32, True)] * (layout != "marlin-uneven")
+        for m, experts, invariant in cases:
+            (n, k), dtype = next(shapes), torch.bfloat16 if only_bfloat16 else next(dtypes)
+            keywords = {"dtype": dtype, "experts": experts, "layout": layout, "plan": Plan(batch_invariant=invariant)}
+            launches = legal_launches(config, m, n, k, gpu=PROFILES[gpu], **keywords)
+            case = f"{name}, {m} x {n} x {k}, {keywords}"
+            assert launches, f"no plan for {case}"
+            for each in launches:
+                plan = each.plan
+                sizes = each.threads, each.shared_bytes, plan.residency, plan.split * plan.multicast
+                assert 0 < each.blocks < 2**31, case
+                found.setdefault(Use(each.kernel, dtype, plan.family, *sizes), case)
+    return found
+
+
+@pytest.mark.parametrize("gpu", CAPABILITIES)
+def test_every_plan_fits_shared_memory_and_warps(gpu):
+    limits, names = LIMITS[CAPABILITIES[gpu]], built_kernels()
+    reserved = 1024 * (limits.sm_kib - limits.block_kib)
+    unit = 128 if reserved else 256  # of allocation
+    for use, case in uses(gpu).items():
+        assert use.shared_bytes <= 1024 * limits.block_kib, case
+        assert use.residency * -(-(use.shared_bytes + reserved) // unit) * unit <= 1024 * limits.sm_kib, case
+        assert use.threads % 32 == 0 and use.threads <= 1024 and use.residency * use.threads <= 32 * limits.warps, case
+        assert use.cluster <= 8, case
+        assert names[use.kernel].startswith(use.family) and (use.family == "mma.sync" or CAPABILITIES[gpu] == 90), case
+
+
+def test_the_sweep_reaches_every_kernel():
+    assert {use.kernel for use in uses("H100")} == set(range(len(built_kernels())))
+
+
+# ---- The library's machine code ----
+
+
+def find_cuobjdump():
+    """In a CUDA toolkit, or from `pip install nvidia-cuda-cuobjdump`."""
+    folders = [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    folders += Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
+    return shutil.which("cuobjdump", path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
+
+
+def read_machine_code(cuobjdump, library):
+    """{(codec, tile): {(architecture, is for bfloat16): (registers, bytes of static shared memory)}}"""
+    report = subprocess.run([cuobjdump, "-res-usage", library], capture_output=True, text=True, check=True).stdout
+    kernels = defaultdict(dict)
+    function = r"KernelOfILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:\d+ SHARED:(\d+)"
+    for arch, functions in itertools.zip_longest(*[iter(re.split(r"arch = sm_(\d+)", report)[1:])] * 2):
+        for codec, tile, dtype, registers, shared in (map(int, each) for each in re.findall(function, functions)):
+            kernels[codec, tile][int(arch), bool(dtype)] = registers, shared
+    return kernels
+
+
+@pytest.fixture(scope="module")
+def machine_code():
+    """For each of `built_kernels()`, which are in the order of codec and tile."""
+    if not [arch for arch in built_architectures() if not arch.endswith("ptx")]:
+        pytest.skip("this build has no machine code for GPUs")
+    if not (cuobjdump := find_cuobjdump()):
+        pytest.skip("needs cuobjdump: pip install nvidia-cuda-cuobjdump")
+    kernels = read_machine_code(cuobjdump, Path(humming.__file__).with_name("libhumming.so"))
+    assert len(kernels) == len(built_kernels())
+    return [kernels[key] for key in sorted(kernels)]
+
+
+@pytest.mark.parametrize("gpu", CAPABILITIES)
+def test_every_plan_has_machine_code_whose_registers_fit(machine_code, gpu):
+    """Machine code also spares the driver compiling PTX, which one older than the toolkit refuses to do."""
+    capability, names = CAPABILITIES[gpu], built_kernels()
+    if capability // 10 not in [int(re.match(r"\d+", arch)[0]) // 10 for arch in built_architectures()]:
+        pytest.skip(f"this build is not for {gpu}")
+    for use, case in uses(gpu).items():
+        # A GPU runs the newest code of its family. Under 8-bit activations one kernel serves both 16-bit types.
+        is_bfloat16 = use.dtype == torch.bfloat16 and not re.search(r"(e4m3|int8|byte) codec", names[use.kernel])
+        runnable = [(arch, is_bfloat16) for arch in range(capability // 10 * 10, capability + 1)]
+        found = [machine_code[use.kernel][key] for key in runnable if key in machine_code[use.kernel]]
+        assert found, case
+        registers, static_shared = found[-1]
+        assert registers > 16, f"an empty kernel for {case}"
+        assert static_shared <= 1024 * (capability >= 90), case  # there the report counts what the driver reserves
+        # Each of an SM's four schedulers has 512 registers for each lane, and hands them out in eights.
+        assert use.residency * use.threads // 32 <= 4 * (512 // (-(-registers // 8) * 8)), case

@@ -1,0 +1,82 @@
+"""The manual: its examples run, its links lead somewhere, and its plots can be drawn."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import humming
+from tests.cli.test_cli import save_tokenizer
+from tests.support.tiny import quantize_files, save_tiny
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [*PAGES, *ROOT.glob("benchmarks/*.md"), *ROOT.glob("csrc/*/*.md")]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def examples(page):
+    """Each starts with as many empty lines as make a traceback point into the page."""
+    text = page.read_text()
+    fences = (fence for fence in FENCE.finditer(text) if fence[2] == "python")
+    return ["\n" * text.count("\n", 0, fence.start(3)) + textwrap.dedent(fence[3]) for fence in fences]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Tiny models under the names that the examples use. A folder comes before the hub, so nothing is downloaded."""
+    root = tmp_path_factory.mktemp("models")
+    dense = save_tiny(root / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    experts = save_tiny(root / "ibm-granite/granite-3.1-1b-a400m-instruct", "granitemoe")
+    sources = {"my-gptq-model": (dense, "gptq"), "my-moe-model": (save_tiny(root / "source", "qwen3_moe"), "awq")}
+    for name, (source, scheme) in sources.items():
+        (root / name).mkdir()
+        quantize_files(source, root / name, scheme)
+    for folder in (dense, experts):
+        save_tokenizer(folder)
+    return root
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
+def test_examples_run(page, models, monkeypatch):
+    monkeypatch.chdir(models)
+    names = {"torch": torch, "humming": humming}
+    for example in examples(page):
+        exec(compile(example, page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=name_of)
+def test_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"]({name_of(page)}) |" not in PAGES[0].read_text()] == []
+
+
+def test_script_draws_every_image(tmp_path):
+    subprocess.check_call([sys.executable, ROOT / "benchmarks/plot.py", "--out", tmp_path])
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in ROOT.glob("docs/images/*")}
