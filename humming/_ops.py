@@ -1,6 +1,6 @@
 """Loads the compiled operators, and adds what torch wants from Python: fake kernels and the gradient."""
 
-import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from humming.config import ACTIVATION_SCALES, ACTIVATIONS, GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
-from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES, float8e4m3, float8e8m0
+from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES
 from humming.hadamard import rotate
-
-# The packed layout's sizes, as in csrc/quant/layout.h.
-BLOCK_ROWS, STEP_K, ROW_TABLES, FOLD_SPAN = 64, 128, 4, 11
 
 _LIBRARY = Path(__file__).with_name("libhumming.so")
 
@@ -39,17 +36,13 @@ fused_moe_no_grad = torch.ops.humming.fused_moe.no_grad
 fused_moe_out = torch.ops.humming.fused_moe_out.default
 moe_gemm = torch.ops.humming.moe_gemm.default
 
+# A packed weight consists of tiles of one size. Scales can be folded if those of a row lie within 2^FOLD_RANGE.
+TILE_ROWS, TILE_COLUMNS, _ROW_TABLES, FOLD_RANGE = torch.ops.humming._layout_constants()
 
-def _slot_words(fields: Format) -> int:
-    group_size = fields.group_units * GROUP_UNIT
-    scale_kind = (SCALE_DTYPES[fields.scale_dtype], group_size)
-    one_byte = (fields.bits, fields.exponent_bits) == (4, 2) and scale_kind in ((float8e4m3, 16), (float8e8m0, 32))
-    scale_bytes = 1 if one_byte else 2
-    if fields.activation:
-        scale_bytes = 1 if fields.folded else max(scale_kind[0].num_bits // 8, 2)
-    scale_bytes *= group_size > 0
-    groups = STEP_K // math.gcd(group_size, STEP_K)
-    return BLOCK_ROWS * (STEP_K * fields.bits // 8 + groups * (scale_bytes + fields.zero_point)) // 4
+
+def split_row_tables(weight_scale: Tensor, count: int) -> Tensor:
+    """Sorts by weight the packed `weight_scale` of `count` weights, each of whole tiles, that were packed as one."""
+    return weight_scale.view(_ROW_TABLES, count, -1).transpose(0, 1).flatten()
 
 
 @torch.library.register_fake(repack)
@@ -64,15 +57,15 @@ def _repack_fake(
     k: int,
 ) -> tuple[Tensor, Tensor]:
     order = 0 if column_order is None else column_order.shape[0]
-    row_blocks = ceil_div(n, BLOCK_ROWS)
-    slots = weight.new_empty(row_blocks, ceil_div(order or k, STEP_K), _slot_words(Format.decode(format)))
-    return slots, weight.new_empty(ROW_TABLES * row_blocks * BLOCK_ROWS + order)
+    row_tiles = ceil_div(n, TILE_ROWS)
+    tiles = weight.new_empty(row_tiles, ceil_div(order or k, TILE_COLUMNS), torch.ops.humming._tile_words(format))
+    return tiles, weight.new_empty(_ROW_TABLES * row_tiles * TILE_ROWS + order)
 
 
 @torch.library.register_fake(unpack)
 def _unpack_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int) -> tuple[Tensor, ...]:
     fields = Format.decode(format)
-    order = weight.shape[1] * STEP_K if fields.reordered else 0
+    order = weight.shape[1] * TILE_COLUMNS if fields.reordered else 0
     rows = ceil_div(n, fields.group_size_n or n)
     groups = ceil_div(order or k, fields.group_units * GROUP_UNIT) if fields.group_units else 1
     scale_dtype = SCALE_DTYPES[fields.scale_dtype]
@@ -92,7 +85,7 @@ def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, 
 
 
 def _input_dtype(fields: Format) -> torch.dtype:
-    """Of activations that are ready for the product."""
+    """The type of activations once they are quantized for the GEMM."""
     activation = ACTIVATIONS[fields.activation]
     return TORCH_DTYPES[activation] if activation else ACTIVATION_DTYPES[fields.dtype]
 
@@ -105,26 +98,23 @@ def _quantize_activations_fake(
     x_zero_point: Tensor | None = None,
     function: int = 0,
     gating: int = 0,
-    limit: float = 0,
-    alpha: float = 0,
-    beta: float = 0,
+    *parameters: float,
 ) -> tuple[Tensor, Tensor]:
-    fields, k = Format.decode(format), x.shape[-1] // (2 if gating else 1)
+    fields = Format.decode(format)
+    k = x.shape[-1] // (2 if gating else 1)
     scale = ACTIVATION_SCALES[fields.activation_scale]
-    shape = [*x.shape[:-1], ceil_div(k, scale) if isinstance(scale, int) else 1]
-    scales = x.new_empty(
-        [0] if not fields.activation else [1] if isinstance(scale, str) else shape, dtype=torch.float32
-    )
+    shape = [1] if isinstance(scale, str) else [*x.shape[:-1], ceil_div(k, scale) if scale else 1]
+    scales = x.new_empty(shape if fields.activation else [0], dtype=torch.float32)
     return x.new_empty(*x.shape[:-1], k, dtype=_input_dtype(fields)), scales
 
 
 @torch.library.register_fake(quantize_activations_out)
-def _quantize_activations_out_fake(*arguments: Any) -> None:
-    pass
+def fake_write(*arguments: Any) -> None:
+    """The fake kernel of an operator that returns nothing."""
 
 
 def _check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype:
-    """What a fake kernel can check of a product's input. Returns the type of its output."""
+    """Checks what a fake kernel can check of a GEMM's input, and returns the type of the output."""
     fields = Format.decode(format)
     dtype = ACTIVATION_DTYPES[fields.dtype]
     accepted = dict.fromkeys((dtype, _input_dtype(fields)))
@@ -137,23 +127,15 @@ def _check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype
 @torch.library.register_fake(gemm)
 @torch.library.register_fake(gemm_no_grad)
 def _gemm_fake(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    format: int,
-    n: int,
-    k: int,
-    plan: int = 0,
-    x_scale: Tensor | None = None,
-    x_zero_point: Tensor | None = None,
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, format: int, n: int, k: int, *others: Any
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], n, dtype=_check_fake_x(x, weight, format, k))
 
 
 @torch.library.register_fake(gemm_out)
-def _gemm_out_fake(out: Tensor, *arguments: Any, **keywords: Any) -> None:
-    _gemm_fake(*arguments, **keywords)
+@torch.library.register_fake(moe_gemm)
+def _gemm_out_fake(out: Tensor, *arguments: Any) -> None:
+    _gemm_fake(*arguments)
 
 
 @torch.library.register_fake(fused_moe)
@@ -182,19 +164,22 @@ def _fused_moe_out_fake(out: Tensor, *arguments: Any) -> None:
     _fused_moe_fake(*arguments)
 
 
-@torch.library.register_fake(moe_gemm)
-def _moe_gemm_fake(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    format: int,
-    n: int,
-    k: int,
-    *_: Any,
-) -> None:
-    _check_fake_x(x, weight, format, k)
+def refusing_gradient(message: str) -> Callable[..., NoReturn]:
+    """A backward function that raises. A model that is only being run therefore works even without `no_grad`."""
+
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(message)
+
+    return backward
+
+
+_quantizer_backward = refusing_gradient(
+    "quantize_activations, 8-bit activations and their scales have no gradient; "
+    "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
+)
+_moe_backward = refusing_gradient(
+    "fused_moe has no gradient; detach x and topk_weights, or run it under torch.no_grad()"
+)
 
 
 def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -204,9 +189,9 @@ def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -
 
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen. Its 16-bit form exists only during this call. Rounding x counts as the identity."""
+    """The weight is frozen, and is dequantized only for this call. Quantizing x counts as the identity."""
     if any(ctx.needs_input_grad[8:9]) or (ctx.was_quantized and ctx.needs_input_grad[0]):
-        _refuse_gradient(ctx)
+        _quantizer_backward(ctx)
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         grad_x = grad @ dequantize(*ctx.saved_tensors, *ctx.format_and_shape, False)
@@ -217,25 +202,6 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, None, grad_bias, None, None, None, None, None, None
 
 
-def _refuse_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "quantize_activations, 8-bit activations and their scales have no gradient; "
-        "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
-    )
-
-
-torch.library.register_autograd(quantize_activations, _refuse_gradient)
-torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)
-
-# That kernel is written in Python, and costs microseconds even when it has nothing to record. This overload has none.
-_registrations = torch.library.Library("humming", "IMPL")
-_registrations.impl(gemm_no_grad, torch.library.fallthrough_kernel, "Autograd")
-
-
-def _refuse_backward(ctx: Any, grad: Tensor) -> None:
-    raise RuntimeError("fused_moe has no gradient; detach x and topk_weights, or run it under torch.no_grad()")
-
-
 def _write_without_gradient(operator: Any, out: Tensor, *arguments: Any) -> None:
     if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (out, *arguments)):
         raise RuntimeError(f"{operator.name()} records no gradient, but an argument requires one; use torch.no_grad()")
@@ -244,9 +210,13 @@ def _write_without_gradient(operator: Any, out: Tensor, *arguments: Any) -> None
     torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old contents
 
 
-# A model that is only being run, without no_grad, still works: the error comes when a gradient is asked for.
-torch.library.register_autograd(fused_moe, _refuse_backward)
+torch.library.register_autograd(quantize_activations, _quantizer_backward)
+torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)
+torch.library.register_autograd(fused_moe, _moe_backward)
 
-_registrations.impl(fused_moe_no_grad, torch.library.fallthrough_kernel, "Autograd")
+# Those autograd kernels run in Python, and cost microseconds even with nothing to record. These overloads skip them.
+_registrations = torch.library.Library("humming", "IMPL")
+for _operator in (gemm_no_grad, fused_moe_no_grad):
+    _registrations.impl(_operator, torch.library.fallthrough_kernel, "Autograd")
 for _operator in (fused_moe_out, moe_gemm):
     _registrations.impl(_operator, partial(_write_without_gradient, _operator), "Autograd")

@@ -352,7 +352,7 @@ def _pack(
 ) -> tuple[ExpertsConfig, Tensors]:
     """`read(experts)` gives their standard tensors on the target device."""
     n, k = rows.n, rows.k
-    together = n % _ops.BLOCK_ROWS == 0 and arrangement is None
+    together = n % _ops.TILE_ROWS == 0 and arrangement is None
     step = max(_CHUNK_WEIGHTS // (n * k), 1) if together else 1
     wide_scales = False
 
@@ -408,7 +408,7 @@ def _store(result: Tensors, packed: Tensors, experts: slice, count: int) -> None
             result[name] = tensor
             continue
         if name == "weight_scale" and length > 1:
-            tensor = tensor.view(_ops.ROW_TABLES, length, -1).transpose(0, 1).flatten()
+            tensor = _ops.split_row_tables(tensor, length)
         tensor = tensor.unflatten(0, (length, -1))
         if name not in result:
             result[name] = tensor.new_empty(count, *tensor.shape[1:])

@@ -176,8 +176,8 @@ def _fits_fold(checked: Tensors, config: QuantConfig, k: int) -> bool:
     words = MXFP4_GROUP // 8
     is_zero = ~F.pad(magnitudes != 0, (0, -magnitudes.shape[1] % words)).unflatten(1, (-1, words)).any(2)
     exponents = checked["weight_scale"][torch.arange(len(is_zero), device=is_zero.device) // (config.group_size_n or 1)]
-    span = exponents.masked_fill(is_zero, 0).amax(1).int() - exponents.masked_fill(is_zero, 255).amin(1).int()
-    return bool(span.max() <= _ops.FOLD_SPAN)
+    ranges = exponents.masked_fill(is_zero, 0).amax(1).int() - exponents.masked_fill(is_zero, 255).amin(1).int()
+    return bool(ranges.max() <= _ops.FOLD_RANGE)
 
 
 # ---- Act-order ----
@@ -204,11 +204,11 @@ def choose_arrangement(config: QuantConfig, g_idx: torch.Tensor, groups: int) ->
 
     def arranged(size: int) -> Arrangement:
         place = _places(group, groups, size)[1]
-        packed_k = ceil_div(int(place.max()) + 1, _ops.STEP_K) * _ops.STEP_K
+        packed_k = ceil_div(int(place.max()) + 1, _ops.TILE_COLUMNS) * _ops.TILE_COLUMNS
         return Arrangement(size, packed_k, reordered=not torch.equal(place, source))
 
     def bits_per_row(choice: Arrangement) -> float:
-        return choice.packed_k * (config.weight.num_bits + 16 / math.gcd(choice.group_size, _ops.STEP_K))
+        return choice.packed_k * (config.weight.num_bits + 16 / math.gcd(choice.group_size, _ops.TILE_COLUMNS))
 
     return min(map(arranged, (config.group_size, 2 * GROUP_UNIT, GROUP_UNIT)), key=bits_per_row)
 

@@ -1,12 +1,12 @@
 """The compiled operators that read Marlin's layout, and the registration of Python functions beside them."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-import humming._ops  # noqa: F401 (loads the library)
+from humming._ops import fake_write, refusing_gradient
 
 marlin_linear = torch.ops.humming.marlin_linear.default
 marlin_linear_no_grad = torch.ops.humming.marlin_linear.no_grad
@@ -40,26 +40,24 @@ def _marlin_linear_fake(a: Tensor, b_q_weight: Tensor, *others: Any) -> Tensor:
     return a.new_empty(a.shape[0], n)
 
 
-@torch.library.register_fake(marlin_linear_out)
-@torch.library.register_fake(marlin_experts)
-def _writes_fake(*arguments: Any) -> None:
-    pass
+torch.library.register_fake(marlin_linear_out, fake_write)
+torch.library.register_fake(marlin_experts, fake_write)
 
-
-def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
-    raise RuntimeError("Marlin's calls have no gradient; detach their arguments, or use humming.Linear.from_marlin")
+_backward = refusing_gradient(
+    "Marlin's calls have no gradient; detach their arguments, or use humming.Linear.from_marlin"
+)
 
 
 class WithoutGradient(torch.autograd.Function):
-    """Ties `out` to what it was computed from. A model that is only being run still works without `no_grad`."""
+    """Ties `out` to the tensors that it was computed from, so that asking for their gradients raises an error."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
         ctx.mark_dirty(out)
         return out
 
-    backward = staticmethod(_refuse_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
-torch.library.register_autograd(marlin_linear, _refuse_backward)
+torch.library.register_autograd(marlin_linear, _backward)
 _library.impl(marlin_linear_no_grad, torch.library.fallthrough_kernel, "Autograd")

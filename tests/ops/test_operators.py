@@ -250,9 +250,9 @@ N, K = 70, 136
 def valid_call(device):
     """The keyword arguments of a valid gemm, and its float64 weight."""
     standard, weight = random_weight(Format(), N, K, device)
-    slots, tables = ops.repack(*standard, Format().code, N, K)
+    tiles, tables = ops.repack(*standard, Format().code, N, K)
     x, bias = torch.randn(6, K).to(device, FP16), torch.randn(N).to(device, FP16)
-    return dict(x=x, weight=slots, weight_scale=tables, bias=bias, format=Format().code, n=N, k=K), weight
+    return dict(x=x, weight=tiles, weight_scale=tables, bias=bias, format=Format().code, n=N, k=K), weight
 
 
 @pytest.fixture
@@ -476,3 +476,18 @@ def test_opcheck(call):
     for operator, arguments, _ in every_call(call):
         results = torch.library.opcheck(operator.default, tuple(arguments.values()))
         assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("fmt", [Format(), NVFP4, MXFP4, EVERYTHING])
+def test_packing_traces_as_one_graph_with_symbolic_sizes(fmt):
+    """The fake kernels ask the library for the packed sizes while the compiler is tracing."""
+
+    def round_trip(*standard):
+        packed = ops.repack(*standard, fmt.code, N, K)
+        results = [*packed, *ops.unpack(*packed, fmt.code, N, K)]
+        return [(result, result.new_zeros(result.shape)) for result in results]
+
+    torch.compiler.reset()
+    standard, _ = random_weight(fmt, N, K, "cpu")
+    compiled = torch.compile(round_trip, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*standard), round_trip(*standard), rtol=0, atol=0)
