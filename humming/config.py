@@ -1,4 +1,4 @@
-"""What a format is: as users state it, as a packed layer has it, and as the operators receive it."""
+"""Describes formats: `QuantConfig` for users, `LayerConfig` for packed weights, and `Format` for the operators."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ MXFP4_GROUP = 32
 GROUP_UNIT = 16  # the columns of one MMA
 MAX_GROUP_SIZE_N = 2**14 - 1
 MAX_GROUP_SIZE = GROUP_UNIT * (2**14 - 1)
-MAX_INT8_COLUMNS = 2**17 - 128  # sums of int8 products must fit in 32 bits
+MAX_INT8_COLUMNS = 2**17 - 128  # so that the int32 accumulator cannot overflow
 ACTIVATION_GROUP_SIZES = (32, 64, 128)
 HADAMARD_BLOCK_SIZES = tuple(2**power for power in range(1, 10))
 
@@ -46,6 +46,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def implied_scale_type(group_size: int | None, group_size_n: int | None) -> str:
+    """The scale type that follows from the group sizes. A size that is absent may be None or 0."""
+    return "block" if (group_size_n or 1) > 1 else "group" if group_size else "channel"
+
+
 @dataclass(frozen=True, init=False)
 class QuantConfig:
     """The format of a weight, W = (code - zero) * scale * second scale, and of the activations that it multiplies.
@@ -57,7 +62,7 @@ class QuantConfig:
         zero_point: integer weights have a zero point for each row and group.
         scale_dtype: "float16", "bfloat16", "float32", "float8e8m0", or "float8e4m3", which adds a second scale
             per tensor. None: group scales have the layer's 16-bit type, and others are float32.
-        scale_type: "tensor" for one scale in all. "channel", "group" and "block" follow from the sizes.
+        scale_type: "tensor" for one scale per weight. "channel", "group" and "block" follow from the sizes.
         scale_2_type: a second, float32 scale per "tensor" or per "channel".
         float_zero_point: zero points have the layer's 16-bit type. Implies `zero_point`.
         activation: "int8", "float8e4m3" or "float8e5m2". None: activations keep their 16-bit type.
@@ -67,7 +72,7 @@ class QuantConfig:
         activation_power_of_two: dynamic scales are rounded up to powers of two.
         activation_zero_point: static int8 activations have the stored `input_zero_point`.
         hadamard_block_size: the weight is stored rotated in blocks of 2 to 512 columns, and activations are rotated
-            to match before they are rounded.
+            to match before they are quantized.
     """
 
     weight: DataType
@@ -116,7 +121,7 @@ class QuantConfig:
                 nearest = f"{name}=False, or weight='int{weight.num_bits}'"
                 raise _unsupported(f"{name}=True with weight='{weight}'", "only integers have zero points", nearest)
 
-        implied = "block" if group_size_n else "group" if group_size else "channel"
+        implied = implied_scale_type(group_size, group_size_n)
         if scale_type not in (None, implied, None if group_size else "tensor"):
             reason = f"with group_size={group_size} and group_size_n={group_size_n} it is {implied!r}"
             nearest = f"scale_type={implied!r}, or 'tensor' without group sizes"
@@ -160,13 +165,13 @@ class QuantConfig:
             raise _unsupported("activation_zero_point=True", "only static int8 activations have one", nearest)
 
     def without_activation(self) -> "QuantConfig":
-        """The same weight under 16-bit activations. A rotation stays, since it is part of the weight."""
+        """The same weight format with 16-bit activations. A rotation stays, since it is part of the weight."""
         return replace(self, **_NO_ACTIVATION)
 
     def prefer_activation(self, activation: DataType | str | torch.dtype | None, **keys: Any) -> "QuantConfig":
-        """States a checkpoint's wish: this weight with `activation` and the other `activation_*` keys.
+        """This weight format with the `activation` and the other `activation_*` keys that a checkpoint asks for.
 
-        A wish that no supported format meets, such as FP4, gives 16-bit activations.
+        If those are not supported, as FP4 is not, the result has 16-bit activations.
         """
         try:
             return replace(self.without_activation(), activation=activation, **keys)  # type: ignore[arg-type]
@@ -175,7 +180,7 @@ class QuantConfig:
 
     @staticmethod
     def parse(name: "str | QuantConfig") -> "QuantConfig":
-        """Reads a name such as "int4-g128-zp", "nvfp4" or "fp8-block": the inverse of `str`. Configs pass through."""
+        """Reads a name such as "int4-g128-zp" or "nvfp4", as `str` writes it. A config is returned unchanged."""
         if isinstance(name, QuantConfig):
             return name
         if not isinstance(name, str):
@@ -231,10 +236,11 @@ class QuantConfig:
     def check_columns(self, k: int, reordered: bool = False) -> None:
         """Raises unless activations of this format can have `k` columns, which act-order may reorder."""
         if k % (block := self.hadamard_block_size or 1):
-            given, nearest = f"hadamard_block_size={block} with in_features={k}", k & -k if k % 2 == 0 else None
+            given = f"hadamard_block_size={block} with in_features={k}"
+            nearest = k & -k if k % 2 == 0 else None
             raise _unsupported(given, "blocks must fill a row", f"hadamard_block_size={nearest}")
         if self.activation == dtypes.int8 and k > MAX_INT8_COLUMNS:
-            reason = f"32-bit sums hold up to {MAX_INT8_COLUMNS} columns"
+            reason = f"an int32 accumulator holds up to {MAX_INT8_COLUMNS} columns"
             raise _unsupported(f"activation='int8' with in_features={k}", reason, "activation=None")
         if reordered and self.activation_group_size:
             given = f"activation_group_size={self.activation_group_size} with act-order"
@@ -394,7 +400,7 @@ class Format(NamedTuple):
     reordered: int
     group_units: int  # group size / GROUP_UNIT, or 0 for all of K
     group_size_n: int  # or 0 for all of N
-    activation: int  # an index into ACTIVATIONS
+    activation: int  # an index into ACTIVATIONS; its two low bits are here, and its two high bits follow `folded`
     activation_scale: int  # an index into ACTIVATION_SCALES
     activation_power_of_two: int
     activation_zero_point: int
@@ -402,18 +408,18 @@ class Format(NamedTuple):
     folded: int
 
     def encode(self) -> int:
-        code = 0
-        for value, width in zip(reversed(self), reversed(_FIELD_WIDTHS), strict=True):
+        code, low_bits = divmod(self.activation, 4)
+        for value, width in zip(reversed(self._replace(activation=low_bits)), reversed(_FIELD_WIDTHS), strict=True):
             code = code << width | value
         return code
 
     @staticmethod
     def decode(code: int) -> "Format":
-        values = []
-        for width in _FIELD_WIDTHS:
-            code, value = divmod(code, 1 << width)
-            values.append(value)
-        return Format(*values)
+        values = {}
+        for name, width in _FIELD_WIDTHS._asdict().items():
+            code, values[name] = divmod(code, 1 << width)
+        values["activation"] += code % 4 * 4
+        return Format(**values)
 
 
 _FIELD_WIDTHS = Format(4, 3, 1, 3, 2, 2, 1, 14, 14, 2, 3, 1, 1, 4, 1)
@@ -425,12 +431,12 @@ class LayerConfig:
 
     Attributes:
         quant: the format, with the zero points and second scale that the tensors had.
-        dtype: of activations, bias and output.
-        scale_dtype: of the standard `weight_scale`. None takes it from `quant`, or else from `dtype`.
+        dtype: the type of activations, bias and output.
+        scale_dtype: the type of the standard `weight_scale`. None takes it from `quant`, or else from `dtype`.
         reordered: columns are packed in another order than the source's.
         packed_group_size: with a `g_idx`, the columns of a packed group.
         group_repeats: with a `g_idx`, how many packed groups each source group fills.
-        folded: MXFP4 under e4m3 activations whose scales are close enough, in every row, to go into e4m3 weights.
+        folded: MXFP4's scales are multiplied into e4m3 weights, which needs e4m3 activations.
         format_code: the operators' `format` argument.
     """
 

@@ -16,11 +16,12 @@ from humming.checkpoint.base import (
     Tensors,
     WeightSchema,
     choice,
-    dynamic_overrides,
     option,
     take,
 )
-from humming.config import QuantConfig, ceil_div
+from humming.checkpoint.contradictions import warn
+from humming.checkpoint.patterns import dynamic_overrides
+from humming.config import QuantConfig, ceil_div, implied_scale_type
 from humming.dtypes import DataType
 from humming.standard import WIDE_FLOATS, scale_dtype_of
 
@@ -46,8 +47,11 @@ def type_option(config: Json, keys: tuple[str, ...], default: str | None = None)
 
 @dataclass(frozen=True)
 class HummingSchema(WeightSchema):
+    APPLIED_KEYS = ("hadamard_block_size",)
+
     config: QuantConfig
     shape_k: int | None  # stated only where a row's codes leave room for more in its last word
+    needs_group_index: bool = False
 
     @classmethod
     def check_model(cls, config: Json) -> None:
@@ -56,7 +60,7 @@ class HummingSchema(WeightSchema):
             raise ValueError(f"format_version is {version}; this release of Humming reads 1 to {FORMAT_VERSION}")
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         overrides = dynamic_overrides(config, module)
         return None if overrides is None else {**config, **overrides}
 
@@ -64,8 +68,7 @@ class HummingSchema(WeightSchema):
     def from_config(cls, config: Json) -> "HummingSchema":
         size = option(config, ("weight_scale_group_size", "group_size"), int, 0)
         size_n = option(config, ("weight_scale_group_size_n", "group_size_n"), int, 0)
-        implied = "block" if size_n > 1 else "group" if size else "channel"
-        scale_type = choice(config, ("weight_scale_type", "scale_type"), SCALE_TYPES, implied)
+        scale_type = choice(config, ("weight_scale_type", "scale_type"), SCALE_TYPES, implied_scale_type(size, size_n))
         second = choice(config, ("weight_scale_2_type", "scale_2_type"), ("none", "tensor", "channel"), "none")
         scale_dtype = type_option(config, ("bs_dtype", "weight_scale_dtype", "scale_dtype"), "float32")
         rotation = option(config, "hadamard_block_size", int, 0)
@@ -81,7 +84,7 @@ class HummingSchema(WeightSchema):
             zero_point and option(config, "is_fp_zero_point", bool, False),
             hadamard_block_size=None if rotation in (0, 1) else rotation,
         )
-        return cls(quant, option(config, "shape_k", int, 0) or None)
+        return cls(quant, option(config, "shape_k", int, 0) or None, option(config, "desc_act", bool, False))
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
@@ -115,6 +118,10 @@ class HummingSchema(WeightSchema):
             "g_idx": (torch.int32, torch.int64),
         }
         required = {"weight_scale": True, "zero_point": config.zero_point, "weight_scale_2": config.scale_2_type}
+        required["g_idx"] = self.needs_group_index
+        for leaf in ("zero_point", "weight_scale_2"):
+            if leaf in tensors and not required[leaf]:
+                warn(f"the config does not ask for a {leaf}, but one is stored; it is used")
         standard = {  # `standard.normalize` checks their shapes
             leaf: take(tensors, leaf, types)
             for leaf, types in accepted.items()
@@ -126,7 +133,6 @@ class HummingSchema(WeightSchema):
 def describe_module(weight: QuantizedWeight) -> dict[str, Any]:
     """The flat config that reads back as `weight`."""
     config, bits = weight.config, weight.config.weight.num_bits
-    implied = "block" if config.group_size_n else "group" if config.group_size else "channel"
     modes = {"static": "static_tensor", "tensor": "dynamic_tensor"}
     mode = modes.get(
         config.activation_scale_type or "", "dynamic_group" if config.activation_group_size else "dynamic_token"
@@ -134,7 +140,7 @@ def describe_module(weight: QuantizedWeight) -> dict[str, Any]:
     return {
         "b_dtype": re.sub("^int", "uint", str(config.weight)),
         "bs_dtype": str(scale_dtype_of(weight.tensors["weight_scale"])),
-        "weight_scale_type": config.scale_type or implied,
+        "weight_scale_type": config.scale_type or implied_scale_type(config.group_size, config.group_size_n),
         "weight_scale_group_size": config.group_size or 0,
         "weight_scale_group_size_n": config.group_size_n or 0,
         "weight_scale_2_type": config.scale_2_type or "none",

@@ -63,9 +63,12 @@ def get_heuristics_config(
     return [[0, few, {"block_shape": [32]}], [few, MAX_FEATURES**2, {"block_shape": [128]}]]
 
 
-@lru_cache(maxsize=256)
-def _read_table(text: str) -> list[tuple[int, int, int]]:
-    return [(low, high, choice["block_shape"][0]) for low, high, choice in json.loads(text)]
+_parse_json = lru_cache(maxsize=256)(json.loads)
+
+
+@torch.compiler.assume_constant_result  # torch.compile cannot trace a JSON parser.
+def _is_batch_invariant(compute_config: str) -> bool:
+    return bool(_parse_json(compute_config).get("use_batch_invariant"))
 
 
 def humming_forward(
@@ -99,9 +102,7 @@ def humming_forward(
     code, n, k = config.format_code, config.shape_n, config.shape_k
     if hadamard_block_size:
         code |= _rotation(hadamard_block_size)
-    # torch.compile cannot trace a JSON parser.
-    is_invariant = compute_config is not None and '"use_batch_invariant":true' in compute_config.replace(" ", "")
-    plan = config.invariant_plan if is_invariant else 0
+    plan = config.invariant_plan if compute_config and _is_batch_invariant(compute_config) else 0
     if not config.num_experts:
         if outputs is None:
             return _ops.gemm_no_grad(inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
@@ -116,7 +117,7 @@ def humming_forward(
     if expert_layout is None:
         if tuning_config is None:
             raise ValueError("tuning_config must be the table of get_heuristics_config, as JSON, got None")
-        sizes = (size for low, high, size in _read_table(tuning_config) if low < valid_shape_m <= high)
+        sizes = (row["block_shape"][0] for low, high, row in _parse_json(tuning_config) if low < valid_shape_m <= high)
         block_size = next(sizes, _DEFAULT_BLOCK_SIZE)
     elif expert_layout.numel() == config.num_experts:
         counts = expert_layout

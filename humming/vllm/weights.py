@@ -15,7 +15,7 @@ from humming.checkpoint.bitnet import BitNetSchema
 from humming.checkpoint.humming import HummingSchema
 from humming.checkpoint.reader import FAMILIES
 from humming.checkpoint.row_major import E8M0_DTYPES, pack_signed
-from humming.config import MAX_FEATURES, QuantConfig
+from humming.config import MAX_FEATURES, QuantConfig, implied_scale_type
 from humming.dtypes import DataType
 from humming.hadamard import rotate
 from humming.quantize import quantize
@@ -194,7 +194,7 @@ class HummingWeightSchema(BaseWeightSchema):
         self.b_dtype = replace(self.b_dtype, is_unsigned=not self.b_dtype.is_floating_point_type)
         self.bs_dtype = self.bs_dtype and DataType.from_any(self.bs_dtype)
         self.weight_scale_group_size = size = max(self.weight_scale_group_size, 0)
-        implied = "block" if self.weight_scale_group_size_n > 1 else "group" if size else "channel"
+        implied = implied_scale_type(size, self.weight_scale_group_size_n)
         self.weight_scale_type = WeightScaleType(self.weight_scale_type or implied)
         self.weight_scale_2_type = WeightScale2Type(self.weight_scale_2_type or "none")
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from humming import QuantConfig, dtypes
 from humming.forward import humming_forward, may_process_input, may_quant_input
 from humming.ops import process_input
+from humming.planner import Plan
 from humming.schema import BaseInputSchema, BaseWeightSchema, HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 from humming.tune import get_heuristics_config
@@ -110,6 +111,27 @@ def test_the_block_size_comes_from_the_table_that_vllm_sends_back(device):
     y = humming_forward(config, x, **packed, **routing, valid_shape_m=12, tuning_config=json.dumps(table))
     counts = torch.tensor([0, len(x), len(x), len(x)], device=device)  # all experts are alike
     torch.testing.assert_close(y[used], humming_forward(config, x, **packed, expert_layout=counts)[used])
+
+
+def test_compute_config_is_read_as_json_and_is_a_constant_to_the_compiler():
+    config, packed = prepare("int4", "cpu")
+    plans = []
+
+    def record_plan(graph, example_inputs):
+        (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.humming.gemm.no_grad)
+        plans.append(call.args[7])
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(humming_forward, fullgraph=True, backend=record_plan)
+    for settings in (
+        {"use_batch_invariant": True},
+        {"use_batch_invariant": False, "other": {"use_batch_invariant": True}},
+        {"use_f16_accum": True},
+    ):
+        text = json.dumps(settings, separators=(",", ":\n"))
+        compiled(config, torch.ones(1, K).half(), **packed, compute_config=text)
+    assert plans == [Plan(batch_invariant=True).code, 0, 0]
 
 
 def test_bad_calls():

@@ -54,8 +54,8 @@ def test_names_copies_and_pickles_round_trip(config):
 def test_a_wish_is_met_or_gives_16_bits():
     config = QuantConfig.parse("nvfp4-afloat8e5m2-atensor-h16")
     assert str(config.prefer_activation("fp8", activation_group_size=32)) == "nvfp4-afp8-ag32-h16"
-    for wish in (config.prefer_activation("fp4", activation_group_size=16), config.prefer_activation(None)):
-        assert wish == config.without_activation() == QuantConfig.parse("nvfp4-h16")
+    for result in (config.prefer_activation("fp4", activation_group_size=16), config.prefer_activation(None)):
+        assert result == config.without_activation() == QuantConfig.parse("nvfp4-h16")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,14 @@ def test_format_code_has_the_documented_fields():
     assert static.format_code >> 44 == 1 | 2 << 2 | 1 << 6 | 3 << 7
     folded = LayerConfig(QuantConfig.parse("mxfp4-afp8-ag64-apow2"), torch.float16, 8, 128, folded=True)
     assert folded.format_code >> 44 == 2 | 4 << 2 | 1 << 5 | 1 << 11
+
+
+@pytest.mark.parametrize("activation", range(16))
+def test_the_activation_type_has_its_high_bits_at_56(activation):
+    fields = Format.decode(0)._replace(bits=4, activation=activation, activation_scale=7, folded=1)
+    code = 4 | (activation & 3) << 44 | 7 << 46 | 1 << 55 | (activation >> 2) << 56
+    assert fields.encode() == code
+    assert Format.decode(code) == fields
 
 
 @pytest.mark.parametrize(
