@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
-# In the order of ActivationKind. Each function's parameters, with their defaults; None must be given.
+# In the order of ActivationKind. Each function's parameters have their defaults, or None if they are required.
 _FUNCTIONS: dict[str, dict[str, float | None]] = {
     "identity": {},
     "silu": {},
@@ -54,7 +54,8 @@ class Activation:
         vars(self).update(values, arguments=(kind, self.gated, *(value or 0.0 for value in values.values())))
 
     def _parameter(self, name: str) -> float | None:
-        value, defaults = getattr(self, name), _FUNCTIONS[self.function]
+        value = getattr(self, name)
+        defaults = _FUNCTIONS[self.function]
         if name not in defaults:
             if value is not None:
                 others = ", ".join(function for function, taken in _FUNCTIONS.items() if name in taken)
@@ -72,7 +73,7 @@ class Activation:
 
     @staticmethod
     def parse(name: "str | Activation") -> "Activation":
-        """Reads the name that transformers or vLLM gives a function. Descriptions pass through."""
+        """Reads the name that transformers or vLLM gives a function. An Activation is returned unchanged."""
         if isinstance(name, Activation):
             return name
         if not isinstance(name, str):

@@ -1,4 +1,4 @@
-"""Stacks of experts: between standard tensors with a leading dimension of E, and packed weights of one format.
+"""Packs, unpacks and shards stacks of experts. Their tensors have a leading dimension of E, and share one format.
 
 A few experts at a time are packed as one tall matrix, in which every row has scales of its own. That lets rows be
 reordered exactly, and keeps both the launches and the temporary memory small.
@@ -16,10 +16,10 @@ from humming import _ops, dtypes, standard
 from humming._functional import packing
 from humming.config import GROUP_UNIT, MAX_EXPERTS, LayerConfig, QuantConfig, ceil_div, check_shape
 from humming.quantize import quantize
-from humming.standard import INPUT_KEYS, WIDE_FLOATS, Tensors
+from humming.standard import INPUT_KEYS, WIDE_FLOATS, Tensors, check_size
 from humming.standard.stream import pack_stream, unpack_stream
 
-_CHUNK_WEIGHTS = 2**24  # that are rounded or packed at once, unless one expert has more
+_CHUNK_WEIGHTS = 2**24  # So many weights are quantized or packed at once, unless one expert has more.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ExpertsConfig(LayerConfig):
     """A LayerConfig for a stack of weights. `quant` describes their standard tensors, `format_code` the packed ones.
 
     Attributes:
-        gated: packed rows are gate and up in turn. Standard tensors have all gate rows first.
+        gated: gate and up rows alternate in the packed weight. Standard tensors have all gate rows first.
         expert_repeats: with a `g_idx`, each expert's `group_repeats`.
     """
 
@@ -97,12 +97,13 @@ def quantize_experts(
     interleaved: bool = False,
     **others: Tensor | None,
 ) -> tuple[ExpertsConfig, Tensors]:
-    """Rounds and packs float weights [E, N, K]. `others` are standard tensors that need no rounding, such as `bias`.
+    """Quantizes and packs float weights [E, N, K]. `others` are further standard tensors, such as `bias`.
 
-    Gate and up are rounded apart, so they share no scale.
+    Gate and up are quantized separately, so they share no scale.
     """
     weight = _stack("weight", weight, (*WIDE_FLOATS, torch.float64), "in_features")
-    config, (count, n, k) = QuantConfig.parse(config), weight.shape
+    config = QuantConfig.parse(config)
+    count, n, k = weight.shape
     rows = _Rows(n, k, gated, interleaved)
     dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
     given = {
@@ -130,7 +131,8 @@ def quantize_experts(
 
 def unpack_experts(config: ExpertsConfig, packed: Mapping[str, Tensor | None]) -> Tensors:
     """The standard tensors that pack to the same bits, with all gate rows first."""
-    quant, rows = config.quant, _Rows(config.shape_n, config.shape_k, config.gated)
+    quant = config.quant
+    rows = _Rows(config.shape_n, config.shape_k, config.gated)
     present = {name: tensor for name, tensor in packed.items() if tensor is not None}
     order = rows.split_order(present["weight"].device)
     kept = {"weight_scale": order[rows.first_rows(quant)]}
@@ -166,7 +168,7 @@ def dequantize_experts(config: ExpertsConfig, weight: Tensor, weight_scale: Tens
 def shard_rows(
     config: ExpertsConfig, packed: Mapping[str, Tensor | None], start: int, end: int
 ) -> tuple[ExpertsConfig, Tensors]:
-    """Packs some rows of every expert, of gate and up alike. No weight changes its value."""
+    """Packs rows `start` to `end` of every expert, both of gate and of up. No weight changes its value."""
     rows = _Rows(config.shape_n, config.shape_k, config.gated)
     quant, tensors = rows.normalize(unpack_experts(config, packed), config.quant)
     chosen = torch.arange(rows.n, device=tensors["weight"].device).view(rows.parts, -1)[:, start:end].flatten()
@@ -176,10 +178,13 @@ def shard_rows(
 def shard_columns(
     config: ExpertsConfig, packed: Mapping[str, Tensor | None], start: int, end: int
 ) -> tuple[ExpertsConfig, Tensors]:
-    """The same for columns."""
-    tensors, quant, k = unpack_experts(config, packed), config.quant, config.shape_k
+    """Packs columns `start` to `end` of every expert. No weight changes its value."""
+    tensors = unpack_experts(config, packed)
+    quant = config.quant
+    k = config.shape_k
     device = tensors["weight"].device
-    bits, size = quant.weight.num_bits, quant.group_size
+    bits = quant.weight.num_bits
+    size = quant.group_size
     codes = [pack_stream(unpack_stream(expert, bits, k)[:, start:end], bits) for expert in tensors["weight"]]
     tensors["weight"] = torch.stack(codes)
     if "g_idx" in tensors:
@@ -189,7 +194,8 @@ def shard_columns(
         if (unit := math.gcd(size, start)) % GROUP_UNIT:
             tensors["g_idx"] = torch.arange(start, end, device=device) // size
         else:
-            groups, quant = torch.arange(start, end, unit, device=device) // size, replace(quant, group_size=unit)
+            groups = torch.arange(start, end, unit, device=device) // size
+            quant = replace(quant, group_size=unit)
             for name in tensors.keys() & {"weight_scale", "zero_point"}:
                 tensors[name] = standard.select_rows(tensors[name].mT, groups).mT
     return repack_experts(tensors, quant, end - start, config.dtype, gated=config.gated)
@@ -249,41 +255,43 @@ class _Rows:
         return torch.arange(self.n, device=device).view(1 if self.interleaved else self.parts, -1).T.flatten()
 
     def split_order(self, device: torch.device) -> Tensor:
-        """The places of the gate rows and then the up rows, among rows in turn."""
+        """The indices of the gate rows and then of the up rows, in a weight where the two alternate."""
         return torch.arange(self.n, device=device).view(-1, self.parts).T.flatten()
 
     def first_rows(self, config: QuantConfig) -> list[int]:
-        """The first row under each row of `weight_scale`. Blocks begin anew with the up rows, unless interleaved."""
+        """The first weight row of each row of `weight_scale`. The up rows start a new block, unless interleaved."""
         length = self.n if self.interleaved else self.part_rows
         step = length if config.scale_type == "tensor" else config.group_size_n or 1
         return [first + row for first in range(0, self.n, length) for row in range(0, length, step)]
 
     def check(self, name: str, tensor: object, count: int) -> Tensor:
-        """Checks what a tensor's shape owes to the stack. `standard.normalize` checks the rest, chunk by chunk."""
+        """Checks a tensor's key and its expert dimension. `standard.normalize` checks the rest, chunk by chunk."""
         if name not in standard.KEYS:
             raise ValueError(f"tensors has the unknown key {name!r}; the standard keys are {', '.join(standard.KEYS)}")
         tensor = standard.check_tensor(name, tensor, [getattr(tensor, "dtype", torch.float32)])
         if name == "g_idx" and tensor.dim() == 1:
             tensor = tensor.expand(count, -1)
         if name in ("bias", "g_idx"):
-            _check_shape(name, tensor, [(count, self.n if name == "bias" else self.k)], "a row for each expert")
+            check_size(name, tensor, [(count, self.n if name == "bias" else self.k)], "a row for each expert")
         return tensor
 
     def normalize(self, tensors: Mapping[str, Tensor | None], config: QuantConfig) -> tuple[QuantConfig, Tensors]:
         """Views with one shape for each tensor, and the config that they imply. No data is read."""
-        count, n = len(tensors["weight"]), self.n  # type: ignore[arg-type]
+        count = len(tensors["weight"])  # type: ignore[arg-type]
+        n = self.n
         result = {name: self.check(name, tensor, count) for name, tensor in tensors.items() if tensor is not None}
         if (scale := result.get("weight_scale")) is None:
             raise ValueError(f"tensors lacks 'weight_scale', which {config} needs; got {', '.join(result)}")
         if config.group_size:
-            # A shard of an act-order weight keeps the whole table, however few columns it has.
+            # A shard of an act-order weight keeps the scales of all groups, however few columns it has.
             whole = "g_idx" in result and scale.dim() == 3
             groups = max(scale.shape[2], 1) if whole else ceil_div(self.k, config.group_size)
             scale_rows = len(self.first_rows(config)) if config.group_size_n else n
             weights = f"{self.part_rows} x {self.k}" + " for each of gate and up" * self.gated
-            _check_shape("weight_scale", scale, [(count, scale_rows, groups)], f"{config} on {weights}")
+            check_size("weight_scale", scale, [(count, scale_rows, groups)], f"{config} on {weights}")
         else:
-            groups, result["weight_scale"] = 1, self._ungrouped("weight_scale", scale, count)[:, :, None]
+            groups = 1
+            result["weight_scale"] = self._ungrouped("weight_scale", scale, count)[:, :, None]
             config = replace(config, scale_type=self._extent(result["weight_scale"], config.scale_type))
         if "weight_scale_2" in result:
             result["weight_scale_2"] = self._ungrouped("weight_scale_2", result["weight_scale_2"], count)
@@ -291,13 +299,13 @@ class _Rows:
         if (zero := result.get("zero_point")) is not None:
             standard.check_tensor("zero_point", zero, (torch.int32, *WIDE_FLOATS))
             length = n if zero.is_floating_point() else ceil_div(n * config.weight.num_bits, 32)
-            _check_shape("zero_point", zero, [(count, length, groups)], f"{n} {zero.dtype} zero points for each group")
+            check_size("zero_point", zero, [(count, length, groups)], f"{n} {zero.dtype} zero points for each group")
         return config, result
 
     def _ungrouped(self, name: str, scale: Tensor, count: int) -> Tensor:
         lengths = sorted({1, self.parts, self.n})
         shapes = [(count,), *((count, length, *last) for last in ((), (1,)) for length in lengths)]
-        _check_shape(name, scale, shapes, f"for each expert{', for gate and up' * self.gated}, or for each row")
+        check_size(name, scale, shapes, f"for each expert{', for gate and up' * self.gated}, or for each row")
         scale = scale.reshape(count, -1)
         return scale.expand(-1, max(scale.shape[1], self.parts))
 
@@ -324,17 +332,11 @@ class _Rows:
         }
 
 
-def _check_shape(name: str, tensor: Tensor, shapes: list[tuple[int, ...]], meaning: str) -> None:
-    if tensor.shape not in shapes:
-        accepted = " or ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(f"{name} must have shape {accepted} ({meaning}), got {list(tensor.shape)}")
-
-
 # ---- Packing ----
 
 
 def _as_matrix(tensors: Tensors, config: QuantConfig, n: int) -> Tensors:
-    """Experts whose rows have their own scales, one below the other."""
+    """Stacks experts, whose rows have their own scales, into one tall matrix."""
     matrix = {name: tensor if name in INPUT_KEYS else tensor.flatten(0, 1) for name, tensor in tensors.items()}
     if "zero_point" in tensors and not tensors["zero_point"].is_floating_point() and n % 32:
         matrix["zero_point"] = _to_streams(_from_streams(tensors["zero_point"], config, n).flatten(0, 1), config)
@@ -350,7 +352,7 @@ def _pack(
     fold: bool = True,
     arrangement: packing.Arrangement | None = None,
 ) -> tuple[ExpertsConfig, Tensors]:
-    """`read(experts)` gives their standard tensors on the target device."""
+    """Packs `count` experts. `read(experts)` gives the standard tensors of a slice of them, on the target device."""
     n, k = rows.n, rows.k
     together = n % _ops.TILE_ROWS == 0 and arrangement is None
     step = max(_CHUNK_WEIGHTS // (n * k), 1) if together else 1
@@ -358,7 +360,8 @@ def _pack(
 
     def pack(experts: slice, in_source_order: bool = False) -> tuple[QuantConfig, LayerConfig, Tensors]:
         source, tensors = rows.normalize(read(experts), config)
-        device, length = tensors["weight"].device, len(tensors["weight"]) * n
+        device = tensors["weight"].device
+        length = len(tensors["weight"]) * n
         if wide_scales:
             tensors["weight_scale"] = tensors["weight_scale"].float()
         order = torch.arange(n, device=device) if in_source_order else rows.packed_order(device)
@@ -392,7 +395,7 @@ def _pack(
         _store(result, packed, experts, count)
     packing.wait_for_writes(result["weight"])
 
-    # Blocks of interleaved rows have no counterpart among gate rows and up rows apart.
+    # Block scales over interleaved rows cannot be expressed once gate and up rows are separated.
     block = None if rows.interleaved else source.group_size_n
     quant = replace(layer.quant, group_size_n=block, scale_type=source.scale_type, scale_2_type=source.scale_2_type)
     repeats = tuple(layer.group_repeats for layer in layers) if arrangement else ()

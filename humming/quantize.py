@@ -1,4 +1,4 @@
-"""Rounds float weights to standard tensors, in plain torch on the weight's device.
+"""Quantizes float weights to standard tensors, in plain torch on the weight's device.
 
 Each scale is the best, by squared error, of a few candidates: the one that clips nothing, and some that trade the
 largest weights for a finer grid. Candidates are rounded to their stored type first, so the search sees what will run.
@@ -28,12 +28,12 @@ _CLIPPED_CANDIDATES = 6
 def quantize(
     weight: torch.Tensor, config: QuantConfig | str, dtype: torch.dtype | None = None, *, parts: int = 1
 ) -> Tensors:
-    """Rounds `weight` [N, K] to the standard tensors of `config`, for a layer whose activations are `dtype`.
+    """Quantizes `weight` [N, K] to the standard tensors of `config`, for a layer whose activations are `dtype`.
 
     `dtype` defaults to the weight's own if that has 16 bits, else to bfloat16 (float16 on a GPU without it).
     int1 always gets float zero points of 0.5, since any integer zero would lose one of the two signs.
-    With a `hadamard_block_size`, the weight is rotated first. A static `input_scale` is the caller's to add.
-    `parts` weights of one size may lie one below the other: each gets its own value of a scale per tensor.
+    With a `hadamard_block_size`, the weight is rotated first. The caller adds any static `input_scale`.
+    The rows may be `parts` stacked weights of equal size. Each then gets its own per-tensor scale.
     """
     config = QuantConfig.parse(config)
     weight = check_tensor("weight", weight, (*WIDE_FLOATS, torch.float64))
@@ -65,7 +65,7 @@ def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
 
 
 def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
-    """Correctly rounded. Given a Python number, a GPU would multiply by its reciprocal and miss exact scales."""
+    """Divides with correct rounding. Given a Python number, a GPU multiplies by its reciprocal instead."""
     return values / values.new_full((), divisor)
 
 
@@ -78,7 +78,7 @@ class _Grid(NamedTuple):
 
 
 class _Quantizer:
-    """One weight on its way to standard tensors. A scale that rows share is kept once for each row until the end."""
+    """Quantizes one weight. A scale that several rows share is repeated for each of them until the end."""
 
     def __init__(self, weight: torch.Tensor, config: QuantConfig, dtype: torch.dtype, tensor_rows: int) -> None:
         self.weight, self.config, self.dtype = weight, config, dtype
@@ -172,7 +172,7 @@ class _Quantizer:
         return torch.where(high > -low, high, low) / -half
 
     def _second_scale(self) -> torch.Tensor:
-        """[N, 1] or [1, 1]. It puts the largest scale at 1, or at the top of e4m3's short range."""
+        """The second scale, as [N, 1] or [1, 1]. It puts the largest first scale at 1, or at e4m3's largest value."""
         if not self.config.scale_2_type:
             return self.peak.new_ones(1, 1)
         largest = self.full_step.abs().amax(1).view(-1, self.second_rows).amax(1)
@@ -181,7 +181,7 @@ class _Quantizer:
         return _nonzero(_divide(largest, top)).clamp_min_(dtypes.float32.min_normal)
 
     def _scales_fit_float16(self) -> bool:
-        """If not, float32 costs nothing once packed: there, scales are relative to their row's largest."""
+        """If they do not, float32 scales cost nothing, since packing stores each relative to its row's largest."""
         largest = (self.full_step / self.second).abs().max().item()
         return largest == 0 or dtypes.float16.min_normal <= largest <= torch.finfo(torch.float16).max / 2
 
@@ -195,11 +195,11 @@ class _Quantizer:
             gaussian = self._mean(2).sqrt_() * (0.85 * (4 + self.bits) / 3)
             tightest = gaussian.clamp_(2.0**-6, 0.85 if self.magnitudes else 1 - 2.0 ** (1 - self.bits))
             yield from (tightest ** (step / _CLIPPED_CANDIDATES) for step in range(1, _CLIPPED_CANDIDATES + 1))
-            # So may a coarser one: it skips a float's widest gap, or spares the short side of the integers.
+            # A coarser grid may also fit better: it avoids a float's widest gap, or clipping the positive integers.
             yield from (1.1, 1.5) if self.magnitudes else (1 + 2.0**-self.bits,)
 
     def _stored(self, scale: torch.Tensor) -> torch.Tensor:
-        """Rounds scales away from zero, so that rounding clips nothing, to what is left of them once packed."""
+        """Rounds scales to the precision that packing keeps. It rounds away from zero, so that nothing is clipped."""
         if self.scale_dtype == dtypes.float8e8m0:
             scale = scale.clamp(dtypes.float32.min_normal, 2.0**127)
         elif self.scale_dtype == dtypes.float8e4m3:
@@ -223,7 +223,7 @@ class _Quantizer:
         return _Grid(scale, step, zero)
 
     def _error(self, grid: _Grid) -> torch.Tensor:
-        """The squared error under each scale, in full steps."""
+        """The squared error of the weights that share each scale, in full steps."""
 
         def distance(rows: slice, values: torch.Tensor) -> torch.Tensor:
             exact = self._on_grid(grid, rows, values)
@@ -248,7 +248,7 @@ class _Quantizer:
     # ---- Rounding weights ----
 
     def _on_grid(self, grid: _Grid, rows: slice, values: torch.Tensor) -> torch.Tensor:
-        """The real numbers that codes stand in for."""
+        """The values in units of codes, before rounding."""
         return torch.addcdiv(grid.zero[rows, :, None], values, _nonzero(grid.step[rows, :, None]))
 
     def _nearest(self, exact: torch.Tensor) -> torch.Tensor:
@@ -265,7 +265,8 @@ class _Quantizer:
         if not self.magnitudes:
             return nearest
         # A code counts the numbers below it: whole binades, then spacings within its own.
-        weight_type, magnitude = self.config.weight, nearest.abs()
+        weight_type = self.config.weight
+        magnitude = nearest.abs()
         binade = _spacing(magnitude, weight_type.min_normal, 0)
         codes = (binade / weight_type.min_normal).log2_().round_().addcdiv_(magnitude, binade)
         return codes.mul_(2**weight_type.mantissa_bits).add_(nearest < 0, alpha=2 ** (self.bits - 1))

@@ -1,4 +1,4 @@
-"""The call, as a function. Decoding is bound by host time, so every line here is paid for in each layer and token."""
+"""The dense GEMM as a function. Decoding is bound by host time, so every line here costs for each layer and token."""
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
@@ -19,7 +19,7 @@ def linear(
     input_scale: Tensor | None = None,
     input_zero_point: Tensor | None = None,
 ) -> Tensor:
-    """x W^T + bias, from [..., K] to [..., N], for the packed tensors of `transform.repack`.
+    """Computes x W^T + bias, from [..., K] to [..., N], with the packed tensors of `transform.repack`.
 
     `input_scale` is the static scale for a 16-bit x, or the scales of an x that already has 8 bits.
     """

@@ -1,4 +1,4 @@
-"""Between standard tensors and the packed form that the kernels read."""
+"""Converts between standard tensors and the packed form that the kernels read."""
 
 import math
 from collections.abc import Mapping
@@ -37,7 +37,8 @@ def repack(
     `input_zero_point`. With `fold`, the weight is folded if `can_fold` allows it.
     """
     config, checked = standard.normalize(tensors, QuantConfig.parse(config), n, k)
-    scale, zero = checked["weight_scale"], checked.get("zero_point")
+    scale = checked["weight_scale"]
+    zero = checked.get("zero_point")
     layer_config = LayerConfig(config, dtype, n, k, standard.scale_dtype_of(scale))
     if dtypes.default_dtype(scale.device, dtype) != dtype:
         raise ValueError(f"dtype={dtype} needs compute capability 8.0, which {scale.device} lacks; use torch.float16")
@@ -53,7 +54,8 @@ def repack(
         if layer_config.group_repeats:
             packed_k = k if order is None else len(order)
             source = _source_groups(layer_config, packed_k, scale.device)
-            scale, zero = scale[:, source], None if zero is None else zero[:, source]
+            scale = scale[:, source]
+            zero = None if zero is None else zero[:, source]
     if fold and not layer_config.group_repeats and _fits_fold(checked, config, k):
         layer_config = replace(layer_config, folded=True)
 
@@ -90,7 +92,7 @@ def unpack(layer_config: LayerConfig, packed: Mapping[str, torch.Tensor | None])
 
 
 def wait_for_writes(packed: torch.Tensor) -> None:
-    """Call after writing a packed tensor: a GEMM starts reading weights before the kernel ahead of it has finished."""
+    """Call this after writing a packed tensor. With PDL, a GEMM reads weights before the previous kernel has ended."""
     if packed.is_cuda:
         torch.cuda.current_stream(packed.device).synchronize()
 
@@ -125,7 +127,7 @@ def select_activation(
     device: torch.device,
     activation: DataType | str | torch.dtype | None,
 ) -> tuple[dict[str, torch.Tensor | None], QuantConfig]:
-    """The standard tensors and config to pack, given what the source asks for and what the user does.
+    """The standard tensors and config to pack, given the activations that the source and the user ask for.
 
     `activation` is "config" for exactly the config's; "auto" for the same where it can run, and else 16 bits; None for
     16 bits; or a type, which gets a scale per token unless it is the config's. Packing refuses what cannot run.
@@ -157,7 +159,7 @@ def _allows_columns(config: QuantConfig, k: int, g_idx: object) -> bool:
 
 
 def can_fold(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig | str, n: int, k: int) -> bool:
-    """Whether this is MXFP4 under e4m3 activations, with each row's scales close enough to go into e4m3 weights.
+    """Whether this is MXFP4 with e4m3 activations, and each row's scales can be multiplied exactly into e4m3 weights.
 
     Weights that must share a LayerConfig are packed with `fold=all(can_fold(...) for each)`.
     """
@@ -182,12 +184,12 @@ def _fits_fold(checked: Tensors, config: QuantConfig, k: int) -> bool:
 
 # ---- Act-order ----
 #
-# Kernels want each group's columns side by side, in groups of one size. So columns are sorted by group. A shard of K
-# has groups of any length: each is padded to a whole number of smaller packed groups, which repeat its scale.
+# The kernels need contiguous groups of one size, so columns are sorted by group. In a shard of K, groups may have any
+# length. Each is padded to a whole number of smaller packed groups, which repeat its scale.
 
 
 def _places(g_idx: torch.Tensor, groups: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For sorted group indices [weights, K]: each group's packed groups, and each sorted column's place."""
+    """Takes sorted group indices [weights, K]. Returns each group's count of packed groups, and each column's place."""
     counts = g_idx.new_zeros(len(g_idx), groups).scatter_add_(1, g_idx, torch.ones_like(g_idx))
     repeats = (counts + size - 1) // size
     padding = repeats * size - counts
@@ -195,9 +197,10 @@ def _places(g_idx: torch.Tensor, groups: int, size: int) -> tuple[torch.Tensor, 
 
 
 def choose_arrangement(config: QuantConfig, g_idx: torch.Tensor, groups: int) -> Arrangement | None:
-    """The smallest that suits each row of `g_idx` [weights, K], or None if they say no more than the config does."""
+    """The smallest arrangement that fits every row of `g_idx` [weights, K]. None if all groups are already regular."""
     assert config.group_size is not None
-    g_idx, k = g_idx.cpu().long(), g_idx.shape[1]
+    g_idx = g_idx.cpu().long()
+    k = g_idx.shape[1]
     if groups == ceil_div(k, config.group_size) and (g_idx == torch.arange(k, device="cpu") // config.group_size).all():
         return None
     group, source = g_idx.sort(stable=True)
@@ -216,7 +219,7 @@ def choose_arrangement(config: QuantConfig, g_idx: torch.Tensor, groups: int) ->
 def _arrange_columns(
     layer_config: LayerConfig, g_idx: torch.Tensor, groups: int, arrangement: Arrangement | None
 ) -> tuple[LayerConfig, torch.Tensor | None]:
-    """The config that records the arrangement and, if any column moves, each packed one's source (-1: padding)."""
+    """Returns the config with the arrangement, and the column order if any column moves. In it, -1 is padding."""
     if not (arrangement := arrangement or choose_arrangement(layer_config.quant, g_idx[None], groups)):
         return layer_config, None
     size, packed_k, reordered = arrangement
@@ -232,7 +235,7 @@ def _arrange_columns(
 
 
 def _source_groups(layer_config: LayerConfig, packed_k: int, device: torch.device) -> torch.Tensor:
-    """The source group of each packed group. Those of nothing but padding repeat the last."""
+    """The source group of each packed group. Groups that hold only padding repeat the last one."""
     assert layer_config.packed_group_size is not None
     source = [group for group, repeats in enumerate(layer_config.group_repeats) for _ in range(repeats)]
     source += source[-1:] * (ceil_div(packed_k, layer_config.packed_group_size) - len(source))
@@ -240,9 +243,10 @@ def _source_groups(layer_config: LayerConfig, packed_k: int, device: torch.devic
 
 
 def _restore_groups(layer_config: LayerConfig, tensors: Tensors, order: torch.Tensor | None) -> Tensors:
-    """`g_idx`, and the scales and zero points of the source groups, from those of the packed groups."""
+    """Recovers `g_idx`, and the scales and zero points of the source groups, from the packed groups."""
     assert layer_config.packed_group_size is not None
-    k, device = layer_config.shape_k, tensors["weight"].device
+    k = layer_config.shape_k
+    device = tensors["weight"].device
     source = _source_groups(layer_config, k if order is None else len(order), device)
     repeats = torch.tensor(layer_config.group_repeats, device=device)
     first = (repeats.cumsum(0) - repeats).clamp_max(len(source) - 1)

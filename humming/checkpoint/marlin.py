@@ -15,8 +15,9 @@ from humming.checkpoint.base import (
     take,
 )
 from humming.checkpoint.gptq import GptqSchema
-from humming.standard.marlin import HALVES, to_standard
-from humming.standard.marlin_layout import LINE_COLUMNS
+from humming.dtypes import ACTIVATION_DTYPES
+from humming.standard.marlin import to_standard
+from humming.standard.marlin_layout import TILE_K
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class MarlinSchema(WeightSchema):
 
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         words = take(tensors, "B", [torch.int32], [None, None])
-        k, n = words.shape[0] * LINE_COLUMNS, words.shape[1] // 2
+        k, n = words.shape[0] * TILE_K, words.shape[1] // 2
         groups = count_groups(k, self.group_size) if self.states_group_size else None
-        config, standard, _ = to_standard(words, take(tensors, "s", HALVES, [groups, n]))
+        config, standard, _ = to_standard(words, take(tensors, "s", ACTIVATION_DTYPES, [groups, n]))
         if config.group_size and self.group_size not in (None, config.group_size):
             raise ValueError(f"group_size is {self.group_size}, which does not divide the {k} columns of B")
         return QuantizedWeight(config, standard, n, k)

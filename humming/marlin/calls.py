@@ -1,4 +1,4 @@
-"""The products, in each order of arguments that callers use. The workspace and the tuning hints are not read."""
+"""Marlin's GEMMs, in each order of arguments that callers use. The workspace and the tuning hints are not read."""
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -24,7 +24,7 @@ def _check_rows(a: Tensor, size_m: int, size_k: int) -> None:
 
 
 def _as_passed(b_scales: Tensor) -> Tensor:
-    """The operators' ABI does not know e8m0."""
+    """Views e8m0 scales as bytes, because torch's stable ABI lacks that type."""
     if not isinstance(b_scales, Tensor):
         raise TypeError(f"b_scales must be a tensor, got {type(b_scales).__name__}")
     return b_scales.view(torch.uint8) if b_scales.dtype is torch.float8_e8m0fnu else b_scales
@@ -32,11 +32,6 @@ def _as_passed(b_scales: Tensor) -> Tensor:
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def _check_out(out: Tensor, rows: int, size_n: int) -> None:
-    if out.shape != (rows, size_n):
-        raise ValueError(f"the output must have shape [{rows}, {size_n}], got {list(out.shape)}")
 
 
 def multiply(
@@ -56,7 +51,7 @@ def multiply(
     is_k_full: bool = True,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """Every dense call. Decoding is bound by host time, so each line here is paid for in each layer and token."""
+    """Runs every dense call. Decoding is bound by host time, so each line here costs for each layer and token."""
     _check_rows(a, size_m, size_k)
     arguments = (
         *(a, b_q_weight, b_bias, _as_passed(b_scales), global_scale, b_zeros, g_idx, perm),
@@ -65,7 +60,8 @@ def multiply(
     if is_grad_enabled() and _needs_grad(a, c, b_bias, b_scales, global_scale, b_zeros):
         if c is None:
             return marlin_linear(*arguments)
-        _check_out(c, size_m, size_n)
+        if c.shape != (size_m, size_n):
+            raise ValueError(f"the output must have shape [{size_m}, {size_n}], got {list(c.shape)}")
         if (c.dtype, c.device) != (a.dtype, a.device):
             raise ValueError(f"the output must be {a.dtype} on {a.device}, like a, got {c.dtype} on {c.device}")
         return c.copy_(marlin_linear(*arguments))
@@ -95,7 +91,7 @@ def marlin_gemm(
     use_fp32_reduce: bool = False,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """a W + bias as [size_m, size_n], in `c` if that is given. An absent tensor is None or empty."""
+    """Returns a W + bias as [size_m, size_n], in `c` if that is given. An absent tensor is None or empty."""
     weight = b_q_weight, b_bias, b_scales, global_scale, b_zeros
     return multiply(a, c, *weight, None, None, b_q_type, size_m, size_n, size_k, True, is_zp_float)
 
@@ -175,7 +171,7 @@ def gptq_marlin_gemm_v1(
     use_fp32_reduce: bool = False,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """As TGI and early GPTQModel call it. `b_q_type` may also be a number of bits, 4 or 8."""
+    """The order of TGI and early GPTQModel. `b_q_type` may also be a number of bits, 4 or 8."""
     kind = type_id(b_q_type)
     if kind == 4:
         kind = scalar_types.uint4 if has_zp else scalar_types.uint4b8
@@ -205,7 +201,7 @@ def gptq_marlin_gemm_v2(
     use_fp32_reduce: bool = False,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """As SGLang and older vLLM call it."""
+    """The order of SGLang and older vLLM."""
     weight = b_q_weight, None, b_scales, global_scale, b_zeros
     return multiply(a, c, *weight, g_idx, perm, b_q_type, size_m, size_n, size_k, is_k_full, is_zp_float)
 
@@ -231,7 +227,7 @@ def gptq_marlin_gemm_v3(
     use_fp32_reduce: bool = False,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """With a bias, as GPTQModel and later vLLM call it."""
+    """The order of GPTQModel and later vLLM, which adds a bias."""
     weight = b_q_weight, b_bias, b_scales, global_scale, b_zeros
     return multiply(a, c, *weight, g_idx, perm, b_q_type, size_m, size_n, size_k, is_k_full, is_zp_float)
 
@@ -258,7 +254,7 @@ def gptq_marlin_gemm_v4(
     use_fp32_reduce: bool = False,
     is_zp_float: bool = False,
 ) -> Tensor:
-    """With `a_scales`, which must be absent."""
+    """The order that adds `a_scales`, which must be absent."""
     if a_scales is not None and a_scales.numel():
         raise ValueError(
             f"a_scales must be None or empty, got shape {list(a_scales.shape)}: Marlin's layout for 8-bit activations "

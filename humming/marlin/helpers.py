@@ -1,4 +1,4 @@
-"""What callers do to scales, zero points and the bias, under vLLM's names."""
+"""Prepares scales, zero points and the bias for Marlin's layout. The functions have vLLM's names."""
 
 import math
 
@@ -27,7 +27,7 @@ def marlin_permute_scales(s: Tensor, size_k: int, size_n: int, group_size: int, 
 
 @operator()
 def marlin_moe_permute_scales(s: Tensor, size_k: int, size_n: int, group_size: int) -> Tensor:
-    """The same for [experts, G, N]."""
+    """Scales [experts, G, N] in Marlin's order."""
     if s.dim() != 3 or s.shape[2] != size_n:
         raise ValueError(f"s must have shape [experts, groups, {size_n}], got {list(s.shape)}")
     return marlin_permute_scales(s, size_k, size_n, group_size).view(s.shape)
@@ -60,7 +60,7 @@ def awq_to_marlin_zero_points(
 
 @operator()
 def moe_awq_to_marlin_zero_points(q_zp_packed: Tensor, size_k: int, size_n: int, num_bits: int) -> Tensor:
-    """The same with a leading dimension of experts."""
+    """`awq_to_marlin_zero_points` with a leading dimension of experts."""
     layout.check_bits(num_bits)
     layout.check_words("q_zp_packed", q_zp_packed, *q_zp_packed.shape[:1], size_k, size_n * num_bits // 32)
     rows = q_zp_packed.flatten(0, 1)
@@ -101,9 +101,9 @@ def nvfp4_marlin_process_global_scale(global_scale: Tensor, a_dtype: torch.dtype
 def nvfp4_marlin_process_scales(
     marlin_scales: Tensor, scale_factor: float | None = None, a_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, float]:
-    """NVFP4's scale bytes, and the power of two by which it raised them: divide the global scale by that.
+    """Returns NVFP4's scale bytes, and the power of two that they were multiplied by. Divide the global scale by it.
 
-    As in vLLM, float16 activations get no such factor, and what is then under 2^-6 becomes zero.
+    As in vLLM, float16 activations get no such factor, and scales that remain below 2^-6 become zero.
     """
     scales = layout.byte_order(marlin_scales).half().float()
     low, high = torch.stack(scales.aminmax()).tolist()
@@ -114,5 +114,5 @@ def nvfp4_marlin_process_scales(
     if not 1 <= scale_factor <= (E4M3_LARGEST / high if high else math.inf):
         raise ValueError(f"scale_factor must be at least 1, and keep {high} within {E4M3_LARGEST}, got {scale_factor}")
     scales = scales * scale_factor
-    halves = (scales * 128).where(scales >= E4M3_SMALLEST_NORMAL, 0).half()
-    return (halves.view(torch.int16) >> 7).to(torch.uint8).view(torch.float8_e4m3fn), scale_factor
+    raised = (scales * 128).where(scales >= E4M3_SMALLEST_NORMAL, 0).half()
+    return (raised.view(torch.int16) >> 7).to(torch.uint8).view(torch.float8_e4m3fn), scale_factor

@@ -13,7 +13,7 @@ from humming.standard import marlin_layout as layout
 from humming.standard.marlin import scalar_types
 
 
-def _product(a: Tensor, b: Tensor, c: Tensor | None, s: Tensor, n: int) -> Tensor:
+def _gemm(a: Tensor, b: Tensor, c: Tensor | None, s: Tensor, n: int) -> Tensor:
     m, k = a.shape
     return multiply(a, c, b, None, s, None, None, None, None, scalar_types.uint4b8, m, n, k)
 
@@ -35,7 +35,7 @@ def mul(
     n = C.shape[1]
     if workspace.numel() < n // 128 * max_par:
         raise RuntimeError(f"workspace must have at least {n // 128 * max_par} entries, got {workspace.numel()}")
-    _product(A, B, C, s, n)
+    _gemm(A, B, C, s, n)
 
 
 class Layer(nn.Module):
@@ -54,20 +54,23 @@ class Layer(nn.Module):
                 f"infeatures must be a multiple of 128 and outfeatures of 256, got {infeatures} and {outfeatures}"
             )
         layout.check_sizes(infeatures, outfeatures)
-        self.k, self.n, self.groupsize = infeatures, outfeatures, infeatures if groupsize == -1 else groupsize
-        self.register_buffer("B", torch.zeros(self.k // layout.LINE_COLUMNS, 2 * self.n, dtype=torch.int32))
+        self.k = infeatures
+        self.n = outfeatures
+        self.groupsize = infeatures if groupsize == -1 else groupsize
+        self.register_buffer("B", torch.zeros(self.k // layout.TILE_K, 2 * self.n, dtype=torch.int32))
         self.register_buffer("s", torch.zeros(self.k // self.groupsize, self.n, dtype=torch.float16))
         self.register_buffer("workspace", torch.zeros(self.n // 128 * 16, dtype=torch.int32), persistent=False)
 
     def forward(self, A: Tensor) -> Tensor:
         if A.shape[-1:] != (self.k,):
             raise ValueError(f"A must have shape [..., {self.k}], got {list(A.shape)}")
-        return _product(A.reshape(-1, self.k), self.B, None, self.s, self.n).view(*A.shape[:-1], self.n)
+        return _gemm(A.reshape(-1, self.k), self.B, None, self.s, self.n).view(*A.shape[:-1], self.n)
 
     @torch.no_grad()
     def pack(self, linear: nn.Linear, scales: Tensor) -> None:
         """Rounds the float16 weight of `linear` to multiples of `scales` [N, groups]."""
-        weight, groups = linear.weight, self.k // self.groupsize
+        weight = linear.weight
+        groups = self.k // self.groupsize
         if weight.dtype != torch.float16 or weight.shape != (self.n, self.k):
             raise ValueError(
                 f"linear.weight must be torch.float16 [{self.n}, {self.k}], got {weight.dtype} {list(weight.shape)}"

@@ -1,4 +1,4 @@
-"""From GPTQ's and AWQ's words to Marlin's B."""
+"""Repacks GPTQ's and AWQ's weights into Marlin's layout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from humming.marlin._ops import operator
 from humming.standard import marlin_layout as layout
-from humming.standard.marlin_layout import LINE_COLUMNS
+from humming.standard.marlin_layout import TILE_K
 
 CHUNK_CODES = 1 << 23  # bounds the temporaries, which take 5 bytes a code
 
 
 def _empty(b_q_weight: Tensor, size_k: int, size_n: int, num_bits: int, *flags: Any) -> Tensor:
-    return b_q_weight.new_empty(*b_q_weight.shape[:-2], size_k // LINE_COLUMNS, size_n * num_bits // 2)
+    return b_q_weight.new_empty(*b_q_weight.shape[:-2], size_k // TILE_K, size_n * num_bits // 2)
 
 
 def _check(words: Tensor, k: int, n: int, bits: int, along_k: bool, stacked: bool = False) -> None:
@@ -27,15 +27,17 @@ def _check(words: Tensor, k: int, n: int, bits: int, along_k: bool, stacked: boo
 def _repack(words: Tensor, k: int, n: int, bits: int, read: Callable[[int, int], Tensor]) -> Tensor:
     """`read(first, end)` gives those rows of the codes [K, N]. A stack of experts counts as one tall matrix."""
     result = _empty(words, k, n, bits)
-    lines, step = result.flatten(0, -2), max(CHUNK_CODES // (LINE_COLUMNS * n), 1)
-    for first in range(0, len(lines), step):
-        end = min(first + step, len(lines))
-        lines[first:end] = layout.pack_codes(read(first * LINE_COLUMNS, end * LINE_COLUMNS), bits)
+    tile_rows = result.flatten(0, -2)
+    step = max(CHUNK_CODES // (TILE_K * n), 1)
+    for first in range(0, len(tile_rows), step):
+        end = min(first + step, len(tile_rows))
+        tile_rows[first:end] = layout.pack_codes(read(first * TILE_K, end * TILE_K), bits)
     return result
 
 
 def _from_gptq(words: Tensor, k: int, n: int, bits: int, perm: Tensor | None = None) -> Tensor:
-    matrix, per_word = words.flatten(0, -2), 32 // bits
+    matrix = words.flatten(0, -2)
+    per_word = 32 // bits
 
     def read(first: int, end: int) -> Tensor:
         rows = torch.arange(first, end, device=words.device) if perm is None else perm[first:end]

@@ -5,7 +5,6 @@ from humming.checkpoint import Checkpoint, CheckpointError, QuantizedExperts, Qu
 
 __all__ = ["Checkpoint", "CheckpointError", "QuantizedExperts", "QuantizedWeight", "read_experts", "read_linear"]
 
-
 __getattr__ = lazy_names(
     __name__,
     {

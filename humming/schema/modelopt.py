@@ -1,10 +1,7 @@
 """Names that vLLM imports from here."""
 
 from humming._facade import lazy_names
-from humming.checkpoint.modelopt import ModelOptSchema
-
-__all__ = ["ModelOptSchema"]
-
+from humming.checkpoint.modelopt import ModelOptSchema as ModelOptSchema
 
 __getattr__ = lazy_names(
     __name__,

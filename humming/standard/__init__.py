@@ -1,4 +1,4 @@
-"""Standard tensors, the one portable form of a quantized weight: their checks, and their meaning in plain torch."""
+"""Checks standard tensors, the portable form of a quantized weight, and dequantizes them in plain torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_tensor(name: str, tensor: object, accepted: Sequence[torch.dtype]) -> torch.Tensor:
-    """Returns `tensor`, cut from any autograd graph, if it holds data of an accepted type."""
+    """Returns `tensor`, detached, if it holds data of an accepted type."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in accepted:
@@ -26,6 +26,12 @@ def check_tensor(name: str, tensor: object, accepted: Sequence[torch.dtype]) -> 
     if tensor.is_meta or tensor.layout != torch.strided:
         raise ValueError(f"{name} must be a dense tensor with data, got {tensor.layout} on {tensor.device}")
     return tensor.detach()
+
+
+def check_size(name: str, tensor: torch.Tensor, shapes: Sequence[tuple[int, ...]], meaning: str) -> None:
+    if tensor.shape not in shapes:
+        accepted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} must have shape {accepted} ({meaning}), got {list(tensor.shape)}")
 
 
 def check_finite(name: str, values: torch.Tensor) -> None:
@@ -88,13 +94,8 @@ def normalize(
         result["g_idx"] = group_index(given["g_idx"], k, groups)
     if "bias" in given:
         result["bias"] = check_tensor("bias", given["bias"], (*WIDE_FLOATS, torch.float64))
-        _check_size("bias", result["bias"], (n,), "one value per output channel")
+        check_size("bias", result["bias"], [(n,)], "one value per output channel")
     return config, {name: tensor.to(result["weight"].device) for name, tensor in result.items()}
-
-
-def _check_size(name: str, tensor: torch.Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}")
 
 
 def _extent(name: str, scale: torch.Tensor, n: int, if_ambiguous: str) -> str:
@@ -115,7 +116,7 @@ def _single(name: str, given: Tensors, accepted: Sequence[torch.dtype], low: flo
 
 def _codes(weight: torch.Tensor, weight_type: DataType, n: int, k: int) -> torch.Tensor:
     weight = check_tensor("weight", weight, [torch.int32])
-    _check_size("weight", weight, (n, ceil_div(k * weight_type.num_bits, 32)), f"{n} rows of {k} {weight_type} codes")
+    check_size("weight", weight, [(n, ceil_div(k * weight_type.num_bits, 32))], f"{n} rows of {k} {weight_type} codes")
     if weight_type in (dtypes.float8e4m3, dtypes.float8e5m2):
         magnitude = weight.unsqueeze(-1).view(torch.uint8).flatten(1)[:, :k] & 0x7F
         if magnitude.max() >= len(weight_type.magnitudes()):
@@ -136,11 +137,11 @@ def _scales(
 
     if config.group_size:
         rows = ceil_div(n, config.group_size_n or 1)
-        # A shard of an act-order weight keeps the whole table, however few columns it has.
+        # A shard of an act-order weight keeps the scales of all groups, however few columns it has.
         groups = max(scale.shape[1], 1) if has_group_index and scale.dim() == 2 else ceil_div(k, config.group_size)
         if groups == 1 and scale.dim() < 2:
             scale = scale.reshape(-1, 1)
-        _check_size("weight_scale", scale, (rows, groups), f"{config} on {n} x {k}")
+        check_size("weight_scale", scale, [(rows, groups)], f"{config} on {n} x {k}")
     else:
         config = replace(config, scale_type=_extent("weight_scale", scale, n, config.scale_type or "channel"))
         scale = scale.reshape(-1, 1)
@@ -154,17 +155,17 @@ def _zero_points(zero: torch.Tensor, config: QuantConfig, n: int, groups: int) -
     if groups == 1 and zero.dim() == 1:
         zero = zero[:, None]
     if config.float_zero_point:
-        _check_size("zero_point", zero, (n, groups), "a float for each row and group")
+        check_size("zero_point", zero, [(n, groups)], "a float for each row and group")
         check_finite("zero_point", zero)
     else:
         words = ceil_div(n * config.weight.num_bits, 32)
-        _check_size("zero_point", zero, (words, groups), f"a stream of {n} {config.weight} codes for each group")
+        check_size("zero_point", zero, [(words, groups)], f"a stream of {n} {config.weight} codes for each group")
     return config, zero
 
 
 def group_index(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor:
     g_idx = check_tensor("g_idx", g_idx, (torch.int32, torch.int64))
-    _check_size("g_idx", g_idx, (k,), "the group of each column")
+    check_size("g_idx", g_idx, [(k,)], "the group of each column")
     for value in torch.stack([g_idx.min(), g_idx.max()]).tolist():
         if not 0 <= value < groups:
             raise ValueError(f"g_idx must be from 0 to {groups - 1}, as weight_scale has {groups} groups, got {value}")
@@ -175,7 +176,8 @@ def dequantize(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig |
     """The float32 weight [n, k] that standard tensors stand for. A rotated weight stays rotated."""
     of_weight = {name: tensor for name, tensor in tensors.items() if name not in INPUT_KEYS}
     config, checked = normalize(of_weight, QuantConfig.parse(config).without_activation(), n, k)
-    bits, device = config.weight.num_bits, checked["weight"].device
+    bits = config.weight.num_bits
+    device = checked["weight"].device
     group = checked.get("g_idx", torch.arange(k, device=device) // (config.group_size or k))
     codes = unpack_stream(checked["weight"], bits, k)
     if config.weight.is_floating_point_type:
@@ -196,5 +198,5 @@ def dequantize(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig |
 
 
 def select_rows(stack: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """Along dimension 1, also for the 8-bit floats that torch cannot index."""
+    """Indexes dimension 1. It also works for the 8-bit floats, which torch cannot index."""
     return stack.view(torch.uint8)[:, index].view(stack.dtype) if stack.element_size() == 1 else stack[:, index]

@@ -1,4 +1,4 @@
-"""From Marlin's tensors to standard ones."""
+"""Converts Marlin's tensors to standard ones."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from humming.config import GROUP_UNIT, QuantConfig, ceil_div
+from humming.dtypes import ACTIVATION_DTYPES
 from humming.standard import WIDE_FLOATS, Tensors, check_tensor, group_index
 from humming.standard import marlin_layout as layout
 from humming.standard.stream import pack_stream
@@ -41,7 +42,6 @@ def type_id(b_q_type: WeightType) -> int:
     return b_q_type.id
 
 
-HALVES = (torch.float16, torch.bfloat16)
 WEIGHTS = {
     scalar_types.uint4b8: "int4",
     scalar_types.uint8b128: "int8",
@@ -72,21 +72,25 @@ def to_standard(
     if (kind := type_id(b_q_type)) not in WEIGHTS:
         raise ValueError(f"b_q_type must be one of humming.marlin.scalar_types, got {kind}")
     plain = QuantConfig.parse(WEIGHTS[kind])
-    bits, is_fp4 = plain.weight.num_bits, kind == scalar_types.float4_e2m1f
+    bits = plain.weight.num_bits
+    is_fp4 = kind == scalar_types.float4_e2m1f
     byte_types = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
     words = check_tensor("b_q_weight", b_q_weight, [torch.int32])
-    scales = check_tensor("b_scales", b_scales, byte_types if is_fp4 else HALVES)
-    zeros, bias = _present("b_zeros", b_zeros, (torch.int32, *HALVES)), _present("b_bias", b_bias, HALVES)
+    scales = check_tensor("b_scales", b_scales, byte_types if is_fp4 else ACTIVATION_DTYPES)
+    zeros = _present("b_zeros", b_zeros, (torch.int32, *ACTIVATION_DTYPES))
+    bias = _present("b_bias", b_bias, ACTIVATION_DTYPES)
     second = _present("global_scale", global_scale, WIDE_FLOATS)
     g_idx, perm = (_present(*pair, (torch.int32, torch.int64)) for pair in (("g_idx", g_idx), ("perm", perm)))
-    dtype = dtype or next((t.dtype for t in (scales, bias, second) if t is not None and t.dtype in HALVES), None)
+    found = [tensor.dtype for tensor in (scales, bias, second) if tensor is not None]
+    dtype = dtype or next((each for each in found if each in ACTIVATION_DTYPES), None)
 
     if words.dim() != 2 or scales.dim() != 2 or not scales.numel():
         raise ValueError(
             f"b_q_weight and b_scales must have shapes [K / 16, N * {bits // 2}] and [groups, N], "
             f"got {list(words.shape)} and {list(scales.shape)}"
         )
-    k, (groups, n) = len(words) * layout.LINE_COLUMNS, scales.shape
+    k = len(words) * layout.TILE_K
+    groups, n = scales.shape
     layout.check_sizes(k, n)
     layout.check_words("b_q_weight", words, len(words), n * bits // 2)
     if (zeros is not None) != plain.zero_point:
@@ -94,7 +98,9 @@ def to_standard(
     if (g_idx is None) != (perm is None):
         raise ValueError(f"act-order takes both g_idx and perm, got only {'g_idx' if perm is None else 'perm'}")
 
-    codes, tensors, group_size = layout.unpack_codes(words, bits), {}, k // groups
+    codes = layout.unpack_codes(words, bits)
+    tensors = {}
+    group_size = k // groups
     if g_idx is not None and perm is not None:
         places = layout.checked_perm(perm, k).argsort()
         codes = codes[places.to(codes.device)]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from humming.config import MAX_FEATURES
 
-LINE_COLUMNS, BLOCK = 16, 64
+TILE_K, TILE_N = 16, 64
 
 # A code [k, n] has k = 16r + 8u + 2t + v and n = 64b + 16i + 8h + g. Marlin's fields have those digits in this order:
 _DIGITS = "rutvbihg"
@@ -20,9 +20,10 @@ def check_bits(num_bits: int, is_a_8bit: bool = False) -> None:
 
 
 def check_sizes(size_k: int, size_n: int) -> None:
-    if not all(0 < size <= MAX_FEATURES and size % BLOCK == 0 for size in (size_k, size_n)):
+    if not all(0 < size <= MAX_FEATURES and size % TILE_N == 0 for size in (size_k, size_n)):
         raise ValueError(
-            f"size_n and size_k must be multiples of {BLOCK}, from {BLOCK} to {MAX_FEATURES}, got {size_n} and {size_k}"
+            f"size_n and size_k must be multiples of {TILE_N}, from {TILE_N} to {MAX_FEATURES}, "
+            f"got {size_n} and {size_k}"
         )
 
 
@@ -34,7 +35,7 @@ def check_words(name: str, words: Tensor, *shape: int) -> None:
 
 
 def checked_perm(perm: Tensor, size_k: int) -> Tensor:
-    """As int64. It waits for the device."""
+    """Returns `perm` as int64 if it is a permutation. The check waits for the device."""
     if perm.dtype not in (torch.int32, torch.int64) or perm.shape != (size_k,):
         raise ValueError(f"perm must be empty or torch.int32 [{size_k}], got {perm.dtype} {list(perm.shape)}")
     missing = ~torch.isin(torch.arange(size_k, device=perm.device), perm)
@@ -54,18 +55,18 @@ def to_words(fields: Tensor, bits: int) -> Tensor:
 
 
 def _reorder(codes: Tensor, k: int, n: int, source: str, target: str) -> Tensor:
-    sizes = dict(zip(_DIGITS, (k // LINE_COLUMNS, 2, 4, 2, n // BLOCK, 4, 2, 8), strict=True))
+    sizes = dict(zip(_DIGITS, (k // TILE_K, 2, 4, 2, n // TILE_N, 4, 2, 8), strict=True))
     return codes.reshape([sizes[digit] for digit in source]).permute([source.index(digit) for digit in target])
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """Marlin's B from uint8 codes [K, N]."""
     k, n = codes.shape
-    return to_words(_reorder(codes, k, n, _DIGITS, _ORDERS[bits]).reshape(k // LINE_COLUMNS, -1), bits)
+    return to_words(_reorder(codes, k, n, _DIGITS, _ORDERS[bits]).reshape(k // TILE_K, -1), bits)
 
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:
-    k, n = words.shape[0] * LINE_COLUMNS, words.shape[1] * 2 // bits
+    k, n = words.shape[0] * TILE_K, words.shape[1] * 2 // bits
     return _reorder(to_fields(words, bits), k, n, _ORDERS[bits], _DIGITS).reshape(k, n)
 
 
@@ -90,7 +91,7 @@ def channel_order(values: Tensor) -> Tensor:
 
 
 def byte_order(values: Tensor) -> Tensor:
-    """What one-byte scales undergo after `group_order`."""
+    """The further permutation of one-byte scales, after `group_order`."""
     return _transpose_runs(values, 2, 2)
 
 

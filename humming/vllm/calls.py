@@ -15,8 +15,8 @@ from humming.experts import ExpertsConfig
 from humming.vllm.enums import GemmType, InputQuantizationMode
 from humming.vllm.expressions import NO_FUNCTION, recognise
 
-_DEFAULT_BLOCK_SIZE = 64  # vLLM's, where no row of the table applies
-_FEW_ROUTES = 20  # up to so many for each expert, the planner takes tiles of at most 32 tokens
+_DEFAULT_BLOCK_SIZE = 64  # vLLM uses this if no row of the table applies.
+_FEW_ROUTES = 20  # With at most this many routes per expert, the planner takes tiles of at most 32 tokens.
 _NO_FIELDS = Format.decode(0)
 _ROTATIONS: dict[int | None, int] = {
     **dict.fromkeys((None, 0, 1), 0),
@@ -36,7 +36,7 @@ class PreparedLayer:
         self.b_dtype = replace(layer.quant.weight, is_unsigned=not layer.quant.weight.is_floating_point_type)
         self.c_dtype = DataType.from_torch_dtype(layer.dtype)
         self.a_dtype = layer.quant.activation or self.c_dtype
-        # Without the rotation: vLLM names that in the call that is to apply it.
+        # The rotation is left out, because vLLM passes its size to the call that should apply it.
         self.format_code = layer.format_code ^ _ROTATIONS[layer.quant.hadamard_block_size]
 
     def __repr__(self) -> str:
@@ -57,7 +57,7 @@ def get_heuristics_config(
 ) -> list[list[Any]]:
     """Rows of [low, high, choice], which tell vLLM the block size to sort `low < routes <= high` routes into.
 
-    The planner chooses all else. Blocks are large, as padding costs nothing and a tile cannot span two blocks.
+    The planner chooses the rest. Blocks are large, because padding costs nothing and a tile cannot span two blocks.
     """
     few = _FEW_ROUTES * max(layer_config.num_experts, 1)
     return [[0, few, {"block_shape": [32]}], [few, MAX_FEATURES**2, {"block_shape": [128]}]]
@@ -93,7 +93,7 @@ def humming_forward(
     top_k: int = 1,
     expert_layout: Tensor | None = None,
 ) -> Tensor:
-    """The product with a prepared weight, or with one projection of experts. It records no gradient.
+    """Runs the GEMM of a prepared weight, or of one projection of experts. It records no gradient.
 
     16-bit inputs are first rotated by `hadamard_block_size`, and quantized if the format says so.
     """
@@ -144,23 +144,26 @@ def may_process_input(
     activation_type: str | None = None,
     activation_impl: str | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Applies an activation function, the rotation and the format's rounding to [rows, columns], in one pass.
+    """Applies an activation function, the rotation and any quantization to [rows, columns], in one pass.
 
     Returns the values, their scales per group, and their scales per token, or the static one given as `token_scales`.
-    `outputs` is only room that may be used. With the layout "scatter", row r goes to the rows `scatter_idx[r]`.
+    `outputs` is a buffer that need not be used. With the layout "scatter", row r goes to the rows `scatter_idx[r]`.
     """
     if layout not in ("normal", "scatter", "grouped_mask") or (layout == "scatter") != (scatter_idx is not None):
         given = f"{layout!r} with{'out' * (scatter_idx is None)} scatter_idx"
         raise ValueError(f"layout must be 'normal', 'grouped_mask', or 'scatter' with scatter_idx, got {given}")
-    quant, rotation = config.layer.quant, _rotation(hadamard_block_size)
+    quant = config.layer.quant
+    rotation = _rotation(hadamard_block_size)
     function = recognise(activation_type, activation_impl)
-    values, scales = inputs, None
+    values = inputs
+    scales = None
     if quant.activation or rotation or function != NO_FUNCTION:
-        rows, k = inputs.shape[0], config.shape_k
+        rows = inputs.shape[0]
+        k = config.shape_k
         if outputs is None or scatter_idx is not None:
             outputs = inputs.new_empty(rows, k, dtype=TORCH_DTYPES[config.a_dtype])
         if quant.activation and not quant.activation_scale_type:
-            # A group's scales lie side by side, as the GEMM fetches them.
+            # The scales are stored group-major, which is how the GEMM loads them.
             scales = inputs.new_empty(ceil_div(k, quant.activation_group_size or k), rows, dtype=torch.float32).t()
         used_rows = None
         if num_valid_tokens is not None and scatter_idx is None:
@@ -173,7 +176,8 @@ def may_process_input(
         # Entries that are not in use go to a row that no expert has: the first past the valid ones, or a spare one.
         target = scatter_idx.clamp(-1, scatter_idx.numel())
         target = target.long() if num_valid_tokens is None else torch.minimum(target, num_valid_tokens)
-        values, scales = _scatter(values, target), None if scales is None else _scatter(scales, target)
+        values = _scatter(values, target)
+        scales = None if scales is None else _scatter(scales, target)
     if quant.activation_group_size:
         return values, scales, None
     return values, None, token_scales if scales is None else scales
@@ -205,7 +209,7 @@ def process_input(
     activation_type: str | None = None,
     activation_impl: str | None = None,
 ) -> tuple[Tensor, None, None]:
-    """The activation function and the rotation of `may_process_input`, with no layer and so with no rounding."""
+    """The activation function and the rotation of `may_process_input`, without a layer or any quantization."""
     if quant_mode != InputQuantizationMode.Disabled:
         raise ValueError(f"quant_mode must be 'none', got {quant_mode!r}; may_process_input quantizes for a layer")
     code = LayerConfig(QuantConfig("int8"), inputs.dtype, 1, 1).format_code | _rotation(hadamard_block_size)

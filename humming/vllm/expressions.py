@@ -51,8 +51,10 @@ def recognise(activation_type: str | None, activation_impl: str | None) -> Funct
         given = f"{activation_type!r} with {reprlib.repr(activation_impl)}"
         raise ValueError(f"activation_type must be one of {_GATINGS}, with an activation_impl, got {given}")
 
-    text, gating = "".join(activation_impl.split()), _GATINGS.index(activation_type)
-    numbers, pattern = [float(number) for number in re.findall(_NUMBER, text)], re.sub(_NUMBER, "#", text)
+    text = "".join(activation_impl.split())
+    gating = _GATINGS.index(activation_type)
+    numbers = [float(number) for number in re.findall(_NUMBER, text)]
+    pattern = re.sub(_NUMBER, "#", text)
     function, names = _GATED.get(pattern, ("", ())) if gating else (_PLAIN.get(pattern, ""), ())
     parameters = dict(zip(names, numbers, strict=False))
     if not function or "#" in text or [parameters[name] for name in names] != numbers:

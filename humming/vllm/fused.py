@@ -1,4 +1,4 @@
-"""From vLLM's parameters, which hold several modules and experts in each tensor, to standard tensors."""
+"""Converts vLLM's parameters, which hold several modules and experts in each tensor, to standard tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,8 @@ from humming.vllm.layouts import Layout, Stored
 
 def gather(tensors: Mapping[str, Tensor], layout: Layout, sizes: Sequence[int], experts: int | None) -> Tensors:
     """The layout's tensors as [experts or 1, rows, columns]. A value for each module becomes a row for each."""
-    result, n = {}, sum(sizes)
+    result = {}
+    n = sum(sizes)
     for name, stored in layout.items():
         if not stored.is_read:
             continue
@@ -76,8 +77,9 @@ def _split(name: str, tensor: Tensor, stored: Stored, sizes: Sequence[int]) -> l
 
 
 def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k: int) -> tuple[Tensors, QuantConfig]:
-    """Repeats for each row the scales that begin anew with each module. No weight changes its value."""
-    result, n = dict(tensors), sum(sizes)
+    """Expands the scales of separate modules to one for each row. No weight changes its value."""
+    result = dict(tensors)
+    n = sum(sizes)
 
     def by_row(table: Tensor, block: int) -> Tensor:
         starts = accumulate((ceil_div(size, block) for size in sizes), initial=0)
@@ -92,7 +94,8 @@ def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k
     scale = tensors["weight_scale"]
     if block := config.group_size_n:
         if any(size % block for size in sizes[:-1]) and scale.shape[1] >= sum(ceil_div(size, block) for size in sizes):
-            result["weight_scale"], config = by_row(scale, block), replace(config, group_size_n=None)
+            result["weight_scale"] = by_row(scale, block)
+            config = replace(config, group_size_n=None)
         elif scale.shape[1] == ceil_div(n, block) + 1:
             result["weight_scale"] = scale[:, :-1]
     elif not config.group_size or (scale.shape[2] == 1 and config.group_size >= k):

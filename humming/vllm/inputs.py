@@ -19,6 +19,7 @@ from humming.dtypes import DataType
 from humming.standard import Tensors
 from humming.vllm.enums import InputQuantizationMode
 from humming.vllm.errors import refusing
+from humming.vllm.layouts import Layout
 from humming.vllm.weights import Attrs, BaseWeightSchema, as_json, flat_config, input_layout
 
 _MMA_COLUMNS = 32  # of the 8-bit tensor cores
@@ -26,6 +27,7 @@ _MMA_COLUMNS = 32  # of the 8-bit tensor cores
 
 class BaseInputSchema(ABC):
     INPUT_SCHEMA_MAP: ClassVar[dict[str, type["_FamilySchema"]]]
+    layout: Layout = {}
 
     @classmethod
     def from_config(cls, config: Json) -> "BaseInputSchema":
@@ -39,7 +41,7 @@ class BaseInputSchema(ABC):
     def get_tensors_attrs(
         self, shape_k: int, param_dtype: torch.dtype, stack_size: int = 1, num_experts: int | None = None
     ) -> Attrs:
-        return {}
+        return {name: stored.attrs(1, shape_k, stack_size, num_experts) for name, stored in self.layout.items()}
 
     def convert_humming(
         self,
@@ -49,7 +51,7 @@ class BaseInputSchema(ABC):
         param_dtype: torch.dtype,
         num_experts: int | None = None,
     ) -> tuple["HummingInputSchema", Tensors]:
-        """With a static scale, the one that covers all fused modules and experts."""
+        """Returns the schema and, for static activations, the largest scale of all fused modules and experts."""
         schema = self.to_humming_schema(param_dtype)
         if schema.input_quant_mode != InputQuantizationMode.StaticTensor:
             return schema, {}
@@ -93,7 +95,7 @@ class HummingInputSchema(BaseInputSchema):
         return copy(self)
 
     def applied_to(self, weight: QuantConfig, dtype: torch.dtype) -> QuantConfig:
-        """The format of that weight under these activations, or a ValueError."""
+        """The format of that weight with these activations. It raises a ValueError if there is none."""
         weight.check_dtype(dtype)
         mode = self.input_quant_mode
         if self.a_dtype in (None, DataType.from_any(dtype)):
@@ -110,7 +112,7 @@ class HummingInputSchema(BaseInputSchema):
         return config
 
     def is_compatible_with(self, weight_schema: BaseWeightSchema, param_dtype: torch.dtype) -> bool:
-        """If not, vLLM offers other 8-bit types, and then 16 bits."""
+        """If this is False, vLLM offers other 8-bit types, and then 16 bits."""
         with refusing(weight_schema):
             weight = weight_schema.to_humming_schema(param_dtype).quant_config()
             weight.check_dtype(param_dtype)
@@ -125,7 +127,7 @@ class HummingInputSchema(BaseInputSchema):
 
 
 def _describing(inputs: InputSchema) -> HummingInputSchema:
-    """vLLM's calls carry no zero point, so such activations stay in 16 bits, and no dynamic scale per tensor."""
+    """vLLM's calls have no zero point and no dynamic per-tensor scale. Those become 16 bits and per-token scales."""
     if inputs.zero_point:
         return HummingInputSchema()
     return HummingInputSchema(
@@ -145,24 +147,20 @@ def _with_full_keys(config: Json) -> Json:
 
 
 class _FamilySchema(BaseInputSchema):
-    """What one of the checkpoint readers finds. Keywords are those of a flat config."""
+    """The activations that one of the checkpoint readers finds. Keywords are those of a flat config."""
 
     method: ClassVar[str]
 
     def __init__(self, /, **config: Any) -> None:
         flat = self._flatten(as_json(config))
-        self.inputs, self.layout = FAMILIES[self.method].input_schema(flat), input_layout(flat, self.method)
+        self.inputs = FAMILIES[self.method].input_schema(flat)
+        self.layout = input_layout(flat, self.method)
 
     def _flatten(self, config: Json) -> Json:
         return flat_config(config, self.method)
 
     def to_humming_schema(self, param_dtype: torch.dtype) -> HummingInputSchema:
         return _describing(self.inputs)
-
-    def get_tensors_attrs(
-        self, shape_k: int, param_dtype: torch.dtype, stack_size: int = 1, num_experts: int | None = None
-    ) -> Attrs:
-        return {name: stored.attrs(1, shape_k, stack_size, num_experts) for name, stored in self.layout.items()}
 
 
 class HummingCheckpointInputSchema(_FamilySchema):

@@ -38,7 +38,7 @@ class Stored:
 
     @property
     def unpacked_bits(self) -> int:
-        """vLLM cannot shard one column of packed codes, so those are loaded unpacked. Their width, or else 0."""
+        """The width of codes that are loaded unpacked, or 0. vLLM cannot shard a single column of packed codes."""
         return int(32 / self.rows) if isinstance(self.rows, Fraction) and not self.columns else 0
 
     def length(self, n: int) -> int:
@@ -73,7 +73,7 @@ UNREAD = Stored(torch.float32, is_read=False)
 
 
 def _scales(config: QuantConfig, dtype: torch.dtype) -> Stored:
-    """Scales for groups have the model's type, as in vLLM's own methods. Smaller tables lose nothing."""
+    """Group scales have the model's type, as in vLLM's own methods. The other, smaller kinds are float32."""
     if config.scale_dtype and config.scale_dtype.num_bits == 8:
         dtype = torch.uint8 if config.scale_dtype == dtypes.float8e8m0 else torch.float8_e4m3fn
     elif config.scale_dtype:
@@ -84,7 +84,8 @@ def _scales(config: QuantConfig, dtype: torch.dtype) -> Stored:
 
 
 def standard_layout(config: QuantConfig, dtype: torch.dtype) -> Layout:
-    per_word, group = Fraction(32, config.weight.num_bits), config.group_size or 0
+    per_word = Fraction(32, config.weight.num_bits)
+    group = config.group_size or 0
     layout = {"weight": Stored(torch.int32, 1, per_word), "weight_scale": _scales(config, dtype)}
     if config.zero_point:
         is_float = config.float_zero_point
@@ -108,8 +109,10 @@ def format_of(reader: WeightSchema) -> QuantConfig:
 
 def layout_of(reader: WeightSchema, dtype: torch.dtype) -> Layout:
     config = format_of(reader)
-    bits, group = config.weight.num_bits, config.group_size or 0
-    per_word, scales = Fraction(32, bits), _scales(config, dtype)
+    bits = config.weight.num_bits
+    group = config.group_size or 0
+    per_word = Fraction(32, bits)
+    scales = _scales(config, dtype)
     if not isinstance(reader, RowMajorSchema):
         rows, columns = (1, per_word) if isinstance(reader, GptqSchema) else (per_word, 1)
         return {

@@ -35,7 +35,7 @@ class FusedRoutedExperts(RoutedExperts):
         return method
 
     def fuse(self) -> None:
-        """Puts gate and up rows in turn, in place, if Humming runs these experts and no tokens travel between ranks."""
+        """Interleaves gate and up rows in place, if Humming runs these experts and no tokens travel between ranks."""
         experts = getattr(getattr(self.quant_method, "moe_kernel", None), "fused_experts", None)
         parallel = self.moe_config.moe_parallel_config
         if not isinstance(experts, HummingExpertsBase) or experts.is_batched():
@@ -43,7 +43,9 @@ class FusedRoutedExperts(RoutedExperts):
         if parallel.dp_size > 1 or parallel.use_all2all_kernels or self.moe_config.is_lora_enabled:
             return
         function, gating, *parameters = recognise(**get_humming_activation(self.activation, experts.activation_config))
-        quant, up, down = experts.quant_config, experts.humming_configs["w13"], experts.humming_configs["w2"]
+        quant = experts.quant_config
+        up = experts.humming_configs["w13"]
+        down = experts.humming_configs["w2"]
         if gating == 1 and not up.layer.gated:
             old = replace(up.layer, quant=up.layer.expert(0).quant)  # no scale is shared between rows
             packed = {"weight": self.w13_weight.data, "weight_scale": quant.g1_alphas.data, "bias": quant.w1_bias}

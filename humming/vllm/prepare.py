@@ -1,4 +1,4 @@
-"""Packing, for vLLM."""
+"""Packs the weights that vLLM has loaded."""
 
 from collections.abc import Mapping
 

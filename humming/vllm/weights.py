@@ -30,7 +30,7 @@ Attrs = dict[str, dict[str, Any]]
 
 
 def as_json(config: Json) -> dict[str, Any]:
-    """vLLM's dicts also hold enums, types and tuples."""
+    """Converts the enums, types and tuples in one of vLLM's dicts to JSON values."""
 
     def plain(value: object) -> object:
         if isinstance(value, DataType | torch.dtype):
@@ -41,7 +41,7 @@ def as_json(config: Json) -> dict[str, Any]:
 
 
 def flat_config(config: Json, method: str) -> Json:
-    """vLLM resolves `dynamic` rules and config groups, but not the rules of these two, and passes no module's name."""
+    """Refuses AutoRound's and Quark's rules for single modules: vLLM neither resolves them nor names the module."""
     if method == "auto-round":
         for module, rule in option(config, "extra_config", dict, {}).items():
             keys = ("bits", "group_size", "sym", "data_type") if option(rule, "bits", int, 0) < 16 else ()
@@ -65,12 +65,12 @@ def input_layout(config: Json, method: str) -> Layout:
 
 
 class BaseWeightSchema(ABC):
-    """Belongs to one layer: it remembers the parameters that it declared, to prepare what is loaded into them."""
+    """The schema of one layer. It remembers the parameters that it declared, to prepare what is loaded into them."""
 
     _inputs: Layout = {}
     _declared: Layout = {}
     _spread: frozenset[str] = frozenset()
-    _whole_size = 0  # of an expert's codes, if its columns cannot be sharded
+    _whole_size = 0  # the size of an expert's codes, if its columns cannot be sharded
 
     @classmethod
     def from_config(cls, config: Json) -> "BaseWeightSchema":
@@ -127,7 +127,7 @@ class BaseWeightSchema(ABC):
     def get_padded_tensors_attrs(
         self, shape_n: int, shape_k: int, num_experts: int, param_dtype: torch.dtype, has_bias: bool = False
     ) -> Attrs:
-        """The same for one projection of experts. Nothing is padded before packing."""
+        """The parameters of one projection of experts. Nothing is padded before packing."""
         attrs = self.get_tensors_attrs(shape_n, shape_k, param_dtype, num_experts=num_experts)
         return attrs | ({"bias": {"shape": (num_experts, shape_n), "dtype": param_dtype}} if has_bias else {})
 
@@ -165,7 +165,9 @@ class BaseWeightSchema(ABC):
     ) -> tuple["HummingWeightSchema", Tensors]:
         """Standard tensors, with any bias, from a layer's parameters. `shape_n_stacks` has its fused modules' sizes."""
         with refusing(self):
-            layout, promised, k = self._layout(param_dtype), self.to_humming_schema(param_dtype), sum(shape_k_stacks)
+            layout = self._layout(param_dtype)
+            promised = self.to_humming_schema(param_dtype)
+            k = sum(shape_k_stacks)
             stacks = fused.gather(tensors, layout, shape_n_stacks, num_experts)
             stacks = self._read(stacks, layout, shape_n_stacks, k)
             stacks, config = fused.as_one_weight(stacks, promised.quant_config(), shape_n_stacks, k)
@@ -248,7 +250,7 @@ class HummingWeightSchema(BaseWeightSchema):
             return repr(self)
 
     def to_humming_schema(self, param_dtype: torch.dtype) -> "HummingWeightSchema":
-        """Without the type of wide scales: vLLM finds no expert kernel for FP8 weights whose scales have 16 bits."""
+        """Omits the type of wide scales, since vLLM finds no expert kernel for FP8 weights with 16-bit scales."""
         return replace(self, bs_dtype=self.bs_dtype if self.bs_dtype and self.bs_dtype.num_bits == 8 else None)
 
     def _layout(self, dtype: torch.dtype) -> Layout:
@@ -263,7 +265,7 @@ class HummingWeightSchema(BaseWeightSchema):
 
     @staticmethod
     def quant_tensor(tensor: Tensor, schema: "HummingWeightSchema", param_dtype: torch.dtype) -> Tensors:
-        """Rotates and rounds a float weight, or a stack of them."""
+        """Rotates and quantizes a float weight, or a stack of them."""
         if tensor.dim() == 3:
             return _stack([schema.quant_tensor(matrix, schema, param_dtype) for matrix in tensor])
         with refusing(schema):
@@ -275,7 +277,7 @@ class HummingWeightSchema(BaseWeightSchema):
     def requant_tensors(
         self, tensors: Mapping[str, Tensor], target_weight_schema: "HummingWeightSchema", param_dtype: torch.dtype
     ) -> Tensors:
-        """The same weight, or stack of experts, rounded again to another format. There is no bias among them."""
+        """Quantizes a weight, or a stack of experts, again in another format. The result has no bias."""
         codes = tensors["weight"]
         n, k = codes.shape[-2], codes.shape[-1] * 32 // self.b_dtype.num_bits
         count = len(codes) if codes.dim() == 3 else None
@@ -304,7 +306,8 @@ class _FamilySchema(BaseWeightSchema):
     defaults: ClassVar[Json] = {}
 
     def __init__(self, /, **config: Any) -> None:
-        family, config = FAMILIES[self.method], as_json({**self.defaults, **config})
+        family = FAMILIES[self.method]
+        config = as_json({**self.defaults, **config})
         family.check_model(config)
         flat = flat_config(config, self.method)
         self.reader: WeightSchema = family.from_config(flat)
@@ -357,7 +360,7 @@ class Mxfp4WeightSchema(_FamilySchema):
 
 
 class GptOssMxfp4WeightSchema(Mxfp4WeightSchema):
-    """Gate and up rows stay in turn, as vLLM's activation function expects them."""
+    """Gate and up rows stay interleaved, as vLLM's activation function expects them."""
 
 
 class ModeloptWeightSchema(_FamilySchema):
