@@ -6,37 +6,48 @@ from humming.checkpoint.base import (
     Json,
     WeightSchema,
     bits_option,
+    check_integer_codes,
     choice,
     group_size_option,
-    matches,
     option,
     without_nulls,
 )
 from humming.checkpoint.gptq import GptqSchema
+from humming.checkpoint.patterns import dynamic_overrides, matches
 from humming.dtypes import DataType
 
-PACKINGS = ("auto_round", "auto_round:auto_gptq", "auto_round:auto_awq")
+PACKINGS = {  # each name, and the layout that it stands for
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
 
 
 class AutoRoundSchema(GptqSchema):
     """`block_name_to_quantize` is not read: the tensors show which modules are quantized."""
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         rules = option(config, "extra_config", dict, {})
         rule = module if module in rules else next((key for key in rules if matches(key, module, anywhere=True)), "")
-        config = {**config, **without_nulls(option(rules, rule, dict, {}))}
+        if (overrides := dynamic_overrides(config, module)) is None:
+            return None
+        config = {**config, **without_nulls(overrides), **without_nulls(option(rules, rule, dict, {}))}
         return None if option(config, "bits", int) >= 16 else config
 
     @classmethod
     def from_config(cls, config: Json) -> WeightSchema:
-        choice(config, "data_type", ["int"], "int")
-        packing = choice(config, "packing_format", PACKINGS)
+        check_integer_codes(config)
+        layout = PACKINGS[choice(config, "packing_format", list(PACKINGS))]
         bits, group_size = bits_option(config, "bits"), group_size_option(config, "group_size")
         symmetric = option(config, "sym", bool, True)
-        if packing == "auto_round:auto_awq":
+        if layout == "awq":
             return AwqSchema.from_config({"bits": bits, "group_size": group_size or -1, "zero_point": not symmetric})
-        return cls(bits, group_size, symmetric, zeros_less_one=packing == "auto_round:auto_gptq")
+        return cls(bits, group_size, symmetric, zeros_less_one=layout == "gptq")
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
@@ -45,8 +56,9 @@ class AutoRoundSchema(GptqSchema):
             option(config, "act_bits", int, 16),
             "int" in option(config, "act_data_type", str, "int").lower(),
         )
-        if bits >= 16 or not is_integer or not option(config, "act_dynamic", bool, True):
-            return InputSchema()
+        is_dynamic = option(config, "act_dynamic", bool, True)
+        if bits >= 16 or not is_integer or not is_dynamic:
+            return InputSchema(has_other_scales=bits < 16)
         size, symmetric = option(config, "act_group_size", int, -1), option(config, "act_sym", bool, True)
         return InputSchema(
             DataType(bits), "tensor" if size == 0 else None, size if size > 0 else None, zero_point=not symmetric

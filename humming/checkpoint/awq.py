@@ -9,17 +9,22 @@ from humming.checkpoint.base import (
     QuantizedWeight,
     Tensors,
     WeightSchema,
+    check_integer_codes,
     choice,
     count_groups,
     group_size_option,
     option,
     take,
+    take_group_index,
 )
+from humming.checkpoint.contradictions import compare_aliases, uses_zero_points
 from humming.config import QuantConfig
 from humming.standard import WIDE_FLOATS
 from humming.standard.stream import pack_stream, unpack_stream
 
 BITS, CODES_PER_WORD = 4, 8
+MIDPOINT = 1 << (BITS - 1)
+LAYOUT_KEYS = ("version", "format", "checkpoint_format")
 
 
 def unpack_interleaved(words: torch.Tensor) -> torch.Tensor:
@@ -37,7 +42,11 @@ class AwqSchema(WeightSchema):
 
     @classmethod
     def from_config(cls, config: Json) -> "AwqSchema":
-        choice(config, ("version", "format"), ["gemm"], "gemm")
+        choice(config, LAYOUT_KEYS, ["gemm"], "gemm")
+        compare_aliases(config, *LAYOUT_KEYS)
+        check_integer_codes(config)
+        if str(config.get("backend")).strip().lower().replace("_", "-") == "llm-awq":
+            raise ValueError("the backend 'llm-awq' has a layout of its own, which is not supported")
         if (bits := option(config, ("bits", "w_bit"), int, BITS)) != BITS:
             raise ValueError(f"AWQ with {bits} bits is not supported; accepted: {BITS}")
         group_size = group_size_option(config, ("group_size", "q_group_size"), 128)
@@ -50,10 +59,11 @@ class AwqSchema(WeightSchema):
         standard = {
             "weight_scale": take(tensors, "scales", WIDE_FLOATS, [groups, n]).t(),
             "weight": pack_stream(unpack_interleaved(codes).t(), BITS),
+            **take_group_index(tensors, "g_idx", k, self.group_size, is_stated=False),
         }
         if self.zero_point or "qzeros" in tensors:
             zeros = unpack_interleaved(take(tensors, "qzeros", [torch.int32], [groups, words]))
-            if self.zero_point or (zeros != 1 << (BITS - 1)).any():
+            if self.zero_point or uses_zero_points("qzeros", zeros.int() - MIDPOINT, (-1, -MIDPOINT)):
                 standard["zero_point"] = pack_stream(zeros, BITS).t()
         config = QuantConfig(weight=f"int{BITS}", group_size=self.group_size, zero_point="zero_point" in standard)
         return QuantizedWeight(config, standard, n, k)

@@ -5,22 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-import regex
 import torch
 
+from humming.checkpoint.contradictions import warn
+from humming.checkpoint.leftovers import INPUT_LEAVES, STATIC_SCALE_LEAVES, refuse_unapplied_keys
 from humming.config import QuantConfig, ceil_div
-from humming.dtypes import DataType
+from humming.dtypes import DataType, float4e2m1
 from humming.standard import WIDE_FLOATS
 
 Json = Mapping[str, Any]
 Tensors = Mapping[str, torch.Tensor]
 T = TypeVar("T")
-
-MATCH_SECONDS = 1.0  # a pattern comes from a user's file, and a bad one can backtrack for ever
-ROTATION_KEYS = ("transform_config", "rotation_config", "hadamard_config", "rotation")
 
 
 class CheckpointError(ValueError):
@@ -67,47 +64,84 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class InputSchema:
-    """The activations that a checkpoint asks for, in the terms of `QuantConfig`. A `dtype` of None means 16 bits."""
+    """The activations that a checkpoint asks for, in the terms of `QuantConfig`. A `dtype` of None means 16 bits.
+
+    `has_other_scales` marks a static scheme that Humming lacks, whose stored scales may have any shape.
+    """
 
     dtype: DataType | None = None
     scale_type: str | None = None
     group_size: int | None = None
     power_of_two: bool = False
     zero_point: bool = False
+    has_other_scales: bool = False
 
     def apply(self, weight: QuantizedWeight, tensors: Tensors) -> QuantizedWeight:
         """`weight` with this scheme, and with the static scale among the module's stored tensors."""
-        config = weight.config.prefer_activation(
+        static: dict[str, torch.Tensor] = {}
+        config = self._preferred(weight.config)
+        if config.activation_scale_type == "static":
+            scheme, static = self._take_static(tensors)
+            config = scheme._preferred(weight.config)
+        used = static if config.activation_scale_type == "static" else {}
+        return replace(weight, config=config, tensors=weight.tensors | used, asked_activation=self.dtype)
+
+    def _preferred(self, config: QuantConfig) -> QuantConfig:
+        return config.prefer_activation(
             self.dtype,
             activation_scale_type=self.scale_type,
             activation_group_size=self.group_size,
             activation_power_of_two=self.power_of_two,
             activation_zero_point=self.zero_point,
         )
-        static = {}
-        if config.activation_scale_type == "static":  # transformers has a name of its own for the scale
-            static["input_scale"] = take_factor(
-                tensors, "activation_scale" if "activation_scale" in tensors else "input_scale"
-            )
-        if config.activation_zero_point:
-            zero = take(tensors, "input_zero_point", (torch.int8, torch.int32), [1], [], [1, 1])
-            static["input_zero_point"] = zero.int().reshape(1)
-        return replace(weight, config=config, tensors=weight.tensors | static, asked_activation=self.dtype)
+
+    def _take_static(self, tensors: Tensors) -> tuple["InputSchema", dict[str, torch.Tensor]]:
+        """The scheme that the stored tensors allow, and those tensors. An expert that saw no token has no scale."""
+        leaf = next((leaf for leaf in STATIC_SCALE_LEAVES if leaf in tensors), None)
+        if leaf is None or (scale := take_factor(tensors, leaf)) == 0:
+            problem = f"{leaf} is 0" if leaf else "input_scale is missing"
+            instead = "activations keep 16 bits" if self.zero_point else "scales are found at run time"
+            warn(f"the config asks for static activation scales, but {problem}; {instead}")
+            return replace(self, scale_type=None), {}
+        if not self.zero_point:
+            if "input_zero_point" not in tensors or not tensors["input_zero_point"].float().any():
+                return self, {"input_scale": scale}
+            warn("input_zero_point is not 0, so activations count as asymmetric, although the config does not say so")
+        zero = take(tensors, "input_zero_point", (torch.int8, torch.int32), [1], [], [1, 1])
+        return replace(self, zero_point=True), {"input_scale": scale, "input_zero_point": zero.int().reshape(1)}
+
+    def unused_leaves(self, tensors: Tensors) -> list[str]:
+        """The stored tensors that only say how to round the input. One with a value for each input may be a factor."""
+        if self.has_other_scales:
+            return [leaf for leaf in INPUT_LEAVES if leaf in tensors]
+        leaves = [leaf for leaf in INPUT_LEAVES if leaf in tensors and tensors[leaf].numel() <= 1]
+        if leaves and self.scale_type != "static" and self.dtype != float4e2m1:
+            warn(f"the config asks for no static activation scales, so the stored {leaves[0]} is not used")
+        return leaves
 
 
 class WeightSchema(ABC):
-    """How one module is stored. A schema sees dicts and tensors, never files, and raises plain ValueErrors."""
+    """How one module is stored. A schema sees dicts and tensors, never files, and raises plain ValueErrors.
+
+    A stored tensor that `convert` does not look at is refused for it.
+    """
+
+    APPLIED_KEYS: ClassVar[tuple[str, ...]] = ()  # those of `leftovers.UNAPPLIED_KEYS` that this family reads
+    UNUSED_LEAVES: ClassVar[tuple[str, ...]] = ()  # stored tensors that say nothing about the weight
 
     @classmethod
     def check_model(cls, config: Json) -> None:
         """Refuse a model that computes more than x W^T + bias with its stored weights, float ones included."""
-        for key in ROTATION_KEYS:
-            if config.get(key):
-                raise ValueError(f"a {key} (rotated weights) is not supported")
+        refuse_unapplied_keys(config, cls.APPLIED_KEYS)
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
-        """Narrow a model's quantization config to a flat one for `module`; None if it leaves the module out."""
+    def prepare(cls, config: Json, model_config: Json) -> Json:
+        """The quantization config as `module_config` takes it. This runs once for a model."""
+        return config
+
+    @classmethod
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
+        """Narrow a model's quantization config to a flat one for `module`, of class `kind`; None if it is left out."""
         return config
 
     @classmethod
@@ -182,19 +216,6 @@ def block_option(config: Json, key: str) -> dict[str, Any]:
     return {"group_size_n": int(sizes[0]), "group_size": int(sizes[1])}
 
 
-# A config may list every module as a pattern, which is more than regex's own cache holds.
-_compile = lru_cache(maxsize=1 << 16)(regex.compile)
-
-
-def matches(pattern: str, module: str, anywhere: bool = False) -> bool:
-    """Whether a regex matches at the start of a module's name, or anywhere in it. It need not reach the end."""
-    try:
-        compiled = _compile(pattern)
-        return (compiled.search if anywhere else compiled.match)(module, timeout=MATCH_SECONDS) is not None
-    except (regex.error, TimeoutError, RecursionError) as error:
-        raise ValueError(f"the config's pattern {reprlib.repr(pattern)} cannot be matched: {error}") from error
-
-
 def count_groups(size: int, group_size: int | None) -> int:
     return 1 if group_size is None else ceil_div(size, group_size)
 
@@ -231,20 +252,30 @@ def take_factor(tensors: Tensors, leaf: str, divides: bool = False) -> torch.Ten
     return value.reciprocal() if divides else value
 
 
-def take_group_index(tensors: Tensors, leaf: str, shape_k: int, group_size: int | None) -> dict[str, torch.Tensor]:
-    """The standard `g_idx`, or nothing if the columns are in their natural order, which packs and runs better."""
+def take_group_index(
+    tensors: Tensors, leaf: str, shape_k: int, group_size: int | None, is_stated: bool
+) -> dict[str, torch.Tensor]:
+    """The standard `g_idx`, or nothing if the columns are in their natural order, which packs and runs better.
+
+    `is_stated` says whether the config asks for act-order.
+    """
+    if not is_stated and leaf not in tensors:
+        return {}
     index = take(tensors, leaf, (torch.int32, torch.int64), [shape_k])
     groups, low, high = count_groups(shape_k, group_size), int(index.min()), int(index.max())
-    if low < 0 or high >= groups:
+    if not is_stated and low == high and low in (-1, 0):  # some writers save the index as they initialized it
+        return {}
+    if low < 0 or high >= groups or (low == high and groups > 1):
         raise ValueError(f"{leaf} names groups {low} to {high}; the scales have groups 0 to {groups - 1}")
     natural = torch.arange(shape_k, device=index.device) // min(group_size or shape_k, shape_k)
-    return {} if (index == natural).all() else {"g_idx": index.int()}
+    if (index == natural).all():
+        return {}
+    if not is_stated:
+        warn(f"the config does not ask for act-order, but {leaf} reorders the groups; it is used")
+    return {"g_idx": index.int()}
 
 
-def dynamic_overrides(config: Json, module: str) -> dict[str, Any] | None:
-    """The overrides that GPTQModel's and vLLM's `dynamic` rules give a module; None if they leave it out."""
-    rules = option(config, "dynamic", dict, {})
-    if any(rule.startswith("-:") and matches(rule[2:], module) for rule in rules):
-        return None
-    matching = (rule for rule in rules if not rule.startswith("-:") and matches(rule.removeprefix("+:"), module))
-    return next((option(rules, rule, dict, {}) for rule in matching), {})
+def check_integer_codes(config: Json) -> None:
+    """AutoRound's `data_type` also reaches the configs that it writes for GPTQ and AWQ."""
+    if not (name := option(config, "data_type", str, "int")).strip().lower().startswith("int"):
+        raise ValueError(f"data_type {reprlib.repr(name)} is not supported; accepted: int")

@@ -15,12 +15,13 @@ from humming.checkpoint.base import (
     block_option,
     choice,
     group_size_option,
-    matches,
     option,
     take,
     take_factor,
     take_group_index,
 )
+from humming.checkpoint.contradictions import warn
+from humming.checkpoint.patterns import matches
 from humming.checkpoint.row_major import RowMajorSchema
 from humming.config import QuantConfig, ceil_div
 from humming.standard.stream import pack_stream, unpack_stream
@@ -35,18 +36,41 @@ FIXED_FORMATS = {
     "mxfp8-quantized": "mxfp8",
 }
 INPUT_FLOATS = {4: dtypes.float4e2m1, 6: dtypes.float6e2m3, 8: dtypes.float8e4m3}
+FUSED_LOCATIONS = ("weight_input", "weight_output")  # a transform there is already in the stored weight
 
 
-def closeness(config: Json, key: str, module: str) -> int:
-    """How closely the list `targets` or `ignore` names a linear module."""
-    entries = option(config, key, list, [])
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ValueError(f"{key} is {reprlib.repr(entries)}; expected a list of names")
-    if module in entries:
-        return EXACT_NAME
-    if any(entry.startswith("re:") and matches(entry[3:], module) for entry in entries):
-        return PATTERN
-    return CLASS if "Linear" in entries else NO_MATCH
+class Targets:
+    """The list `targets` or `ignore`. It may name each of a model's many thousand modules."""
+
+    def __init__(self, config: Json, key: str) -> None:
+        entries = option(config, key, list, [])
+        if not all(isinstance(entry, str) for entry in entries):
+            raise ValueError(f"{key} is {reprlib.repr(entries)}; expected a list of names")
+        self.names = set(entries)
+        self.patterns = [entry[3:] for entry in entries if entry.startswith("re:")]
+
+    def closeness(self, module: str, kind: str) -> int:
+        if module in self.names:
+            return EXACT_NAME
+        if any(matches(pattern, module) for pattern in self.patterns):
+            return PATTERN
+        return CLASS if kind in self.names else NO_MATCH
+
+
+def check_transforms(config: Json) -> None:
+    """Refuses rotations that must be applied to activations at run time."""
+    transforms = option(config, "transform_config", dict, {})
+    if not any(transforms.values()):
+        return
+    try:
+        schemes = option(transforms, "config_groups", dict)
+        for name in schemes:
+            for step in option(option(schemes, name, dict), "apply", list):
+                choice(step if isinstance(step, dict) else {}, "location", FUSED_LOCATIONS)
+    except ValueError as error:
+        raise ValueError(
+            f"transform_config (rotations) is read only if it is fused into the weights: {error}"
+        ) from None
 
 
 def scale_tiles(config: Json) -> dict[str, Any]:
@@ -66,6 +90,7 @@ def weight_format(config: Json, layout: str) -> QuantConfig:
         quant = QuantConfig.parse(FIXED_FORMATS[layout])
         if (bits := option(config, "num_bits", int, quant.weight.num_bits)) != quant.weight.num_bits:
             raise ValueError(f"num_bits is {bits}, but {layout} has {quant.weight.num_bits}")
+        choice(config, "type", ["float"], "float")
         quant = replace(quant, group_size=group_size_option(config, "group_size", quant.group_size))
     else:
         bits = bits_option(config, "num_bits")
@@ -77,34 +102,50 @@ def weight_format(config: Json, layout: str) -> QuantConfig:
     return replace(quant, zero_point=not option(config, "symmetric", bool, True))
 
 
+def take_shape(tensors: Tensors) -> list[int]:
+    return take(tensors, "weight_shape", (torch.int64, torch.int32), [2]).tolist()
+
+
 @dataclass(frozen=True)
 class CompressedTensorsSchema(RowMajorSchema):
+    APPLIED_KEYS = ("transform_config",)
+
     layout: str
     needs_group_index: bool
 
     @classmethod
     def check_model(cls, config: Json) -> None:
         super().check_model(config)
+        check_transforms(config)
         layout = option(option(config, "sparsity_config", dict, {}), "format", str, "dense")
         if layout.strip().lower() != "dense":
             raise ValueError(f"a sparsity_config of format {reprlib.repr(layout)} is not supported; accepted: dense")
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def prepare(cls, config: Json, model_config: Json) -> Json:
         named = option(config, "config_groups", dict)
         groups = [option(named, name, dict, {}) for name in named]
-        group = min(groups, key=lambda group: closeness(group, "targets", module), default={})
-        if closeness(config, "ignore", module) != NO_MATCH or closeness(group, "targets", module) == NO_MATCH:
+        return {
+            "format": config.get("format"),
+            "ignore": Targets(config, "ignore"),
+            "groups": [group | {"targets": Targets(group, "targets")} for group in groups],
+        }
+
+    @classmethod
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
+        ranks = [group["targets"].closeness(module, kind) for group in config["groups"]]
+        if min(ranks, default=NO_MATCH) == NO_MATCH or config["ignore"].closeness(module, kind) != NO_MATCH:
             return None
-        layout = group.get("format") or config.get("format")
-        return {**option(group, "weights", dict), "format": layout, "input_activations": group.get("input_activations")}
+        group = config["groups"][ranks.index(min(ranks))]
+        activations = {key: group.get(key) for key in ("input_activations", "output_activations")}
+        return {**option(group, "weights", dict), "format": group.get("format") or config["format"], **activations}
 
     @classmethod
     def from_config(cls, config: Json) -> "CompressedTensorsSchema":
         layout = choice(config, "format", [*OPEN_FORMATS, *FIXED_FORMATS])
         shuffled = str(config.get("actorder")).strip().lower() in ("group", "dynamic", "true")
         schema = PackedIntegerSchema if layout == "pack-quantized" else cls
-        return schema(weight_format(config, layout), layout, shuffled)
+        return schema(weight_format(config, layout), layout, shuffled, scale_format=str(config.get("scale_dtype")))
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
@@ -119,7 +160,7 @@ class CompressedTensorsSchema(RowMajorSchema):
         usual = "group" if option(inputs, "group_size", int, 0) > 0 else "tensor"
         strategy = choice(inputs, "strategy", ("tensor", "token", "channel", "group", "tensor_group", "block"), usual)
         if strategy in ("channel", "block") or not (dynamic or strategy == "tensor"):
-            return InputSchema()
+            return InputSchema(has_other_scales=not dynamic)
         return InputSchema(
             dtype,
             "static" if not dynamic else "tensor" if strategy == "tensor" else None,
@@ -129,30 +170,25 @@ class CompressedTensorsSchema(RowMajorSchema):
         )
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:
-        return super().take_codes(tensors, "weight_packed" if "pack-" in self.layout else leaf)
+        codes, n, k = super().take_codes(tensors, "weight_packed" if "pack-" in self.layout else leaf)
+        if "weight_shape" in tensors and (shape := take_shape(tensors)) != [n, k]:
+            raise ValueError(f"weight_shape holds {shape}, but the codes have the shape {[n, k]}")
+        return codes, n, k
 
     def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
-        standard: dict[str, torch.Tensor] = {}
-        # Some versions save the index without act-order too, still filled with its initial -1.
-        if self.needs_group_index or ("weight_g_idx" in tensors and (tensors["weight_g_idx"] != -1).any()):
-            standard |= take_group_index(tensors, "weight_g_idx", k, self.config.group_size)
+        standard = take_group_index(tensors, "weight_g_idx", k, self.config.group_size, self.needs_group_index)
         if self.config.scale_2_type or "weight_global_scale" in tensors:
             standard["weight_scale_2"] = take_factor(tensors, "weight_global_scale", divides=True)
-        if self.config.zero_point:
-            table = self.take_zero_points(tensors, "weight_zero_point", n, k)
-            standard["zero_point"] = self.pack_zero_points("weight_zero_point", table, n)
+            if not self.config.scale_2_type:
+                warn("the config's strategy has no global scale, but a weight_global_scale is stored; it is used")
         return standard
-
-    def take_zero_points(self, tensors: Tensors, leaf: str, n: int, k: int) -> torch.Tensor:
-        """A signed zero point for each scale."""
-        return self.take_table(tensors, leaf, (torch.int8,), n, k)
 
 
 class PackedIntegerSchema(CompressedTensorsSchema):
     """`pack-quantized` names two packings: a stream, and an older one that pads each word so that no code crosses."""
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight_packed") -> tuple[torch.Tensor, int, int]:
-        n, k = take(tensors, "weight_shape", (torch.int64, torch.int32), [2]).tolist()
+        n, k = take_shape(tensors)
         words = take(tensors, leaf, [torch.int32], *([n, count] for count in self._word_counts(k)))
         return self._stream(words, k, self._is_padded(tensors, k)), n, k
 
@@ -161,7 +197,7 @@ class PackedIntegerSchema(CompressedTensorsSchema):
             return super().take_zero_points(tensors, leaf, n, k)
         (rows, groups), padded, bits = self.table_shape(n, k), self._is_padded(tensors, k), self.config.weight.num_bits
         words = take(tensors, leaf, [torch.int32], [self._word_counts(rows)[padded], groups])
-        return unpack_stream(self._stream(words.t(), rows, padded), bits, rows).t() - (1 << (bits - 1))
+        return unpack_stream(self._stream(words.t(), rows, padded), bits, rows).t().int() - (1 << (bits - 1))
 
     def _word_counts(self, codes: int) -> tuple[int, int]:
         """Words in a stream, and in the padded packing."""

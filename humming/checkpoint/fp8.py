@@ -1,30 +1,65 @@
 """The `fp8` method of transformers and vLLM: E4M3 weights, with a scale for each block or one in all."""
 
+import re
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from humming import dtypes
-from humming.checkpoint.base import InputSchema, Json, Tensors, block_option, choice, option
+from humming.checkpoint.base import InputSchema, Json, Tensors, block_option, choice, option, take
 from humming.checkpoint.row_major import RowMajorSchema
 from humming.config import QuantConfig
 
+E4M3_NAMES = ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn")
+SCALE_LEAVES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")  # all of them multiply
+ROUTED_EXPERT = re.compile(r"(^|\.)experts\.[0-9]+\.")
+EXPERT_FORMATS = {"fp8": None, "fp4": "mxfp4", "mxfp4": "mxfp4", "mxfp8": "mxfp8"}
+
 
 class Fp8Schema(RowMajorSchema):
+    """Routed experts may have another format than the rest. Only their flat configs have the key `expert_format`."""
+
+    @classmethod
+    def prepare(cls, config: Json, model_config: Json) -> Json:
+        return {**config, "expert_dtype": config.get("expert_dtype") or model_config.get("expert_dtype")}
+
+    @classmethod
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
+        if not ROUTED_EXPERT.search(module):
+            return config
+        keys = ("routed_experts_quant_method", "store_dtype", "expert_dtype")
+        key = next((key for key in keys if config.get(key) is not None), keys[0])
+        return {**config, "expert_format": EXPERT_FORMATS[choice(config, key, list(EXPERT_FORMATS), "fp8")]}
+
     @classmethod
     def from_config(cls, config: Json) -> "Fp8Schema":
-        choice(config, "fmt", ["e4m3"], "e4m3")
-        if config.get("weight_block_size") is None:
-            return cls(QuantConfig("float8e4m3", scale_type="tensor"))
-        return cls(QuantConfig("float8e4m3", **block_option(config, "weight_block_size")))
+        choice(config, "fmt", E4M3_NAMES, "e4m3")
+        if name := option(config, "expert_format", str, ""):
+            quant = QuantConfig.parse(name)
+            quant = replace(quant, group_size=option(config, "routed_experts_group_size", int, quant.group_size))
+            quant = replace(quant, scale_dtype=None)  # the powers of two may be stored as floats
+            return cls(quant, scale_format=str(config.get("routed_experts_scale_dtype")))
+        tiles = block_of(config) or {"scale_type": "tensor"}
+        return cls(QuantConfig("float8e4m3", **tiles), scale_format=str(config.get("scale_fmt")))
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
         if choice(config, "activation_scheme", ("dynamic", "static"), "dynamic") == "static":
             return InputSchema(dtypes.float8e4m3, "static")
         power_of_two = option(config, "scale_fmt", str, "").strip().lower() == "ue8m0"
-        return InputSchema(dtypes.float8e4m3, None, cls.from_config(config).config.group_size, power_of_two)
+        return InputSchema(dtypes.float8e4m3, None, block_of(config).get("group_size"), power_of_two)
+
+    def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:
+        if self.config.weight == dtypes.float4e2m1:
+            pairs = take(tensors, leaf, (torch.int8, torch.uint8, torch.float4_e2m1fn_x2), [None, None])
+            tensors = {leaf: pairs.view(torch.uint8)}
+        return super().take_codes(tensors, leaf)
 
     def take_scales(self, tensors: Tensors, n: int, k: int, leaf: str = "weight_scale") -> torch.Tensor:
-        """Despite its name, `weight_scale_inv` multiplies too. It is the usual one with blocks."""
-        if "weight_scale_inv" in tensors or (self.config.group_size and leaf not in tensors):
-            leaf = "weight_scale_inv"
-        return super().take_scales(tensors, n, k, leaf)
+        usual = "weight_scale_inv" if self.config.group_size else leaf
+        return super().take_scales(tensors, n, k, next((name for name in SCALE_LEAVES if name in tensors), usual))
+
+
+def block_of(config: Json) -> dict[str, Any]:
+    return {} if config.get("weight_block_size") is None else block_option(config, "weight_block_size")

@@ -10,15 +10,17 @@ from humming.checkpoint.base import (
     Tensors,
     WeightSchema,
     bits_option,
+    check_integer_codes,
     choice,
     count_groups,
-    dynamic_overrides,
     group_size_option,
     option,
     take,
     take_group_index,
     without_nulls,
 )
+from humming.checkpoint.contradictions import compare_aliases, uses_zero_points
+from humming.checkpoint.patterns import dynamic_overrides
 from humming.config import QuantConfig, ceil_div
 from humming.standard import WIDE_FLOATS
 from humming.standard.stream import pack_stream, unpack_stream
@@ -48,7 +50,7 @@ class GptqSchema(WeightSchema):
     zeros_borrow: bool = False  # the 1 was taken from whole words, so a zero of 0 borrowed from its neighbour
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         overrides = dynamic_overrides(config, module)
         return None if overrides is None else {**config, **without_nulls(overrides)}
 
@@ -56,6 +58,8 @@ class GptqSchema(WeightSchema):
     def from_config(cls, config: Json) -> WeightSchema:
         usual = "marlin" if option(config, "is_marlin_format", bool, False) else "gptq"
         layout = choice(config, ("checkpoint_format", "format"), ("gptq", "gptq_v2", "gptq_p"), usual)
+        compare_aliases(config, "checkpoint_format", "format")
+        check_integer_codes(config)
         choice(config, "pack_dtype", ("int32", "torch.int32"), "int32")
         bits = bits_option(config, "bits")
         group_size = group_size_option(config, "group_size", -1)
@@ -79,13 +83,14 @@ class GptqSchema(WeightSchema):
         if self.planar:
             weight = pack_stream(unpack_planes(weight, self.bits)[:, :k], self.bits)
         standard = {"weight": weight, "weight_scale": take(tensors, "scales", WIDE_FLOATS, [groups, n]).t()}
-        if "g_idx" in tensors or self.needs_group_index:
-            standard |= take_group_index(tensors, "g_idx", k, self.group_size)
+        standard |= take_group_index(tensors, "g_idx", k, self.group_size, self.needs_group_index)
 
-        # Symmetric files store zero points too. They are dropped only if they say what `sym` says.
+        # Symmetric files store zero points too. Some hold the other version's midpoint, or were never filled.
         if not self.symmetric or "qzeros" in tensors:
             zeros = self._true_zeros(take(tensors, "qzeros", [torch.int32], [groups, self._words(n)]), n)
-            if not self.symmetric or (zeros != 1 << (self.bits - 1)).any():
+            midpoint = 1 << (self.bits - 1)
+            placeholders = (-1, 1, self.zeros_less_one - midpoint)
+            if not self.symmetric or uses_zero_points("qzeros", zeros.int() - midpoint, placeholders):
                 standard["zero_point"] = pack_stream(zeros, self.bits).t()
         config = QuantConfig(weight=f"int{self.bits}", group_size=self.group_size, zero_point="zero_point" in standard)
         return QuantizedWeight(config, standard, n, k)

@@ -16,10 +16,11 @@ from humming.checkpoint.base import (
     Tensors,
     WeightSchema,
     choice,
-    dynamic_overrides,
     option,
     take,
 )
+from humming.checkpoint.contradictions import warn
+from humming.checkpoint.patterns import dynamic_overrides
 from humming.config import QuantConfig, ceil_div, implied_scale_type
 from humming.dtypes import DataType
 from humming.standard import WIDE_FLOATS, scale_dtype_of
@@ -46,8 +47,11 @@ def type_option(config: Json, keys: tuple[str, ...], default: str | None = None)
 
 @dataclass(frozen=True)
 class HummingSchema(WeightSchema):
+    APPLIED_KEYS = ("hadamard_block_size",)
+
     config: QuantConfig
     shape_k: int | None  # stated only where a row's codes leave room for more in its last word
+    needs_group_index: bool = False
 
     @classmethod
     def check_model(cls, config: Json) -> None:
@@ -56,7 +60,7 @@ class HummingSchema(WeightSchema):
             raise ValueError(f"format_version is {version}; this release of Humming reads 1 to {FORMAT_VERSION}")
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         overrides = dynamic_overrides(config, module)
         return None if overrides is None else {**config, **overrides}
 
@@ -80,7 +84,7 @@ class HummingSchema(WeightSchema):
             zero_point and option(config, "is_fp_zero_point", bool, False),
             hadamard_block_size=None if rotation in (0, 1) else rotation,
         )
-        return cls(quant, option(config, "shape_k", int, 0) or None)
+        return cls(quant, option(config, "shape_k", int, 0) or None, option(config, "desc_act", bool, False))
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
@@ -114,6 +118,10 @@ class HummingSchema(WeightSchema):
             "g_idx": (torch.int32, torch.int64),
         }
         required = {"weight_scale": True, "zero_point": config.zero_point, "weight_scale_2": config.scale_2_type}
+        required["g_idx"] = self.needs_group_index
+        for leaf in ("zero_point", "weight_scale_2"):
+            if leaf in tensors and not required[leaf]:
+                warn(f"the config does not ask for a {leaf}, but one is stored; it is used")
         standard = {  # `standard.normalize` checks their shapes
             leaf: take(tensors, leaf, types)
             for leaf, types in accepted.items()

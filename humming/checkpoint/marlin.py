@@ -22,6 +22,8 @@ from humming.standard.marlin_layout import TILE_K
 
 @dataclass(frozen=True)
 class MarlinSchema(WeightSchema):
+    UNUSED_LEAVES = ("workspace",)
+
     group_size: int | None
     states_group_size: bool  # otherwise the tensors decide
 
@@ -32,7 +34,7 @@ class MarlinSchema(WeightSchema):
         return option(config, ("checkpoint_format", "format"), str, usual).strip().lower() == "marlin"
 
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         return GptqSchema.module_config(config, module)
 
     @classmethod

@@ -20,11 +20,19 @@ FORMATS = {
 
 class ModelOptSchema(RowMajorSchema):
     @classmethod
-    def module_config(cls, config: Json, module: str) -> Json | None:
+    def check_model(cls, config: Json) -> None:
+        super().check_model(config)
+        super().check_model(option(config, "quantization", dict, {}))
+
+    @classmethod
+    def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
         config = {**option(config, "quantization", dict, {}), **config}  # hf_quant_config.json nests its keys
         if choice(config, "quant_algo", [*FORMATS, "MIXED_PRECISION"]) != "MIXED_PRECISION":
             return config
-        return without_nulls(option(option(config, "quantized_layers", dict), module, dict, {})) or None
+        layers = option(config, "quantized_layers", dict)
+        while module and module not in layers:  # one entry may stand for all of a layer's experts
+            module = module.rpartition(".")[0]
+        return without_nulls(option(layers, module, dict, {})) or None
 
     @classmethod
     def from_config(cls, config: Json) -> "ModelOptSchema":
@@ -38,6 +46,4 @@ class ModelOptSchema(RowMajorSchema):
         return FORMATS[choice(config, "quant_algo", list(FORMATS))][1]
 
     def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
-        if "pre_quant_scale" in tensors:
-            raise ValueError("a pre_quant_scale (a factor on each input) is not supported")
         return {"weight_scale_2": take_factor(tensors, "weight_scale_2")} if self.config.scale_2_type else {}

@@ -3,6 +3,7 @@
 import torch
 
 from humming.checkpoint.base import Json, Tensors, take
+from humming.checkpoint.leftovers import refuse_tensors
 from humming.checkpoint.row_major import E8M0_DTYPES, RowMajorSchema
 from humming.config import QuantConfig
 from humming.standard import WIDE_FLOATS
@@ -13,6 +14,7 @@ PROJECTIONS = {  # the stored tensor, and the rows of it
     "up_proj": ("gate_up_proj", slice(1, None, 2)),
     "down_proj": ("down_proj", slice(None)),
 }
+STORED_LEAVES = {f"{name}_{part}" for name, _ in PROJECTIONS.values() for part in ("blocks", "scales", "bias")}
 
 
 class Mxfp4Schema(RowMajorSchema):
@@ -22,6 +24,7 @@ class Mxfp4Schema(RowMajorSchema):
 
     @classmethod
     def split_experts(cls, tensors: Tensors, projection: str) -> list[Tensors]:
+        refuse_tensors(tensors.keys() - STORED_LEAVES)
         name, rows = PROJECTIONS[projection]
         blocks = take(tensors, f"{name}_blocks", [torch.uint8], [None, None, None, BLOCK_BYTES])
         stacked = {

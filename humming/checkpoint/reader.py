@@ -2,14 +2,18 @@
 
 import difflib
 import os
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from humming.checkpoint.autoround import AutoRoundSchema
 from humming.checkpoint.awq import AwqSchema
 from humming.checkpoint.base import (
     CheckpointError,
+    InputSchema,
     Json,
     QuantizedWeight,
     Tensors,
@@ -22,10 +26,12 @@ from humming.checkpoint.base import (
 )
 from humming.checkpoint.bitnet import BitNetSchema
 from humming.checkpoint.compressed_tensors import CompressedTensorsSchema
+from humming.checkpoint.contradictions import differ, reporting_to, warn
 from humming.checkpoint.files import TensorFiles, as_path, read_json
 from humming.checkpoint.fp8 import Fp8Schema
 from humming.checkpoint.gptq import GptqSchema
 from humming.checkpoint.humming import HummingSchema
+from humming.checkpoint.leftovers import OUTPUT_LEAVES, StoredTensors, is_unused, refuse_tensors, refuse_unapplied_keys
 from humming.checkpoint.marlin import MarlinSchema
 from humming.checkpoint.modelopt import ModelOptSchema
 from humming.checkpoint.mxfp4 import Mxfp4Schema
@@ -53,6 +59,12 @@ SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantization_config.json": None,
 }
+# The keys that decide how tensors are decoded, so that a side file must not contradict config.json in them.
+DECODING_KEYS = (
+    *("quant_method", "quant_algo", "checkpoint_format", "format", "packing_format"),
+    *("bits", "group_size", "sym", "zero_point", "desc_act"),
+)
+SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
 
 
 class Checkpoint:
@@ -62,6 +74,7 @@ class Checkpoint:
         self.folder = as_path(path)
         if not self.folder.is_dir():
             raise FileNotFoundError(f"path {str(path)!r} is not a folder; expected a model's folder")
+        self._warned: set[str] = set()
         self.config_path = self.folder / "config.json"
         self.config = read_json(self.config_path)
         with blame(self.config_path):
@@ -75,54 +88,108 @@ class Checkpoint:
         main = without_nulls(option(self.config, keys, dict, {}) or option(self.text_config, keys, dict, {}))
         for name, method in SIDE_FILES.items():
             if side := without_nulls(read_json(self.folder / name)):
+                stated = option(side, "quantization", dict, {}) | side  # hf_quant_config.json nests its keys
+                for key in (key for key in DECODING_KEYS if differ(main.get(key), stated.get(key))):
+                    self.warn(f"{key} is {main[key]!r} in config.json and {stated[key]!r} in {name}; the first is used")
                 # The side file fills gaps: libraries that save a model again drop keys that they do not know.
                 return {"quant_method": method, **side, **main}, self.config_path if main else self.folder / name
         return main, self.config_path
 
+    def warn(self, text: str, module: str = "") -> None:
+        """Warns once for each text, and names only the first module. A flaw is usually in all of them."""
+        if text not in self._warned:
+            self._warned.add(text)
+            where = f"{module} (other modules like it are not reported): " if module else ""
+            warnings.warn(f"{self.folder}: {where}{text}", stacklevel=2)
+
     def family(self, *where: str) -> type[WeightSchema]:
         """The reader for this folder's method, or an error that names what is not supported."""
         with blame(self._quantization_path, *where):
-            if not self.quantization:
-                raise ValueError("there is no quantization_config, here or in a side file")
-            family = FAMILIES[choice(self.quantization, "quant_method", list(FAMILIES))]
-            if family is GptqSchema and MarlinSchema.is_named_by(self.quantization):
-                family = MarlinSchema
-            family.check_model(self.quantization)
+            return self._family
+
+    @cached_property
+    def _family(self) -> type[WeightSchema]:
+        if not self.quantization:
+            raise ValueError("there is no quantization_config, here or in a side file")
+        family = FAMILIES[choice(self.quantization, "quant_method", list(FAMILIES))]
+        if family is GptqSchema and MarlinSchema.is_named_by(self.quantization):
+            family = MarlinSchema
+        family.check_model(self.quantization)
         return family
+
+    @cached_property
+    def _prepared(self) -> Json:
+        return self._family.prepare(self.quantization, self.text_config)
+
+    @cached_property
+    def _skip_lists(self) -> dict[str, str]:
+        """The key that lists each module which the config leaves out by its exact name."""
+        config = {**option(self.quantization, "quantization", dict, {}), **self.quantization}
+        lists = {key: config[key] for key in SKIP_LISTS if isinstance(config.get(key), list)}
+        return {name: key for key, names in lists.items() for name in names if isinstance(name, str)}
+
+    @cached_property
+    def _nested_tensors(self) -> dict[str, list[str]]:
+        """For each stored module, the tensors of modules within it, such as "lora_A.weight"."""
+        nested: dict[str, list[str]] = defaultdict(list)
+        for module, leaves in self.files.leaves.items():
+            parent = module
+            while parent := parent.rpartition(".")[0]:
+                if parent in self.files.leaves:
+                    nested[parent] += [f"{module[len(parent) + 1 :]}.{leaf}" for leaf in leaves]
+        return nested
 
     def is_quantized(self, module: str) -> bool:
         """Tensors decide, because skip lists often leave out routers, embeddings and `lm_head`."""
         name = f"{module}.weight"
         return name not in self.files.paths or self.files.read(name).dtype not in WIDE_FLOATS
 
-    def read_linear(self, module: str) -> QuantizedWeight:
-        """A quantized module's standard tensors."""
+    def read_linear(self, module: str, kind: str = "Linear") -> QuantizedWeight:
+        """A quantized module's standard tensors. `kind` is its class, by which a config may give it a format."""
         if not module or module not in self.files.leaves:
             raise self.unknown_module(module, self.files.leaves)
-        return self.convert(module, self.files.read_modules([module])[module])
+        return self.convert(module, self.files.read_modules([module])[module], kind=kind)
 
     def unknown_module(self, module: str, known: Iterable[str], kind: str = "module") -> CheckpointError:
         nearest = difflib.get_close_matches(module, known, n=1, cutoff=0)
         hint = f"the nearest is {nearest[0]!r}" if nearest else "it has none at all"
         return CheckpointError(f"{self.folder}: has no {kind} {module!r}; {hint}")
 
-    def convert(self, module: str, stored: Tensors, files: str = "") -> QuantizedWeight:
+    def convert(self, module: str, stored: Tensors, files: str = "", kind: str = "Linear") -> QuantizedWeight:
         """Checked standard tensors from a module's stored ones. `files` holds those, if the index does not say."""
         files = files or self.files.describe(module)
         if "weight" in stored and stored["weight"].dtype in WIDE_FLOATS:
             raise CheckpointError(f"{files}: {module}: is not quantized; from_float takes a float weight")
         family = self.family(module)
-        with blame(self._quantization_path, module):
-            config = family.module_config(self.quantization, module)
-            if config is None:
-                raise ValueError("the config leaves this module unquantized, but it has no float weight")
-            schema, inputs = family.from_config(config), family.input_schema(config)
-        with blame(files, module):
-            weight = inputs.apply(schema.convert(stored), stored)
-            if "bias" in stored:
-                weight.tensors["bias"] = take(stored, "bias", WIDE_FLOATS, [weight.shape_n])
-            quant, tensors = normalize(weight.tensors, weight.config, weight.shape_n, weight.shape_k)
+        with reporting_to(partial(self.warn, module=module)):
+            with blame(self._quantization_path, module):
+                config = family.module_config(self._prepared, module, kind)
+                if config is None:
+                    raise ValueError("the config leaves this module unquantized, but it has no float weight")
+                if key := self._skip_lists.get(module):
+                    warn(f"the config's {key} lists this module, but it is stored quantized; it is read as stored")
+                refuse_unapplied_keys(config, family.APPLIED_KEYS)
+                schema, inputs = family.from_config(config), family.input_schema(config)
+            with blame(files, module):
+                tracked = StoredTensors(stored)
+                weight = inputs.apply(schema.convert(tracked), tracked)
+                if "bias" in stored:
+                    weight.tensors["bias"] = take(tracked, "bias", WIDE_FLOATS, [weight.shape_n])
+                quant, tensors = normalize(weight.tensors, weight.config, weight.shape_n, weight.shape_k)
+                unread = tracked.unread - {*schema.UNUSED_LEAVES, *rounding_leaves(module, config, inputs, stored)}
+                unread.update(self._nested_tensors.get(module, ()))
+                refuse_tensors([name for name in unread if not is_unused(f"{module}.{name}")])
         return replace(weight, config=quant, tensors=tensors, dtype=self.dtype)
+
+
+def rounding_leaves(module: str, config: Json, inputs: InputSchema, stored: Tensors) -> list[str]:
+    """The stored tensors that only say how to round a module's input or output."""
+    leaves = inputs.unused_leaves(stored)
+    if config.get("output_activations"):
+        if not is_unused(f"{module}.output_scale"):  # the outputs of k_proj and v_proj are the KV cache
+            warn("the config asks to round this module's outputs; they keep 16 bits")
+        leaves += OUTPUT_LEAVES
+    return leaves
 
 
 def open_for(path: str | os.PathLike[str], prefix: str) -> tuple[Checkpoint, str]:

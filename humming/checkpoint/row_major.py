@@ -1,11 +1,13 @@
 """The layout that most families share: rows of codes along K, beside a table of scales [N / rows, K / columns]."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from humming import dtypes
 from humming.checkpoint.base import QuantizedWeight, Tensors, WeightSchema, count_groups, take
+from humming.checkpoint.contradictions import uses_zero_points
 from humming.config import QuantConfig
 from humming.standard import WIDE_FLOATS, check_finite, scale_dtype_of, scale_values
 from humming.standard.stream import pack_stream
@@ -25,17 +27,26 @@ def pack_signed(leaf: str, values: torch.Tensor, bits: int) -> torch.Tensor:
     return pack_stream(values.to(torch.uint8) + half, bits)
 
 
+def _holds_values(tensor: torch.Tensor) -> bool:
+    return bool((tensor.float() if tensor.is_floating_point() else tensor).any())
+
+
 @dataclass(frozen=True)
 class RowMajorSchema(WeightSchema):
-    """A family states the format, and overrides the steps in which its tensors differ."""
+    """A family states the format, and overrides the steps in which its tensors differ.
+
+    `scale_format` is the config's own name for the type of the scales, if it gives one.
+    """
 
     config: QuantConfig
+    scale_format: str = field(default="", kw_only=True)
 
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         weight, n, k = self.take_codes(tensors)
         scale = self.take_scales(tensors, n, k)
         config = replace(self.config, scale_dtype=scale_dtype_of(scale)) if scale.element_size() == 1 else self.config
-        return QuantizedWeight(config, {"weight": weight, "weight_scale": scale, **self.take_more(tensors, n, k)}, n, k)
+        standard = {"weight": weight, "weight_scale": scale, **self.take_more(tensors, n, k)}
+        return QuantizedWeight(config, standard | self._take_zero_point(tensors, n, k), n, k)
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:
         """The standard `weight`, N and K. Integers take a byte each; floats are a stream of bytes."""
@@ -51,6 +62,8 @@ class RowMajorSchema(WeightSchema):
 
     def take_scales(self, tensors: Tensors, n: int, k: int, leaf: str = "weight_scale") -> torch.Tensor:
         scale = self.take_table(tensors, leaf, STORED_SCALES[self.config.scale_dtype], n, k)
+        if scale.dtype == torch.uint8 and re.search("e[3-5]m[2-4]", self.scale_format.lower()):
+            raise ValueError(f"{leaf} holds bytes that the config calls {self.scale_format[:40]}; accepted: e8m0")
         if scale.dtype in E8M0_DTYPES:
             scale = scale.view(torch.uint8)
         check_finite(leaf, scale_values(scale))
@@ -70,6 +83,22 @@ class RowMajorSchema(WeightSchema):
         table = self.table_shape(n, k)
         shapes = [table[:kept] for kept in (2, 1, 0) if set(table[kept:]) <= {1}]
         return take(tensors, leaf, accepted, *shapes).reshape(table)
+
+    def take_zero_points(self, tensors: Tensors, leaf: str, n: int, k: int) -> torch.Tensor:
+        """A signed zero point for each scale."""
+        return self.take_table(tensors, leaf, (torch.int8, torch.int32), n, k)
+
+    def _take_zero_point(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
+        """The standard `zero_point`, or nothing. Symmetric files may store a table of zeros."""
+        leaf, is_stated = "weight_zero_point", self.config.zero_point
+        if not is_stated and (leaf not in tensors or not _holds_values(tensors[leaf])):
+            return {}
+        if self.config.weight.is_floating_point_type:
+            raise ValueError(f"{leaf} is not 0, but only integer weights have zero points")
+        table = self.take_zero_points(tensors, leaf, n, k)
+        if not is_stated and not uses_zero_points(leaf, table):
+            return {}
+        return {"zero_point": self.pack_zero_points(leaf, table, n)}
 
     def pack_zero_points(self, leaf: str, table: torch.Tensor, n: int) -> torch.Tensor:
         """The standard `zero_point`, which has a value for every row, from a table of signed ones."""

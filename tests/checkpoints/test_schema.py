@@ -42,6 +42,8 @@ FIXTURES = """
     gptq_w4_g32_asym_zero_wrap gptq_w8_channel_sym modelopt_fp8 modelopt_moe_nvfp4 modelopt_mxfp8 modelopt_nvfp4
 """
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # none of these files contradicts itself
+
 
 def read_values(folder):
     read = read_linear(folder, MODULE)
@@ -201,7 +203,10 @@ def test_compressed_tensors_groups_have_their_own_formats(tmp_path):
 
 @pytest.mark.parametrize(
     ("packing", "bits"),
-    [("auto_round:auto_awq", 4), *itertools.product(["auto_round", "auto_round:auto_gptq"], [2, 3, 4, 8])],
+    [
+        *itertools.product(["auto_round:auto_awq", "auto_round:awq", "auto_round:gptq", "auto"], [4]),
+        *itertools.product(["auto_round", "auto_round:auto_gptq", "auto_round:gptqmodel"], [2, 3, 4, 8]),
+    ],
 )
 def test_autoround_packings(tmp_path, packing, bits):
     weight = random_weight(bits)
@@ -219,11 +224,53 @@ def test_autoround_extra_config(tmp_path):
     assert_refused(tmp_path, "config.json", "leaves this module unquantized")
 
 
+def test_compressed_tensors_class_targets(tmp_path):
+    weight = random_weight()
+    config, tensors = compressed_tensors(weight)
+    groups = config["config_groups"]
+    groups["a"], groups["group_0"] = groups["group_0"] | {"targets": ["Embedding"]}, {"targets": ["Linear"]}
+    read = Checkpoint(write_layer(tmp_path, config, tensors)).read_linear(MODULE, kind="Embedding")
+    assert_weight(dequantize(read.tensors, read.config, *read.shape), weight.values())
+    assert_refused(tmp_path, "config.json", "has no weights")
+
+
+@pytest.mark.parametrize("leaf", ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"])
+@pytest.mark.parametrize("fmt", ["e4m3", "float8_e4m3fn"])
+def test_fp8_spellings(tmp_path, leaf, fmt):
+    config, tensors, values = scheme("fp8-block")
+    tensors[leaf] = tensors.pop("weight_scale_inv")
+    assert_weight(read_values(write_layer(tmp_path, config | {"fmt": fmt}, tensors)), values)
+
+
+@pytest.mark.parametrize(
+    ("in_model", "in_method", "kind", "scale_dtype"),
+    [
+        ({"expert_dtype": "fp4"}, {}, writers.E2M1, torch.float8_e8m0fnu),
+        ({}, {"expert_dtype": "fp4"}, writers.E2M1, torch.float32),
+        ({}, {"routed_experts_quant_method": "mxfp4"}, writers.E2M1, torch.uint8),
+        ({}, {"store_dtype": "mxfp4"}, writers.E2M1, torch.uint8),
+        ({"expert_dtype": "fp8"}, {"routed_experts_quant_method": "mxfp8"}, writers.E4M3, torch.uint8),
+    ],
+)
+def test_fp8_routed_experts_in_another_format(tmp_path, in_model, in_method, kind, scale_dtype):
+    config, dense, dense_values = scheme("fp8-block")
+    codes, scale, values = writers.random_rows(8, 64, 0, kind, (1, 32), scale_dtype)
+    routed = {"weight": codes.view(torch.int8) if kind == writers.E2M1 else codes, "scale": scale}
+    modules = {"mlp.experts.0.w1": (routed, values), "mlp.shared_experts.0.w1": (dense, dense_values)}
+    write_json(tmp_path / "config.json", in_model | {"quantization_config": config | in_method})
+    stored = {name: t for module, (tensors, _) in modules.items() for name, t in named(module, tensors).items()}
+    write_tensors(tmp_path / "model.safetensors", stored)
+    for module, (_, expected) in modules.items():
+        assert_weight(humming.Linear.from_checkpoint(tmp_path, module).dequantize(), expected)
+
+
 def test_modelopt_side_file_with_an_algorithm_per_module(tmp_path):
     _, tensors, values = scheme("modelopt-nvfp4")
     write_layer(tmp_path, None, tensors)
     layers = {"lm_head": {"quant_algo": "FP8"}, MODULE: {"quant_algo": "NVFP4", "group_size": 16}}
-    for content in (layers[MODULE], {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}):
+    by_parent = {"model.layers.0.mlp.up": layers["lm_head"], "model.layers.0.mlp": layers[MODULE]}
+    mixed = [{"quant_algo": "MIXED_PRECISION", "quantized_layers": each} for each in (layers, by_parent)]
+    for content in (layers[MODULE], *mixed):
         write_json(tmp_path / "hf_quant_config.json", {"quantization": content})
         assert_weight(read_values(tmp_path), values)
 
@@ -309,8 +356,10 @@ def quark_inputs(name, **keys):
 )
 def test_activation_schemes(tmp_path, name, change, options):
     config, tensors, _ = scheme(name)
-    static = {"input_scale": torch.tensor(0.25), "input_zero_point": torch.tensor([-3], dtype=torch.int8)}
-    read = read_linear(write_layer(tmp_path, config | change, tensors | static), MODULE)
+    static = {"input_scale": torch.tensor(0.25), "input_zero_point": torch.tensor([-3 * ("azp" in options)]).char()}
+    read = read_linear(
+        write_layer(tmp_path, config | change, tensors | (static if "static" in options else {})), MODULE
+    )
     assert activation_options(read.config) == options
     found = [read.tensors[leaf].item() for leaf in static if leaf in read.tensors]
     assert found == [0.25] * ("static" in options) + [-3] * ("azp" in options)
@@ -437,7 +486,8 @@ def test_every_damaged_tensor_is_named(tmp_path, name):
     config, tensors, _ = scheme(name, k=128)
     for leaf, tensor in tensors.items():
         rest = {key: other for key, other in tensors.items() if key != leaf}
-        assert_refused(write_layer(tmp_path, config, rest), "model.safetensors", f"{leaf} is missing")
+        if leaf != "input_scale":  # without it, scales are found at run time
+            assert_refused(write_layer(tmp_path, config, rest), "model.safetensors", f"{leaf} is missing")
         damage = {"has type": tensor.float().double(), "has shape": tensor[None, None, None]}
         if tensor.is_floating_point() or "scale" in leaf:
             damage["(holds NaN|must .*finite)"] = with_nan(tensor)
@@ -487,7 +537,6 @@ def quark_weight(**keys):
         ("fp8-block", {"weight_block_size": [10**30, 64]}, "config.json", "group_size_n=1000"),
         ("fp8-block", {"quant_method": "mxfp4"}, "model.safetensors", "weight has type"),
         ("fp8-block", {"activation_scheme": "hourly"}, "config.json", "'hourly' is not supported"),
-        ("fp8-block", {"activation_scheme": "static"}, "model.safetensors", "input_scale is missing"),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "config.json", "'NVFP4_AWQ' is not supported"),
         ("modelopt-nvfp4", {"group_size": 32}, "model.safetensors", "weight_scale has shape"),
         ("modelopt-nvfp4", {"group_size": 0}, "config.json", "group_size=0"),
@@ -504,12 +553,6 @@ def quark_weight(**keys):
 def test_bad_config(tmp_path, name, change, file, cause):
     config, tensors, _ = scheme(name, k=128)
     assert_refused(write_layer(tmp_path, config | change, tensors), file, cause)
-
-
-def test_factor_on_the_inputs_is_refused(tmp_path):
-    config, tensors, _ = scheme("modelopt-nvfp4")
-    write_layer(tmp_path, config, tensors | {"pre_quant_scale": torch.ones(96)})
-    assert_refused(tmp_path, "model.safetensors", "pre_quant_scale")
 
 
 @pytest.mark.parametrize("shape", [[2**40, 128], [32, 2**40], [32, -128], [0, 0]])

@@ -114,9 +114,9 @@ def compressed_tensors(w, packing=stream):
 def autoround(w, packing="auto_round"):
     config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
     config |= {"bits": w.bits, "group_size": w.group_size, "sym": w.symmetric}
-    if packing == "auto_round:auto_awq":
+    if packing.endswith("awq"):
         return config, awq(w)[1]
-    zeros = (w.zeros - int(packing == "auto_round:auto_gptq")) % 2**w.bits
+    zeros = (w.zeros - int(packing.endswith(("gptq", "auto")))) % 2**w.bits
     qweight, qzeros = pack_rows(stream, w.codes, w.bits).t(), pack_rows(stream, zeros.t(), w.bits)
     return config, {"qweight": qweight, "qzeros": qzeros, "scales": w.scales.t()}
 
