@@ -73,9 +73,11 @@ def test_every_block_size_of_experts(device, block_size):
     bias=st.booleans(),
 )
 def test_any_shape(device, name, dtype, m, blocks, order, bias):
-    dtype, k = BF16 if name == "mxfp4" else dtype, 64 * blocks[1]
+    dtype = BF16 if name == "mxfp4" else dtype
+    k = 64 * blocks[1]
     k = columns_for(name, k) if "-g" in name else k
-    weight, a = random_weight(name, 64 * blocks[0], k, dtype, device, m, bias, order), inputs(m, k, dtype, device)
+    weight = random_weight(name, 64 * blocks[0], k, dtype, device, m, bias, order)
+    a = inputs(m, k, dtype, device)
     weight.check(weight(a), a)
 
 
@@ -84,7 +86,8 @@ def test_any_shape(device, name, dtype, m, blocks, order, bias):
 def test_act_order(device, name, dtype, order):
     weight = random_weight(name, 128, 320, dtype, device, order=order)
     assert_one_hot(weight(torch.eye(320, dtype=dtype, device=device)), weight)
-    weight, a = random_weight(name, 64, 64, dtype, device, bias=True, order=order), inputs(5, 64, dtype, device)
+    weight = random_weight(name, 64, 64, dtype, device, bias=True, order=order)
+    a = inputs(5, 64, dtype, device)
     weight.check(weight(a), a)
 
 
@@ -97,7 +100,8 @@ def test_a_group_that_does_not_exist_gives_nan(device, group):
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_global_scale_of_the_activations_type(device, dtype):
-    weight, a = random_weight("nvfp4", 64, 128, dtype, device), inputs(4, 128, dtype, device)
+    weight = random_weight("nvfp4", 64, 128, dtype, device)
+    a = inputs(4, 128, dtype, device)
     narrow = weight.global_scale.to(dtype)
     weight = replace(weight, global_scale=narrow[0], values=weight.values * (narrow.double() / weight.global_scale))
     weight.check(weight(a), a)
@@ -106,11 +110,16 @@ def test_a_global_scale_of_the_activations_type(device, dtype):
 @pytest.mark.parametrize("calls", [marlin, ops], ids=["python", "operators"])
 @pytest.mark.parametrize("name", ["int4-g64", "int8-g32-zp"])
 def test_every_order_of_arguments_agrees(device, calls, name):
-    weight, a = random_weight(name, 64, 192, F16, device), inputs(3, 192, F16, device)
-    expected, (b, _, s, _, zeros) = weight(a), weight.tensors
+    weight = random_weight(name, 64, 192, F16, device)
+    a = inputs(3, 192, F16, device)
+    expected = weight(a)
+    (b, _, s, _, zeros) = weight.tensors
     weight.check(expected, a)
-    empty, workspace = b.new_empty(0), calls.marlin_make_workspace_new(a.device, 4)
-    z, has_zp, bits = empty if zeros is None else zeros, zeros is not None, int(name[3])
+    empty = b.new_empty(0)
+    workspace = calls.marlin_make_workspace_new(a.device, 4)
+    z = empty if zeros is None else zeros
+    has_zp = zeros is not None
+    bits = int(name[3])
     kind = SimpleNamespace(id=weight.b_q_type) if calls is marlin else weight.b_q_type
     tail = empty, empty, workspace, kind, 3, 64, 192
     for y in [
@@ -126,8 +135,11 @@ def test_every_order_of_arguments_agrees(device, calls, name):
 
 
 def test_act_order_in_every_order_of_arguments(device):
-    weight, a = random_weight("int4-g32", 64, 128, F16, device, order="shard"), inputs(3, 128, F16, device)
-    b, s, tail = weight.b_q_weight, weight.b_scales, (weight.g_idx, weight.perm, None, weight.b_q_type, 3, 64, 128)
+    weight = random_weight("int4-g32", 64, 128, F16, device, order="shard")
+    a = inputs(3, 128, F16, device)
+    b = weight.b_q_weight
+    s = weight.b_scales
+    tail = (weight.g_idx, weight.perm, None, weight.b_q_type, 3, 64, 128)
     weight.check(marlin.gptq_marlin_gemm_v1(a, b, s, None, *tail, False, False, True), a)
     weight.check(marlin.gptq_marlin_gemm_v2(a, None, b, s, None, None, *tail, False), a)
     weight.check(marlin.gptq_marlin_gemm_v4(a, None, b, None, s, None, None, None, *tail, False), a)
@@ -149,7 +161,8 @@ def displaced(tensor, stride):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("name", "order"), [("int4-g32-zp", "full"), ("int8-g64", "shard"), ("nvfp4", None)])
 def test_strided_and_misaligned_tensors(device, name, order, stride):
-    weight, a = random_weight(name, 64, 192, F16, device, bias=True, order=order), inputs(5, 192, F16, device)
+    weight = random_weight(name, 64, 192, F16, device, bias=True, order=order)
+    a = inputs(5, 192, F16, device)
     small = ("b_bias", "b_scales", "global_scale", "b_zeros", "g_idx", "perm")
     moved = replace(weight, **{field: displaced(getattr(weight, field), stride) for field in small})
     c = displaced(a.new_zeros(5, 64), stride)
@@ -171,7 +184,8 @@ def test_changes_in_place_are_seen(device):
 
 @pytest.mark.parametrize("name", ["int4-g64-zp", "mxfp4"])
 def test_opcheck(device, name):
-    weight, a = random_weight(name, 64, 128, BF16, device, bias=True, order="full"), inputs(3, 128, BF16, device)
+    weight = random_weight(name, 64, 128, BF16, device, bias=True, order="full")
+    a = inputs(3, 128, BF16, device)
     torch.library.opcheck(ops.marlin_linear.default, weight.arguments(a))
     torch.library.opcheck(ops.marlin_linear_out.default, (a.new_zeros(3, 64), *weight.arguments(a)))
     weight, a, out, routing, _ = experts_case(name, BF16, device)
@@ -202,7 +216,8 @@ def test_compiles_without_a_break(device, calls, mode):
 
 
 def test_a_gradient_is_refused_only_when_it_is_asked_for(device):
-    weight, a = random_weight("int4-g32", 64, 128, F16, device), inputs(3, 128, F16, device).requires_grad_()
+    weight = random_weight("int4-g32", 64, 128, F16, device)
+    a = inputs(3, 128, F16, device).requires_grad_()
     experts, rows, out, routing, owners = experts_case("int4", F16, device)
     weights = route_weights(len(owners), device).requires_grad_()
     c = a.new_empty(3, 64)
@@ -217,7 +232,8 @@ def test_a_gradient_is_refused_only_when_it_is_asked_for(device):
 
 
 def test_autograd_notices_an_overwritten_output(device):
-    weight, a = random_weight("int4", 64, 64, F16, device), inputs(2, 64, F16, device)
+    weight = random_weight("int4", 64, 64, F16, device)
+    a = inputs(2, 64, F16, device)
     c = weight(a)
     loss = (c * a.clone().requires_grad_()).sum()
     weight(a, c)
@@ -280,7 +296,8 @@ def edited(name, edit):
     ],
 )
 def test_bad_arguments_are_named(device, name, change, message):
-    weight, a = random_weight(name, 128, 256, BF16, device, bias=True, order="full"), inputs(3, 256, BF16, device)
+    weight = random_weight(name, 128, 256, BF16, device, bias=True, order="full")
+    a = inputs(3, 256, BF16, device)
     good = {key: value for key, value in vars(weight).items() if key not in ("values", "bias")}
     good |= dict(a=a, c=a.new_empty(3, 128), a_scales=None, workspace=None, size_m=3, size_n=128, size_k=256)
     with pytest.raises(ValueError, match=message):

@@ -39,7 +39,8 @@ SIZES = dict(bits=st.sampled_from([4, 8]), k=st.sampled_from([64, 192, 256]), n=
 @given(**SIZES, chunk=st.sampled_from([1, 5 * 16 * 64, 2**23]), calls=st.sampled_from([marlin, ops]))
 def test_repacks(device, monkeypatch, bits, k, n, chunk, calls):
     monkeypatch.setattr(marlin.repack, "CHUNK_CODES", chunk)
-    codes, perm = torch.randint(2**bits, (3, k, n), device=device), torch.randperm(k, device=device).int()
+    codes = torch.randint(2**bits, (3, k, n), device=device)
+    perm = torch.randperm(k, device=device).int()
     gptq, awq, expected = (torch.stack([f(q, bits) for q in codes]) for f in (gptq_words, awq_words, place_codes))
     assert torch.equal(calls.gptq_marlin_moe_repack(gptq, k, n, bits), expected)
     assert torch.equal(calls.awq_marlin_moe_repack(awq, k, n, bits), expected)
@@ -51,7 +52,8 @@ def test_repacks(device, monkeypatch, bits, k, n, chunk, calls):
 
 @given(**SIZES, groups=st.sampled_from([1, 2]), calls=st.sampled_from([marlin, ops]))
 def test_helpers(device, bits, k, n, groups, calls):
-    column, s = torch.arange(n, device=device), torch.randn(3, groups, n, device=device).half()
+    column = torch.arange(n, device=device)
+    s = torch.randn(3, groups, n, device=device).half()
     expected = s[..., (group_order if groups > 1 else channel_order)(column)]
     for size in [k // 2] if groups > 1 else [-1, k, 2 * k]:
         assert torch.equal(calls.marlin_permute_scales(s[0], k, n, size), expected[0])
@@ -59,15 +61,19 @@ def test_helpers(device, bits, k, n, groups, calls):
     assert torch.equal(calls.marlin_permute_bias(s[:, 0]), s[:, 0, channel_order(column)])
 
     z = torch.randint(2**bits, (groups, n), device=device)
-    expected, packed = to_stream(z[:, group_order(interleaved(column, bits))], bits), awq_words(z, bits)
+    expected = to_stream(z[:, group_order(interleaved(column, bits))], bits)
+    packed = awq_words(z, bits)
     assert torch.equal(calls.marlin_zero_points(z.int(), groups, n, bits), expected)
     assert torch.equal(calls.awq_to_marlin_zero_points(packed, groups, n, bits), expected)
     assert torch.equal(calls.moe_awq_to_marlin_zero_points(packed.expand(2, -1, -1), groups, n, bits)[1], expected)
 
 
 def test_repacks_and_helpers_compile(device):
-    codes, perm = torch.randint(16, (128, 64), device=device), torch.randperm(128, device=device).int()
-    gptq, awq, s = gptq_words(codes, 4), awq_words(codes, 4), torch.randn(4, 64, device=device).half()
+    codes = torch.randint(16, (128, 64), device=device)
+    perm = torch.randperm(128, device=device).int()
+    gptq = gptq_words(codes, 4)
+    awq = awq_words(codes, 4)
+    s = torch.randn(4, 64, device=device).half()
     torch.library.opcheck(ops.gptq_marlin_repack_v1.default, (gptq, perm, 128, 64, 4))
     torch.library.opcheck(ops.awq_marlin_moe_repack.default, (awq[None], 128, 64, 4))
 
@@ -83,7 +89,9 @@ def test_repacks_and_helpers_compile(device):
     torch.testing.assert_close(compiled(), (prepare(marlin),) * 2, rtol=0, atol=0)
 
 
-WORDS, ORDER, ONES = torch.zeros(16, 64, dtype=torch.int32), torch.arange(128), torch.ones(2, 64).half()
+WORDS = torch.zeros(16, 64, dtype=torch.int32)
+ORDER = torch.arange(128)
+ONES = torch.ones(2, 64).half()
 
 
 @pytest.mark.parametrize(
@@ -121,14 +129,17 @@ def test_bad_arguments_are_named(function, arguments, message):
 
 @pytest.mark.parametrize(("k", "groupsize"), [(256, -1), (384, 128), (128, 128)])
 def test_the_original_layer(device, k, groupsize):
-    groups, column = max(k // groupsize, 1), torch.arange(256, device=device)
-    codes, scales = torch.randint(16, (k, 256), device=device), (torch.rand(256, groups, device=device) + 1).half() / 64
+    groups = max(k // groupsize, 1)
+    column = torch.arange(256, device=device)
+    codes = torch.randint(16, (k, 256), device=device)
+    scales = (torch.rand(256, groups, device=device) + 1).half() / 64
     scales[3] = 0
     codes[:, 3] = 8
     weight = (codes.T - 8) * scales.double().repeat_interleave(k // groups, 1)
     linear = torch.nn.Linear(k, 256, bias=False, dtype=F16, device=device)
     linear.weight.data = (weight * (1 + (codes.T % 15 == 0))).half()  # the extremes are clamped back
-    packed, layer = marlin.Layer(k, 256, groupsize), marlin.Layer(k, 256, groupsize).to(device)
+    packed = marlin.Layer(k, 256, groupsize)
+    layer = marlin.Layer(k, 256, groupsize).to(device)
     packed.pack(linear, scales)
     assert list(packed.state_dict()) == ["B", "s"] and (layer.k, layer.n, layer.groupsize) == (k, 256, k // groups)
     layer.load_state_dict(packed.state_dict())
@@ -186,12 +197,14 @@ def test_from_marlin_in_act_order(device, name, order):
 
 
 def test_from_marlin_runs_mxfp4_under_float16(device):
-    weight, a = random_weight("mxfp4", 64, 128, BF16, device), torch.randn(3, 128, device=device).half()
+    weight = random_weight("mxfp4", 64, 128, BF16, device)
+    a = torch.randn(3, 128, device=device).half()
     weight.check(from_marlin(weight, dtype=F16)(a), a)
 
 
 def test_nvfp4_bytes_that_e4m3_lacks_mean_the_same_in_both_paths():
-    weight, a = random_weight("nvfp4", 64, 64, BF16, "cpu"), torch.eye(64, dtype=BF16)
+    weight = random_weight("nvfp4", 64, 64, BF16, "cpu")
+    a = torch.eye(64, dtype=BF16)
     weight.b_scales.view(torch.uint8).random_(100, 128)
     assert_product(weight(a), a, from_marlin(weight, dtype=BF16).dequantize())
 
@@ -257,11 +270,14 @@ def test_a_checkpoint_that_contradicts_its_config(tmp_path, changes, message):
 
 def test_a_whole_model(device, tmp_path, capsys):
     sizes = dict(hidden_size=128, intermediate_size=256, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
-    source, folder, values = save_tiny(tmp_path / "float", **sizes), tmp_path / "marlin", {}
+    source = save_tiny(tmp_path / "float", **sizes)
+    folder = tmp_path / "marlin"
+    values = {}
     tensors = load_file(source / "model.safetensors")
     for seed, name in enumerate(re.findall(r"(\S+_proj)\.weight", " ".join(tensors))):
         weight = random_weight("int4-g128", *tensors.pop(f"{name}.weight").shape, F16, "cpu", seed)
-        tensors, values[name] = tensors | writers.named(name, stored(weight)), weight.values
+        tensors = tensors | writers.named(name, stored(weight))
+        values[name] = weight.values
     folder.mkdir()
     writers.write_tensors(folder / "model.safetensors", tensors)
     writers.write_json(folder / "config.json", json.loads((source / "config.json").read_text()))

@@ -42,7 +42,8 @@ def assert_agree(ours, marlins, a, values, bias, factor=1):
     Marlin may round a weight twice, and its sum up to five times: once itself, and for the channel's scale, the bias,
     the route's weight and the product with that. The bound on the weights' errors is that of `assert_product`.
     """
-    u, a = torch.finfo(a.dtype).eps / 2, a.double()
+    u = torch.finfo(a.dtype).eps / 2
+    a = a.double()
     bias = 0 if bias is None else bias.double()
     product = a @ values.T
     error = 2 * u * values.abs() + (2.0**-15 * values.abs().amax(1, keepdim=True) if ours.dtype == F16 else 0)
@@ -75,10 +76,13 @@ def their_experts(name, weight, a, workspace, indexes, weights, block, top_k, mu
 
 
 def compare_experts(name, dtype, workspace, bias, multiplies):
-    device, count, top_k = workspace.device, 3, 2
+    device = workspace.device
+    count = 3
+    top_k = 2
     weight = random_experts(name, count, 256, 512, dtype, device, bias)
     for m, block in ((5, 8), (70, 64)):
-        a, weights = torch.randn(m, 512, device=device).to(dtype), torch.rand(m, top_k, device=device) + 0.125
+        a = torch.randn(m, 512, device=device).to(dtype)
+        weights = torch.rand(m, top_k, device=device) + 0.125
         owners = torch.rand(m, count, device=device).topk(top_k).indices.flatten()
         indexes = aligned(owners, count, block)
         rest = *indexes, weights, block, top_k, multiplies, weight.b_q_type, m, 256, 512, False, True
@@ -96,8 +100,11 @@ def compare_experts(name, dtype, workspace, bias, multiplies):
 @pytest.mark.parametrize(("k", "n"), [(128, 64), (192, 384), (4096, 4096)])
 def test_repacks_agree_bit_for_bit(workspace, bits, k, n):
     words = torch.randint(-(2**31), 2**31, (k * n * bits // 32,), device=workspace.device).int()
-    gptq, awq, sizes = words.view(-1, n), words.view(k, -1), (k, n, bits)
-    perm, real = torch.randperm(k, device=words.device).int(), torch.ops._C
+    gptq = words.view(-1, n)
+    awq = words.view(k, -1)
+    sizes = (k, n, bits)
+    perm = torch.randperm(k, device=words.device).int()
+    real = torch.ops._C
     assert torch.equal(marlin.awq_marlin_repack(awq, *sizes), real.awq_marlin_repack(awq, *sizes, False))
     assert torch.equal(marlin.gptq_marlin_repack(gptq, *sizes), real.gptq_marlin_repack(gptq, perm[:0], *sizes, False))
     ordered = gptq, perm, *sizes, False
@@ -110,7 +117,8 @@ def compare_dense(name, weight, a, workspace):
         *(a, None, b, bias, scales, None, global_scale, zeros, weight.g_idx, weight.perm, workspace, weight.b_q_type),
         *(len(a), *weight.sizes, weight.is_k_full, False, True, weight.is_zp_float),
     )
-    marlins, ours = theirs(name, torch.ops._C.marlin_gemm, *arguments), marlin.gptq_marlin_gemm_v4(*arguments)
+    marlins = theirs(name, torch.ops._C.marlin_gemm, *arguments)
+    ours = marlin.gptq_marlin_gemm_v4(*arguments)
     assert torch.equal(ours, weight(a))
     assert_agree(ours, marlins, a, weight.values, weight.bias)
     assert not workspace.any()
@@ -136,10 +144,14 @@ def test_the_bias_comes_before_the_routes_weight(workspace, name):
 
 def follows_g_idx(gemm, workspace):
     """Every weight is 1 and each scale its group's number, so one-hot rows show the group of each row of a shard."""
-    k, n, device = 512, 256, workspace.device
-    perm, a = torch.arange(k, device=device).int(), torch.eye(k, dtype=BF16, device=device)
+    k = 512
+    n = 256
+    device = workspace.device
+    perm = torch.arange(k, device=device).int()
+    a = torch.eye(k, dtype=BF16, device=device)
     b = torch.full((k // 16, 2 * n), 0x99999999 - 2**32, dtype=torch.int32, device=device)
-    scales, g_idx = torch.arange(k // 16, device=device).to(BF16)[:, None].repeat(1, n), perm // 16
+    scales = torch.arange(k // 16, device=device).to(BF16)[:, None].repeat(1, n)
+    g_idx = perm // 16
     rest = workspace, marlin.scalar_types.uint4b8, k, n, k, False, False, True, False
     return (gemm(a, None, b, None, scales, None, None, None, g_idx, perm, *rest) == g_idx[:, None]).all()
 

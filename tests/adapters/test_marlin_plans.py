@@ -25,7 +25,8 @@ UNEVEN = ["int4-g32-shard", "int8-g32-shard"]
 
 
 def weight_and_launches(name, m, n, k, dtype, device, bias=False):
-    is_uneven, name = name in UNEVEN, name.removesuffix("-shard")
+    is_uneven = name in UNEVEN
+    name = name.removesuffix("-shard")
     weight = random_weight(name, n, k, dtype, device, bias=bias, order="shard" if is_uneven else None)
     config, layout = (name[:4], "marlin-uneven") if is_uneven else (name, "marlin")
     launches = legal_launches(config, m, n, k, dtype=dtype, layout=layout)
@@ -68,7 +69,7 @@ def test_every_kernel_returns_the_weight_for_one_hot_inputs(gpu, name, dtype):
         pytest.param(1, 64, 64, id="half-a-step"),
         pytest.param(13, 320, 2880, id="ragged"),
         pytest.param(70, 576, 1024, id="staged"),
-        pytest.param(257, 192, 5248, id="rings-wrap"),
+        pytest.param(257, 192, 5248, id="pipelines-wrap"),
         pytest.param(1100, 9024, 256, id="many-tiles-a-block"),
     ],
 )
@@ -90,10 +91,13 @@ def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
 
 @pytest.mark.parametrize(("name", "dtype"), with_dtypes(FORMATS))
 def test_every_expert_kernel_at_every_width(gpu, name, dtype):
-    counts, n, k = [1, 0, 9, 20, 47, 63, 95, 127, 333], 192, columns_for(name, 448)
+    counts = [1, 0, 9, 20, 47, 63, 95, 127, 333]
+    n = 192
+    k = columns_for(name, 448)
     weight = random_experts(name, len(counts), n, k, dtype, gpu, bias=True)
     routing, owners = gemm_routing("indexed", counts, gpu, 160, top_k=2)
-    a, weights = torch.randn(len(owners) // 2, k, device=gpu).to(dtype), route_weights(len(owners), gpu)
+    a = torch.randn(len(owners) // 2, k, device=gpu).to(dtype)
+    weights = route_weights(len(owners), gpu)
     *indexes, block_size, top_k = routing.values()
 
     def run(y, plan):
@@ -132,8 +136,9 @@ def test_a_graph_sees_new_inputs_and_weights(gpu, order):
 @pytest.mark.parametrize("m", [1, 40, 300])
 @pytest.mark.parametrize("written", ["codes", "scales", "bias"])
 def test_tensors_that_the_previous_kernel_wrote_are_seen(gpu, written, m):
-    """The writer is a long product of ours, since those let the next kernel start before they have ended."""
-    weight, a = random_weight("int4-g128", 256, 1024, F16, gpu, bias=True), torch.randn(m, 1024, device=gpu).half()
+    """A long GEMM of ours writes the weight, since its PDL trigger lets the next kernel start before it ends."""
+    weight = random_weight("int4-g128", 256, 1024, F16, gpu, bias=True)
+    a = torch.randn(m, 1024, device=gpu).half()
     target = {"codes": weight.b_q_weight.view(F16), "scales": weight.b_scales, "bias": weight.b_bias[None]}[written]
     writer = random_weight("int4-g128", target.shape[1], 8192, F16, gpu)
     sources = (torch.randn(4, len(target), 8192, device=gpu) / 256).half()
@@ -166,13 +171,14 @@ def peak_bytes(run):
 
 
 def test_no_call_copies_the_weight(gpu):
-    """Beside the output there may be float32 sums of a K that is split 8 ways. The weight has 32 MiB."""
+    """Beside the output there may be a float32 workspace for 8-way split-K. The weight has 32 MiB."""
     m, n, k = 16, 4096, 16384
     b = torch.zeros(k // 16, 2 * n, dtype=torch.int32, device=gpu)
     s, a = (torch.ones(shape, dtype=F16, device=gpu) for shape in ((k // 128, n), (m, k)))
     routing, owners = gemm_routing("indexed", [m - 3], gpu, 16)
     *indexes, block_size, top_k = routing.values()
-    sizes, limit = (TYPE_IDS["int4"], m, n, k), m * n * (2 + 8 * 4) + 2**16
+    sizes = (TYPE_IDS["int4"], m, n, k)
+    limit = m * n * (2 + 8 * 4) + 2**16
     assert len(owners) == m
     assert peak_bytes(lambda: marlin.marlin_gemm(a, None, b, None, s, None, None, None, *sizes)) <= limit
     experts = a, None, b[None], None, s[None], None, None, None, *indexes, None, block_size, top_k, False, *sizes

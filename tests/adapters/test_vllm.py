@@ -61,7 +61,8 @@ def prepare(name, device, experts=None):
 )
 def test_scatter(device, name, rows, width, valid, offset):
     config, packed = prepare(name, device, experts=2)
-    quant, static = config.layer.quant, packed.get("input_scale")
+    quant = config.layer.quant
+    static = packed.get("input_scale")
     x = torch.randn(rows, K + 4, device=device).half()[:, offset : offset + K]
     index = torch.randperm(rows * width, device=device).int().view(rows, width)
     index[1::3, 0] = torch.tensor([-1, -7, 2**30], device=device).int()[: len(index[1::3])]
@@ -107,7 +108,8 @@ def test_the_block_size_comes_from_the_table_that_vllm_sends_back(device):
     assert get_heuristics_config(config) != table
     routing, owners = gemm_routing("indexed", [9, 0, 3], device, block_size=8)
     del routing["block_size"]
-    x, used = torch.randn(len(owners), K, device=device).half(), owners >= 0
+    x = torch.randn(len(owners), K, device=device).half()
+    used = owners >= 0
     y = humming_forward(config, x, **packed, **routing, valid_shape_m=12, tuning_config=json.dumps(table))
     counts = torch.tensor([0, len(x), len(x), len(x)], device=device)  # all experts are alike
     torch.testing.assert_close(y[used], humming_forward(config, x, **packed, expert_layout=counts)[used])
@@ -135,7 +137,8 @@ def test_compute_config_is_read_as_json_and_is_a_constant_to_the_compiler():
 
 
 def test_bad_calls():
-    (config, packed), x = prepare("int4", "cpu", experts=2), torch.ones(1, K).half()
+    (config, packed) = prepare("int4", "cpu", experts=2)
+    x = torch.ones(1, K).half()
     for call, message in [
         (lambda: humming_forward(config, x, packed["weight"]), "weight_scale_2 must be"),
         (lambda: humming_forward(config, x, **packed), "tuning_config must be"),

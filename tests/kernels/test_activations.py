@@ -31,7 +31,7 @@ from tests.support.reference import (
 )
 
 ROTATIONS = (None, None, None, 2, 8, 32, 128, 512)
-POPULAR = ["fp8-afp8", "fp8-block-afp8-ag128", "int8-aint8", "int4-g128-afp8", "int4-g128-aint8", "mxfp4-afp8"]
+SPECIALIZED = ["fp8-afp8", "fp8-block-afp8-ag128", "int8-aint8", "int4-g128-afp8", "int4-g128-aint8", "mxfp4-afp8"]
 
 
 def check_layer(config, m, n, k, dtype, device, **keys):
@@ -89,7 +89,7 @@ def test_every_weight_scale_against_each_activation_scale(device, inputs):
         check_layer(f"int4{scales}-{inputs}", 9, 70, 328, torch.float16, device)
 
 
-@pytest.mark.parametrize("name", [*POPULAR, "int4-g128-h128", "nvfp4-afp8-h16"])
+@pytest.mark.parametrize("name", [*SPECIALIZED, "int4-g128-h128", "nvfp4-afp8-h16"])
 def test_token_counts(device, name):
     layer, weight = random_layer(name, 264, 1024, bfloat16_if_any(device), device, bias=True)
     for m in (0, 1, 7, 16, 33, 129, 300):
@@ -100,18 +100,20 @@ def test_token_counts(device, name):
 def test_activation_layouts(device, name):
     layer, weight = random_layer(name, 72, 200, torch.float16, device, bias=True)
     data = torch.randn(4000, device=device).half()
-    wider, unaligned, transposed = data.view(10, 400)[:, :200], data[1:601].view(3, 200), data.view(200, 20).T
+    wider = data.view(10, 400)[:, :200]
+    unaligned = data[1:601].view(3, 200)
+    transposed = data.view(200, 20).T
     for x in (wider, unaligned, transposed, data[:200], data[:200].expand(3, 200), data.view(2, 10, 200)[:, :3]):
         assert_layer(layer, x, weight)
 
 
-# ---- Sums ----
+# ---- Accumulation ----
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        *POPULAR,
+        *SPECIALIZED,
         "float8e5m2-afloat8e5m2",
         "float6e3m2-g32-afp8-ag32",
         "int2-g16-afloat8e5m2-ag64",
@@ -122,8 +124,10 @@ def test_activation_layouts(device, name):
     ],
 )
 def test_sums_of_small_integers_are_exact(device, name):
-    """No sum of 128 columns needs the 14 bits that FP8 tensor cores keep, and no total the 24 of fp32."""
-    config, n, k = QuantConfig.parse(name), 72, 1160
+    """No partial accumulator needs more than FP8 tensor cores' 14 bits, and no accumulator more than fp32's 24."""
+    config = QuantConfig.parse(name)
+    n = 72
+    k = 1160
     tensors, _ = random_tensors(config, n, k, torch.float16, device)
     exponents = torch.randint_like(tensors["weight_scale"], 2)
     tensors["weight_scale"] = exponents + 125 if exponents.dtype == torch.uint8 else (exponents + 1) / 4
@@ -157,8 +161,8 @@ def test_long_fp8_sums_with_a_mean(device, name):
         assert_layer(layer, (torch.randn(m, 16384, device=device) + 2).half(), layer.dequantize())
 
 
-@pytest.mark.parametrize(("span", "passes"), [(32, True), (128, True), (2048, False)])
-def test_the_fp8_bound_admits_only_frequent_moves_to_fp32(span, passes):
+@pytest.mark.parametrize(("interval", "passes"), [(32, True), (128, True), (2048, False)])
+def test_the_fp8_bound_admits_only_frequent_moves_to_fp32(interval, passes):
     def cut(values, largest):
         unit = torch.exp2(largest.log2().floor() - 13)
         return (values / unit).trunc() * unit
@@ -166,7 +170,7 @@ def test_the_fp8_bound_admits_only_frequent_moves_to_fp32(span, passes):
     x, weight = ((torch.randn(8, 4096) + 1).to(torch.float8_e4m3fn).double() for _ in range(2))
     weight[:4] -= 1
     total = 0
-    for products in (x[:, None] * weight).split(span, -1):
+    for products in (x[:, None] * weight).split(interval, -1):
         running = torch.zeros(8, 8, 1, dtype=torch.float64)
         for chunk in products.split(32, -1):
             addends = torch.cat([running, chunk], -1)
@@ -180,7 +184,8 @@ def test_the_longest_int8_sum_fits(device):
     k = 2**17 - 128
     tensors = {"weight": torch.zeros(8, k // 4, dtype=torch.int32), "weight_scale": torch.full((8,), 2.0**-10)}
     layer = Linear.from_quantized(tensors, "int8-aint8", k, torch.float16, device)
-    codes, scale = torch.full((2, k), -128, device=device).char(), torch.full((2, 1), 2.0**-11, device=device)
+    codes = torch.full((2, k), -128, device=device).char()
+    scale = torch.full((2, 1), 2.0**-11, device=device)
     for layer.plan in families(device):
         assert layer(codes, input_scale=scale).tolist() == [[1023] * 8] * 2
 
@@ -189,7 +194,7 @@ def test_the_longest_int8_sum_fits(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", [*POPULAR, "int8-aint8-atensor", "int4-g32-fzp-afloat8e5m2-ag32-apow2-h32"])
+@pytest.mark.parametrize("name", [*SPECIALIZED, "int8-aint8-atensor", "int4-g32-fzp-afloat8e5m2-ag32-apow2-h32"])
 def test_a_row_of_zeros_gives_the_bias(device, dtype, name):
     layer, _ = random_layer(name, 192, 256, dtype, device, bias=True)
     x = torch.randn(8, 256, device=device).to(dtype)
@@ -199,7 +204,7 @@ def test_a_row_of_zeros_gives_the_bias(device, dtype, name):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-@pytest.mark.parametrize("name", [*POPULAR, "int4-g32-zp-aint8-ag32-apow2", "fp8-afp8-astatic", "int4-h8"])
+@pytest.mark.parametrize("name", [*SPECIALIZED, "int4-g32-zp-aint8-ag32-apow2", "fp8-afp8-astatic", "int4-h8"])
 def test_a_bad_row_spoils_no_other(device, name, value):
     layer, _ = random_layer(name, 72, 200, torch.float16, device)
     clean = torch.randn(8, 200, device=device).half()
@@ -279,11 +284,12 @@ def test_mxfp4_is_folded_only_if_that_is_exact(device, exponents, zero_groups, f
             _ops.repack(*standard, layer.layer_config.format_code | 1 << 55, n, k)
 
 
-@pytest.mark.parametrize("name", POPULAR)
+@pytest.mark.parametrize("name", SPECIALIZED)
 def test_scratch_is_the_quantized_activations_and_little_else(gpu, name):
     m, n, k = 2048, 4096, 4096
     layer, weight = random_layer(name, n, k, torch.float16, gpu)
-    x, out = torch.randn(m, k, device=gpu).half(), torch.empty(m, n, device=gpu, dtype=torch.float16)
+    x = torch.randn(m, k, device=gpu).half()
+    out = torch.empty(m, n, device=gpu, dtype=torch.float16)
     torch.cuda.reset_peak_memory_stats()
     layer(x, out=out)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 1.25 * m * k

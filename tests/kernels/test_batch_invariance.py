@@ -114,10 +114,8 @@ def test_experts_under_every_tile(gpu, name, dtype):
 def test_the_default_mode_repeats_bit_for_bit(device, name):
     """Whichever block of a split finishes first, and whatever order the routes are sorted into."""
     n, k = shape(device)
-    layer, moe = (
-        random_layer(name, n, k, torch.float16, device)[0],
-        random_moe(name, 4, 256, 128, torch.float16, device),
-    )
+    layer = random_layer(name, n, k, torch.float16, device)[0]
+    moe = random_moe(name, 4, 256, 128, torch.float16, device)
     for m in (1, 40, TOKENS):
         calls = [
             partial(layer, torch.randn(m, k, device=device).half()),
@@ -145,7 +143,8 @@ def test_the_switch_reaches_the_operator_beside_a_forced_plan():
     x = torch.ones(1, 64).half()
     for layer, inputs in zip(layers("int4"), [(x,), (x, *random_routing(1, 2, 1, "cpu"))], strict=True):
         assert layer.batch_invariant is False
-        layer.batch_invariant, layer.plan = True, Plan(tokens=16).code
+        layer.batch_invariant = True
+        layer.plan = Plan(tokens=16).code
         layer = copy.deepcopy(layer)
         assert layer.batch_invariant is True and "batch_invariant=True" in repr(layer)
         with Spy():

@@ -40,7 +40,8 @@ HOPPER = (9, 0, 132, 228 * 1024, 1024)
 
 @pytest.fixture(scope="module")
 def mock_gpu(tmp_path_factory):
-    program, mock = tmp_path_factory.mktemp("mock") / "main", Path(__file__).with_name("mock_runtime")
+    program = tmp_path_factory.mktemp("mock") / "main"
+    mock = Path(__file__).with_name("mock_runtime")
     includes = [f"-I{mock}", f"-I{ROOT / 'csrc'}"]
     subprocess.run(["g++", "-std=c++20", *includes, mock / "main.cpp", "-o", program], check=True)
 
@@ -138,7 +139,8 @@ def test_a_driver_older_than_the_toolkit(gpu):
 
 
 def test_python_sees_the_code_that_runs(gpu):
-    profile, found = gpu_profile(gpu), torch.cuda.get_device_properties(gpu)
+    profile = gpu_profile(gpu)
+    found = torch.cuda.get_device_properties(gpu)
     whole = [found.multi_processor_count, found.shared_memory_per_multiprocessor // 1024]
     forced = [int(number) for number in os.environ.get("HUMMING_GPU_PROFILE", "").split(",") if number]
     assert list(profile[1:]) == forced + whole[len(forced) :] and 75 <= profile.arch <= 10 * found.major + found.minor

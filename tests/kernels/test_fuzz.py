@@ -95,7 +95,9 @@ class Draw(random.Random):
     """The choices of one seed. `story` has those that a failure should show."""
 
     def begin(self, device):
-        self.device, self.story, self.counts = device, {}, Counter()
+        self.device = device
+        self.story = {}
+        self.counts = Counter()
         self.dtype = self.choice([torch.float16, bfloat16_if_any(device)])
         self.layer_seed = self.randrange(2**16)
         torch.manual_seed(self.layer_seed)
@@ -161,7 +163,8 @@ class Draw(random.Random):
 
 
 def dense(draw):
-    config, device = draw.config(), draw.device
+    config = draw.config()
+    device = draw.device
     n, k = draw.size(2500), draw.columns(4096, config)
     g_idx = torch.randperm(k) // config.group_size if draw.act_order(config) else None
     draw.story.update(config=str(config), n=n, k=k, act_order=g_idx is not None)
@@ -182,8 +185,12 @@ def dense(draw):
 
 
 def expert_product(draw):
-    config, device, experts = draw.config(), draw.device, draw.randint(1, 6)
-    n, k, act_order = draw.size(700), draw.columns(700, config), draw.act_order(config)
+    config = draw.config()
+    device = draw.device
+    experts = draw.randint(1, 6)
+    n = draw.size(700)
+    k = draw.columns(700, config)
+    act_order = draw.act_order(config)
     draw.story.update(config=str(config), experts=experts, n=n, k=k, act_order=act_order)
     weights = random_weights(config, experts, n, k, draw.dtype, device, draw.layer_seed, draw.chance(0.5), act_order)
     layer_config, packed = repack_experts(weights.tensors, config, k, draw.dtype)
@@ -192,8 +199,10 @@ def expert_product(draw):
         moe_gemm(layer_config, x, out, **packed | keywords, plan=plan)
 
     for _ in range(2):
-        form, counts = draw.choice(FORMS), [draw.size(300) * draw.chance(0.8) for _ in range(experts)]
-        block_size, top_k = draw.choice([8, 16, 32, 48, 64, 128]), draw.randint(1, 4)
+        form = draw.choice(FORMS)
+        counts = [draw.size(300) * draw.chance(0.8) for _ in range(experts)]
+        block_size = draw.choice([8, 16, 32, 48, 64, 128])
+        top_k = draw.randint(1, 4)
         draw.story.update(form=form, counts=counts, block_size=block_size, top_k=top_k)
         keywords, owners = gemm_routing(
             form, counts, device, block_size, top_k, draw.choice([torch.int32, torch.int64])
@@ -211,10 +220,14 @@ def expert_product(draw):
 
 
 def fused_layer(draw):
-    w13, device, experts = draw.config(), draw.device, draw.randint(1, 6)
+    w13 = draw.config()
+    device = draw.device
+    experts = draw.randint(1, 6)
     w2 = w13 if draw.chance(0.8) else draw.config()
     config = MoEConfig(w13, w2, "silu" if draw.chance(0.5) else draw.choice(ACTIVATIONS), draw.chance(0.2))
-    hidden, intermediate, act_order = draw.columns(700, w13), draw.columns(400, w2), draw.act_order(w13, w2)
+    hidden = draw.columns(700, w13)
+    intermediate = draw.columns(400, w2)
+    act_order = draw.act_order(w13, w2)
     draw.story.update(w13=str(w13), w2=str(w2), sizes=(experts, hidden, intermediate), act_order=act_order)
     layer = random_moe(
         config, experts, hidden, intermediate, draw.dtype, device, draw.layer_seed, draw.chance(0.5), act_order
@@ -225,7 +238,9 @@ def fused_layer(draw):
         layer.module(x, *routing, out=out)
 
     for _ in range(2):
-        tokens, top_k, kind = draw.size(400), draw.randint(1, 5), draw.choice(ROUTINGS)
+        tokens = draw.size(400)
+        top_k = draw.randint(1, 5)
+        kind = draw.choice(ROUTINGS)
         everyone = experts * draw.choice([1, 1, 2, 30])  # with many, a few tokens are not sorted
         draw.story.update(top_k=top_k, routing=kind, experts_of_all_ranks=everyone)
         weights, ids = random_routing(tokens, everyone, top_k, device, kind)

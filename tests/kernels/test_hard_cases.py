@@ -84,7 +84,8 @@ def test_codes_at_their_zero_point_give_exactly_zero(device, dtype, bits, place)
 @pytest.mark.parametrize("wraps", [False, True], ids=["middle", "zero"])
 def test_stored_zero_points_of_gptq(tmp_path, device, bits, layout, wraps):
     """The first layout stores one less: 7 for the 8 of int4, and 15 for a true 0."""
-    zero, weight = 0 if wraps else 2 ** (bits - 1), writers.random_weight(bits)
+    zero = 0 if wraps else 2 ** (bits - 1)
+    weight = writers.random_weight(bits)
     config, tensors = writers.gptq(replace(weight, codes=torch.full_like(weight.codes, zero)), layout)
     tensors["qzeros"] = to_stream(torch.full(weight.zeros.T.shape, (zero - (layout == "gptq")) % 2**bits), bits)
     layer = Linear.from_checkpoint(writers.write_layer(tmp_path, config, tensors), writers.MODULE, device=device)
@@ -110,7 +111,8 @@ def test_zero_activations_give_the_bias_in_order(device, dtype, name):
 
 
 def test_nvfp4_at_the_top_of_its_range_does_not_overflow_fp16(device):
-    scales, second = torch.full((64,), 448.0).to(torch.float8_e4m3fn), torch.tensor(2.0**-12)
+    scales = torch.full((64,), 448.0).to(torch.float8_e4m3fn)
+    second = torch.tensor(2.0**-12)
     layer = constant_layer("nvfp4", 0b0111, 4096, scales, torch.float16, device, weight_scale_2=second)
     assert_rows_equal(layer, torch.ones(1, 4096, device=device).half(), [2688] * 64)
 
@@ -191,7 +193,8 @@ def test_a_large_batch_keeps_up_with_dequantizing_first(gpu):
         pytest.skip("needs a Hopper GPU to itself")
     m, n, k = 16384, 4096, 11008
     layer = Linear.from_float(torch.randn(n, k, device=gpu).bfloat16(), "int4-g128")
-    x, packed = torch.randn(m, k, device=gpu).bfloat16(), (layer.weight, layer.weight_scale)
+    x = torch.randn(m, k, device=gpu).bfloat16()
+    packed = (layer.weight, layer.weight_scale)
 
     def milliseconds(call):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

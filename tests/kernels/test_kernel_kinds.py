@@ -19,12 +19,12 @@ from tests.support.moe_reference import (
 )
 from tests.support.reference import assert_layer, assert_product, assert_weight, random_layer, to_stream
 
-HALVES = ["int4-g128", "int5-g32-zp"]
-BYTES = ["fp8-afp8", "int4-g128-aint8-ag128", "int3-g32-zp-aint8"]
+A16 = ["int4-g128", "int5-g32-zp"]
+A8 = ["fp8-afp8", "int4-g128-aint8-ag128", "int3-g32-zp-aint8"]
 
 
 def check_dense(device, name, m, n=200, band=2):
-    """Each tile alone, with teams that share K, in a cluster that does, and with multicast."""
+    """Runs each tile alone, with sliced-K, with split-K in a cluster, and with multicast."""
     k = 640
     layer, weight = random_layer(name, n, k, torch.float16, device, bias=True)
     x = torch.randn(m, k, device=device).half()
@@ -38,13 +38,13 @@ def check_dense(device, name, m, n=200, band=2):
 
 
 @pytest.mark.parametrize("m", [3, 150])
-@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("name", A16)
 def test_dense_halves(gpu, name, m):
     check_dense(gpu, name, m)
 
 
 @pytest.mark.parametrize("m", [3, 150])
-@pytest.mark.parametrize("name", BYTES)
+@pytest.mark.parametrize("name", A8)
 def test_dense_bytes(gpu, name, m):
     check_dense(gpu, name, m)
 
@@ -53,7 +53,7 @@ def test_dense_bytes_into_an_aligned_output(gpu):
     check_dense(gpu, "fp8-block-afp8-ag128", 300, n=448, band=8)
 
 
-@pytest.mark.parametrize("name", HALVES + BYTES)
+@pytest.mark.parametrize("name", A16 + A8)
 def test_expert_tiles(gpu, name):
     layer = random_moe(name, 8, 256, 128, torch.float16, gpu, bias=True)
     launches = sample_by(legal_launches(name, 200, 256, 256, dtype=torch.float16, experts=8), lambda x: x.kernel, name)
@@ -85,7 +85,8 @@ def test_passes_that_pack_unpack_and_stage(gpu, name, k):
 def marlin_weight(bits, group_size, zero_point, n, k, device, groups=None):
     """B, scales and zero points as Marlin's callers make them, and the float64 weight."""
     groups = torch.arange(k, device=device) // group_size if groups is None else groups
-    codes, count = torch.randint(2**bits, (n, k), device=device), k // group_size
+    codes = torch.randint(2**bits, (n, k), device=device)
+    count = k // group_size
     scales = ((torch.rand(count, n, device=device) + 1) * 2.0**-bits).half()
     zeros = torch.randint(2**bits, (count, n), device=device) if zero_point else torch.full_like(scales, 2**bits // 2)
     return (
@@ -109,7 +110,8 @@ def test_marlin_linear(device, bits, group_size, zero_point):
 @pytest.mark.parametrize("m", [2, 70])
 def test_marlin_shard_of_uneven_groups(device, m):
     n, k = 128, 512
-    groups, perm = torch.randint(4, (k,), device=device).sort().values.int(), torch.randperm(k, device=device).int()
+    groups = torch.randint(4, (k,), device=device).sort().values.int()
+    perm = torch.randperm(k, device=device).int()
     packed, scales, _, weight = marlin_weight(4, 128, False, n, k, device, groups)
     x = torch.randn(m, k, device=device).half()
     y = marlin.gptq_marlin_gemm_v1(x, packed, scales, None, groups, perm, None, 4, m, n, k, False)
@@ -123,7 +125,8 @@ def test_marlin_mixture(device, group_size, block_size):
         *(marlin_weight(4, group_size, False, n, k, device) for _ in range(3)), strict=True
     )
     keywords, owners = gemm_routing("indexed", [3, 0, 2 * block_size + 1], device, block_size, top_k)
-    x, routing = torch.randn(len(owners) // top_k, k, device=device).half(), list(keywords.values())[:3]
+    x = torch.randn(len(owners) // top_k, k, device=device).half()
+    routing = list(keywords.values())[:3]
     y = marlin.moe_wna16_marlin_gemm(
         *(x, None, torch.stack(packed), None, torch.stack(scales), None, None, None, *routing),
         *(torch.ones(len(x), top_k, device=device), block_size, top_k, False, marlin.scalar_types.uint4b8),

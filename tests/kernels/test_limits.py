@@ -57,7 +57,8 @@ def test_columns_under_int8_activations(huge):
 
 
 def test_experts(huge):
-    count, size = EXPERTS + 1, 2**15
+    count = EXPERTS + 1
+    size = 2**15
     tensors = {
         f"{name}.weight": huge(count, rows, size // 8, dtype=torch.int32)
         for name, rows in (("w13", 2 * size), ("w2", size))
@@ -72,8 +73,10 @@ def test_experts(huge):
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(ROWS // 8 + 1, 8), (1, ROWS + 1)])
 def test_routes(huge, tokens, top_k):
-    moe, x = MoE.from_float(huge(2, 128, 64), huge(2, 64, 64), "int4"), huge(tokens, 64)
-    message, one = f"at most {ROWS}, got {tokens} rows and top_k = {top_k}", huge(1, dtype=torch.int32)
+    moe = MoE.from_float(huge(2, 128, 64), huge(2, 64, 64), "int4")
+    x = huge(tokens, 64)
+    message = f"at most {ROWS}, got {tokens} rows and top_k = {top_k}"
+    one = huge(1, dtype=torch.int32)
     with pytest.raises(ValueError, match=message):
         moe(x, huge(tokens, top_k), huge(tokens, top_k, dtype=torch.int32))
     routing = {"sorted_ids": one, "expert_ids": one, "num_tokens_padded": one, "block_size": 8, "top_k": top_k}

@@ -61,7 +61,9 @@ def test_every_format(device, dtype, name):
 @pytest.mark.parametrize("name", FORMATS_A8)
 def test_each_projection_alone_under_8_bits(device, name):
     """Through both projections, codes that may round either way loosen the bound. An identity keeps it tight."""
-    config, experts, size = QuantConfig.parse(name), 3, 256
+    config = QuantConfig.parse(name)
+    experts = 3
+    size = 256
     skip_if_unsupported(torch.float16, device, config)
     top = 127 if "aint8" in name else 448
     static = {"input_scale": (3 / top, 5 / top)} if config.activation_scale_type == "static" else {}
@@ -76,7 +78,8 @@ def test_each_projection_alone_under_8_bits(device, name):
         MoE.from_float(identity, weight[:, :size], MoEConfig("int2", config, "identity_no_mul"), **static)
     )
     assert torch.equal(layer.w13.values, identity.double())
-    x, (weights, ids) = layer.inputs(100), random_routing(100, experts, 1, device, "skewed")
+    x = layer.inputs(100)
+    (weights, ids) = random_routing(100, experts, 1, device, "skewed")
     expected = multiply(exact_inputs(x, layer.w2), layer.w2, ids.flatten()).times(weights.flatten()).rounded(x.dtype)
     for layer.module.plan in families(device):
         assert_estimate(layer.module(x, weights, ids), expected)
@@ -138,7 +141,8 @@ def test_every_activation(device, activation):
     check(random_moe(MoEConfig("int4-g32", activation=activation), 3, 128, 96, torch.float16, device, bias=True), 20, 2)
 
     size = 64 << activation.gated
-    w13, w2 = torch.eye(size, device=device)[None].half(), torch.eye(size, 64, device=device)[None].half()
+    w13 = torch.eye(size, device=device)[None].half()
+    w2 = torch.eye(size, 64, device=device)[None].half()
     layer = read_back(MoE.from_float(w13, w2, "int2", activation))
     x = (torch.randn(64, size, device=device) * torch.logspace(-1, 1, 64, device=device)[:, None]).half()
     routing = torch.ones(64, 1, device=device), torch.zeros(64, 1, dtype=torch.int32, device=device)
@@ -154,15 +158,18 @@ def test_router_weight_on_the_input(device, name):
 
 def test_a_scale_per_tensor_covers_only_rows_in_use(device):
     layer = random_moe("int8-aint8-atensor", 4, 128, 64, torch.float16, device)
-    x, (weights, ids) = layer.inputs(20), random_routing(20, 4, 2, device)
-    x[3], ids[3] = math.nan, -1
+    x = layer.inputs(20)
+    (weights, ids) = random_routing(20, 4, 2, device)
+    x[3] = math.nan
+    ids[3] = -1
     assert_moe(layer, x, weights, ids)
 
 
 @pytest.mark.parametrize("name", ["int8-aint8", "fp8-block-afp8-ag128", "fp8-afp8-atensor"])
 def test_inputs_that_are_already_quantized(device, name):
     layer = random_moe(name, 4, 256, 128, torch.float16, device)
-    x, routing = layer.inputs(30), random_routing(30, 4, 2, device)
+    x = layer.inputs(30)
+    routing = random_routing(30, 4, 2, device)
     codes, scales = torch.ops.humming.quantize_activations(x, layer.module.w13.layer_config.format_code)
     assert_estimate(layer.module(codes, *routing, input_scale=scales), expected_moe(layer, x, *routing))
 
@@ -191,7 +198,8 @@ def test_any_format_shape_and_routing(device, dtype, formats, activation, option
 @pytest.mark.parametrize("fault", ["gate_and_up", "one_row", "one_weight"])
 def test_the_bound_notices_a_fault(dtype, name, fault):
     layer = random_moe(name, 4, 256, 128, dtype, "cpu")
-    x, (weights, ids) = layer.inputs(32), random_routing(32, 4, 2, "cpu")
+    x = layer.inputs(32)
+    (weights, ids) = random_routing(32, 4, 2, "cpu")
     y = layer.module(x, weights, ids)
     if fault == "gate_and_up":
         layer.w13.values[2] = layer.w13.values[2].roll(128, 0)
@@ -215,7 +223,8 @@ def assert_sums_to(parts, expected):
 @pytest.mark.parametrize("integers", [torch.int32, torch.int64])
 def test_expert_parallel_ranks_sum_to_the_whole(device, integers):
     whole = random_moe("int4-g64-zp", 12, 128, 64, torch.float16, device, bias=True)
-    x, (weights, ids) = whole.inputs(40), random_routing(40, 12, 4, device)
+    x = whole.inputs(40)
+    (weights, ids) = random_routing(40, 12, 4, device)
     parts = []
     for local in torch.randperm(12, device=device).split([1, 4, 7]):
         expert_map = torch.full((12,), -1, dtype=integers, device=device)
@@ -239,7 +248,9 @@ def test_expert_parallel_ranks_sum_to_the_whole(device, integers):
 )
 def test_shards_of_the_intermediate_size_sum_to_the_whole(device, name, intermediate, ranks, act_order):
     whole = random_moe(name, 3, 128, intermediate, torch.float16, device, bias=True, act_order=act_order)
-    whole, x, routing = read_back(whole.module), whole.inputs(9), random_routing(9, 3, 2, device)
+    x = whole.inputs(9)
+    routing = random_routing(9, 3, 2, device)
+    whole = read_back(whole.module)
     shards = [read_back(whole.module.shard(rank, ranks)) for rank in range(ranks)]
     for shard in shards:
         assert shard.module.intermediate_size == intermediate // ranks
@@ -252,7 +263,8 @@ def test_shards_under_8_bits_keep_every_weight(device, name):
     whole = random_moe(name, 2, 128, 384, torch.float16, device).module
     w13, w2 = whole.dequantize()
     for rank in range(2):
-        shard, part = read_back(whole.shard(rank, 2)), slice(192 * rank, 192 * rank + 192)
+        shard = read_back(whole.shard(rank, 2))
+        part = slice(192 * rank, 192 * rank + 192)
         assert torch.equal(shard.w13.values.float(), w13.unflatten(1, (2, -1))[:, :, part].flatten(1, 2))
         assert torch.equal(shard.w2.values.float(), w2[:, :, part])
         check(shard, 9, 2)

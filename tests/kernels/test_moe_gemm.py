@@ -1,4 +1,4 @@
-"""One expert product, in its three forms, between guard bands."""
+"""One expert GEMM, in its three forms, between guard bands."""
 
 import pytest
 import torch
@@ -103,8 +103,10 @@ def test_any_strides_and_leading_dimensions(device):
 def test_a_graph_replays_with_new_counts(gpu):
     weights = random_weights("int4-g128", 4, 128, 256, torch.float16, gpu)
     config, packed = repack_experts(weights.tensors, "int4-g128", 256, torch.float16)
-    x, counts = torch.randn(4, 100, 256, device=gpu).half(), torch.zeros(4, dtype=torch.int32, device=gpu)
-    out, graph = x.new_zeros(4, 100, 128), torch.cuda.CUDAGraph()
+    x = torch.randn(4, 100, 256, device=gpu).half()
+    counts = torch.zeros(4, dtype=torch.int32, device=gpu)
+    out = x.new_zeros(4, 100, 128)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         moe_gemm(config, x, out, **packed, expert_counts=counts, expected_routes=8)
     for new in ([1, 0, 100, 9], [70, 3, 0, 0]):
@@ -127,7 +129,8 @@ def test_more_outputs_than_32_bits_count(gpu):
     tokens, n = 400000, 2816
     weights = random_weights("int4-g128", 4, n, 128, torch.float16, gpu)
     config, packed = repack_experts(weights.tensors, "int4-g128", 128, torch.float16)
-    x, out = torch.randn(tokens, 128, device=gpu).half(), torch.empty(tokens, 4, n, dtype=torch.float16, device=gpu)
+    x = torch.randn(tokens, 128, device=gpu).half()
+    out = torch.empty(tokens, 4, n, dtype=torch.float16, device=gpu)
     routes = torch.arange(4 * tokens, dtype=torch.int32, device=gpu).view(-1, 4).T.flatten()
     routing = {"sorted_ids": routes, "expert_ids": routes[::64] % 4, "num_tokens_padded": routes[-1:] + 1}
     rows = [0, 1, 2**31 // (4 * n) + 1, 2**32 // (4 * n) + 1, tokens - 2, tokens - 1]
@@ -146,7 +149,8 @@ def test_more_weights_than_31_bits_count(gpu):
     scales[511] = weights.tensors["weight_scale"][0]
     tensors = {"weight": weights.tensors["weight"].expand(512, -1, -1), "weight_scale": scales}
     config, packed = repack_experts(tensors, "int4-g128", k, torch.float16)
-    x, offsets = torch.randn(4, k, device=gpu).half(), torch.tensor([0] * 512 + [4], device=gpu)
+    x = torch.randn(4, k, device=gpu).half()
+    offsets = torch.tensor([0] * 512 + [4], device=gpu)
     for plan in families(gpu):
         out = moe_gemm(config, x, x.new_zeros(4, n), **packed, expert_offsets=offsets, plan=plan)
         assert_product(out, x, weights.values[0])

@@ -77,7 +77,8 @@ def test_half_of_a_straddling_group_table_is_refused(device):
 
 def one_hot_moe(activation, device, gain=1):
     """gate = x[0], up = x[1] and y[0] = gain * f(gate, up)."""
-    w13, w2 = torch.eye(2, device=device)[None].half(), torch.tensor([[[gain], [0]]], device=device).half()
+    w13 = torch.eye(2, device=device)[None].half()
+    w2 = torch.tensor([[[gain], [0]]], device=device).half()
     return MoE.from_float(w13, w2, "int2", activation)
 
 
@@ -100,8 +101,12 @@ def test_the_router_weight_comes_before_the_rounding(device):
 @pytest.mark.parametrize("name", ["int4-g32", "int8-aint8", "fp8-block-afp8-ag128"])
 def test_rows_of_nan_spoil_no_other_and_zeros_give_the_bias(device, name):
     layer = random_moe(name, 2, 128, 128, torch.float16, device, bias=True)
-    x, (weights, ids) = layer.inputs(8), random_routing(8, 2, 2, device)
-    x[4], x[5], x[6], x[7] = 0, math.nan, math.inf, -math.inf
+    x = layer.inputs(8)
+    (weights, ids) = random_routing(8, 2, 2, device)
+    x[4] = 0
+    x[5] = math.nan
+    x[6] = math.inf
+    x[7] = -math.inf
     expected = expected_moe(layer, x[:5], weights[:5], ids[:5])
     for layer.module.plan in families(device):
         y = layer.module(x, weights, ids)
@@ -112,14 +117,18 @@ def test_rows_of_nan_spoil_no_other_and_zeros_give_the_bias(device, name):
 @pytest.mark.parametrize("name", ["int4-g128", "int8-aint8-atensor"])
 def test_no_tokens(device, name):
     layer = random_moe(name, 2, 128, 64, torch.float16, device)
-    x, routing = layer.inputs(0), random_routing(0, 2, 2, device)
+    x = layer.inputs(0)
+    routing = random_routing(0, 2, 2, device)
     assert layer.module(x, *routing).shape == layer.module(x, *routing, out=x.clone()).shape == (0, 128)
 
 
 def test_no_tokens_inside_a_graph(gpu):
     dense, _ = random_layer("int4-g128", 1408, 2048, torch.float16, gpu)
-    moe, routing = random_moe("int4-g128", 2, 128, 64, torch.float16, gpu), random_routing(0, 2, 2, gpu)
-    x, rows, replays = torch.empty(0, 2048, device=gpu).half(), moe.inputs(0), torch.zeros(1, device=gpu)
+    moe = random_moe("int4-g128", 2, 128, 64, torch.float16, gpu)
+    routing = random_routing(0, 2, 2, gpu)
+    x = torch.empty(0, 2048, device=gpu).half()
+    rows = moe.inputs(0)
+    replays = torch.zeros(1, device=gpu)
     assert x.data_ptr() == 0
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = dense(x), moe.module(rows, *routing)
@@ -145,7 +154,8 @@ def fill_free_memory_with_nan(device):
 @pytest.mark.parametrize("name", ["int4-g128", "int8-aint8-atensor", "fp8-block-afp8-ag128"])
 def test_slots_of_other_ranks_add_nothing(device, name, tokens):
     layer = random_moe(name, 8, 256, 160, torch.float16, device, bias=True)
-    x, (weights, ids) = layer.inputs(tokens), random_routing(tokens, 32, 4, device)
+    x = layer.inputs(tokens)
+    (weights, ids) = random_routing(tokens, 32, 4, device)
     expert_map = torch.full((32,), -1, dtype=torch.int32, device=device)
     expert_map[8:16] = torch.arange(8, dtype=torch.int32, device=device)
     ids[0], ids[1], ids[2, 1] = -1, 31, -1
@@ -163,7 +173,8 @@ def test_slots_of_other_ranks_add_nothing(device, name, tokens):
 @pytest.mark.parametrize("tokens", [8, 300])
 def test_ids_out_of_range_are_skipped(device, tokens):
     layer = random_moe("int4-g128", 8, 128, 128, torch.float16, device)
-    x, (weights, ids) = layer.inputs(tokens), random_routing(tokens, 8, 2, device)
+    x = layer.inputs(tokens)
+    (weights, ids) = random_routing(tokens, 8, 2, device)
     ids[:4, 0] = torch.tensor([8, 2**30, -2, -(2**31)])
     wide = ids.long()
     wide[4:7, 1] = torch.tensor([2**32, 2**32 + 3, -(2**63)])
@@ -185,7 +196,9 @@ def test_the_same_inputs_give_the_same_bits(device):
 def test_streams_share_nothing(gpu):
     layer = random_moe("int4-g128", 8, 512, 256, torch.float16, gpu)
     calls = [(layer.inputs(m), *random_routing(m, 8, 2, gpu)) for m in (1, 700)]
-    expected, streams, results = [layer.module(*call) for call in calls], [torch.cuda.Stream() for _ in calls], []
+    expected = [layer.module(*call) for call in calls]
+    streams = [torch.cuda.Stream() for _ in calls]
+    results = []
     torch.cuda.synchronize()
     for _ in range(100):
         for call, stream, first in zip(calls, streams, expected, strict=True):

@@ -64,7 +64,9 @@ class Use(NamedTuple):
 @cache
 def uses(gpu):
     """What the legal launches ask of a GPU, each with one case that leads to it. Formats take the shapes in turn."""
-    capability, found, shapes = CAPABILITIES[gpu], {}, itertools.cycle(SHAPES)
+    capability = CAPABILITIES[gpu]
+    found = {}
+    shapes = itertools.cycle(SHAPES)
     dtypes = itertools.cycle([torch.float16, torch.bfloat16 if capability >= 80 else torch.float16])
     for name, layout in WEIGHTS:
         config = humming.QuantConfig.parse(name)
@@ -74,7 +76,8 @@ def uses(gpu):
         cases = [(m, 0, invariant) for m in (1, 64, 4096) for invariant in (False, True)]
         cases += [(8, 128, False), (4096, 8, False), (300, 32, True)] * (layout != "marlin-uneven")
         for m, experts, invariant in cases:
-            (n, k), dtype = next(shapes), torch.bfloat16 if only_bfloat16 else next(dtypes)
+            (n, k) = next(shapes)
+            dtype = torch.bfloat16 if only_bfloat16 else next(dtypes)
             keywords = {"dtype": dtype, "experts": experts, "layout": layout, "plan": Plan(batch_invariant=invariant)}
             launches = legal_launches(config, m, n, k, gpu=PROFILES[gpu], **keywords)
             case = f"{name}, {m} x {n} x {k}, {keywords}"
@@ -89,7 +92,8 @@ def uses(gpu):
 
 @pytest.mark.parametrize("gpu", CAPABILITIES)
 def test_every_plan_fits_shared_memory_and_warps(gpu):
-    limits, names = LIMITS[CAPABILITIES[gpu]], built_kernels()
+    limits = LIMITS[CAPABILITIES[gpu]]
+    names = built_kernels()
     reserved = 1024 * (limits.sm_kib - limits.block_kib)
     unit = 128 if reserved else 256  # of allocation
     for use, case in uses(gpu).items():
@@ -140,7 +144,8 @@ def machine_code():
 @pytest.mark.parametrize("gpu", CAPABILITIES)
 def test_every_plan_has_machine_code_whose_registers_fit(machine_code, gpu):
     """Machine code also spares the driver compiling PTX, which one older than the toolkit refuses to do."""
-    capability, names = CAPABILITIES[gpu], built_kernels()
+    capability = CAPABILITIES[gpu]
+    names = built_kernels()
     if capability // 10 not in [int(re.match(r"\d+", arch)[0]) // 10 for arch in built_architectures()]:
         pytest.skip(f"this build is not for {gpu}")
     for use, case in uses(gpu).items():

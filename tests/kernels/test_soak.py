@@ -35,7 +35,8 @@ class Worker:
 
     def __init__(self, calls, seed, device):
         self.calls, graphed = (random.Random(2 * seed + each).sample(calls, len(calls)) for each in (0, 1))
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self.stream = torch.cuda.Stream()
+        self.graph = torch.cuda.CUDAGraph()
         self.matches = torch.zeros((), dtype=torch.int64, device=device)
         with torch.cuda.graph(self.graph):
             self.run(graphed)
@@ -72,10 +73,14 @@ def test_results_and_memory_stay_the_same(gpu, record_property):
         torch.cuda.synchronize()
         return rounds * 2 * STREAMS * len(calls)
 
-    warming, made, host_growth = run(CALLS // 20), 0, []
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    warming = run(CALLS // 20)
+    made = 0
+    host_growth = []
+    allocated = torch.cuda.memory_allocated()
+    reserved = torch.cuda.memory_reserved()
     for _ in range(4):
-        before, part = host_bytes(), run(CALLS // 4)
+        before = host_bytes()
+        part = run(CALLS // 4)
         host_growth.append((host_bytes() - before) / part)
         made += part
     assert torch.cuda.memory_allocated() <= allocated and torch.cuda.memory_reserved() <= reserved

@@ -72,7 +72,8 @@ def test_every_16_bit_value(device, dtype, activation):
 def test_the_rotation_is_by_the_sylvester_matrix(device, dtype, size):
     skip_if_unsupported(dtype, device)
     signs = torch.tensor([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
-    matrix, config = signs.to(device).double() / math.sqrt(size), QuantConfig("int4", hadamard_block_size=size)
+    matrix = signs.to(device).double() / math.sqrt(size)
+    config = QuantConfig("int4", hadamard_block_size=size)
     x = torch.randn(5, 3 * size, device=device).to(dtype)
     blocks = x.double().view(5, 3, size)
     bound = (math.log2(size) + 2) * 2.0**-24 * (blocks.abs() @ matrix.abs()).flatten(1)
@@ -97,12 +98,14 @@ FUNCTIONS = [
 @pytest.mark.parametrize("function", range(len(FUNCTIONS)))
 def test_activation_functions(device, function):
     """The function is good to a few last places of its fp32 operands; then comes one rounding, to fp16 or to int8."""
-    (numbers, formula), x = FUNCTIONS[function], (torch.randn(7, 2 * K, device=device) * 2).half()
+    (numbers, formula) = FUNCTIONS[function]
+    x = (torch.randn(7, 2 * K, device=device) * 2).half()
     wide = x.double()
     for gating, (a, b) in enumerate([(wide, 1), wide.chunk(2, 1), (wide[:, ::2], wide[:, 1::2])]):
         if numbers and not gating:
             continue
-        expected, slack = formula(a, b), 2.0**-19 * (1 + a.square()) * (1 + abs(b))
+        expected = formula(a, b)
+        slack = 2.0**-19 * (1 + a.square()) * (1 + abs(b))
         result, _ = ops.quantize_activations(x, code_of("int4"), None, None, function, gating, *numbers)
         assert_within(result, expected, 2.0**-11 * expected.abs() + slack)
         codes, scale = ops.quantize_activations(x, code_of("int4-aint8"), None, None, function, gating, *numbers)
@@ -147,10 +150,8 @@ def test_gemm_takes_quantized_activations_with_any_strides(device, name):
 
 def test_one_scale_may_be_broadcast_over_tokens(device):
     layer, _ = random_layer("int8-aint8-ag64", N, K, torch.float16, device)
-    codes, scales = (
-        torch.randint(-128, 128, (5, K), device=device).char(),
-        torch.tensor(0.01, device=device).expand(5, 4),
-    )
+    codes = torch.randint(-128, 128, (5, K), device=device).char()
+    scales = torch.tensor(0.01, device=device).expand(5, 4)
     assert torch.equal(layer(codes, input_scale=scales), layer(codes, input_scale=scales.contiguous()))
 
 
@@ -207,7 +208,8 @@ def test_scales_on_another_device_are_refused(gpu):
 
 
 def test_out_must_not_overlap_the_scales(device):
-    arguments, out = gemm_arguments("int8-aint8", device, True), torch.zeros(6, N, device=device).half()
+    arguments = gemm_arguments("int8-aint8", device, True)
+    out = torch.zeros(6, N, device=device).half()
     with pytest.raises(ValueError, match="out must not overlap x_scale"):
         ops.gemm_out(out, **arguments | {"x_scale": out.view(torch.float32)[:, :1]})
 
@@ -259,7 +261,8 @@ def test_quantize_activations_says_what_it_expected(change, message):
 )
 def test_fake_kernels_agree_with_the_real_ones(device, name):
     plain, quantized = (gemm_arguments(name, device, quantized) for quantized in (False, True))
-    rest, static = (plain["format"], N, K), (plain["x_scale"], plain["x_zero_point"])
+    rest = (plain["format"], N, K)
+    static = (plain["x_scale"], plain["x_zero_point"])
     standard = [
         tensor if tensor.numel() else None for tensor in ops.unpack(plain["weight"], plain["weight_scale"], *rest)
     ]

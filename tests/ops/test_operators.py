@@ -65,19 +65,24 @@ def as_operand(scale, scale_type):
 def random_weight(fmt, n, k, device):
     """repack's five inputs, with positive scales that every type holds exactly, and their float64 weight."""
     skip_if_unsupported(fmt.dtype, device)
-    order, position = None, torch.arange(k)
+    order = None
+    position = torch.arange(k)
     if fmt.reordered:
         order = torch.randperm(math.ceil(k / 128 + 1) * 128).int() - 5  # padding on both sides of [0, k)
         position = order.argsort()[5 : k + 5]
     columns = len(order) if fmt.reordered else k
-    group, groups = position // (fmt.group_size or columns), math.ceil(columns / (fmt.group_size or columns))
+    group = position // (fmt.group_size or columns)
+    groups = math.ceil(columns / (fmt.group_size or columns))
 
-    codes, zero_point, largest = torch.randint(2**fmt.bits, (n, k)), None, 1
+    codes = torch.randint(2**fmt.bits, (n, k))
+    zero_point = None
+    largest = 1
     if fmt.exponent_bits:
         name = f"float{fmt.bits}e{fmt.exponent_bits}m{fmt.bits - 1 - fmt.exponent_bits}"
         table = torch.tensor(minifloat_values(name), dtype=torch.float64)
         codes[table[codes].isnan()] = 0
-        values, largest = table[codes], table.nan_to_num().max().item()
+        values = table[codes]
+        largest = table.nan_to_num().max().item()
     else:
         zero = torch.full((n, groups), 2 ** (fmt.bits - 1))
         if fmt.zero_point == 1:
@@ -207,10 +212,14 @@ def pack_scales(fmt, scale, device):
 )
 def test_any_scale_bits(device, fmt, dtype):
     """Subnormal, huge, negative and non-finite scales: each is rounded once, and then stays as it is."""
-    fmt, size = replace(fmt, dtype=dtype), fmt.scale_type.itemsize
+    fmt = replace(fmt, dtype=dtype)
+    size = fmt.scale_type.itemsize
     scale = torch.randint(256, (2048, (3 if fmt.group_size else 1) * size), dtype=torch.uint8).view(fmt.scale_type)
     if size > 1:
-        scale[0, 0], scale[1, 0], scale[2], scale[3, 0] = torch.finfo(fmt.scale_type).max, 1.9999, 0, math.inf
+        scale[0, 0] = torch.finfo(fmt.scale_type).max
+        scale[1, 0] = 1.9999
+        scale[2] = 0
+        scale[3, 0] = math.inf
     *packed, code, n, k = pack_scales(fmt, scale.view(torch.uint8) if size == 1 else scale, device)
     assert_repacks_to_itself(packed, code, n, k)
 
@@ -218,7 +227,8 @@ def test_any_scale_bits(device, fmt, dtype):
     scale = scale.float().double()
     finite = scale.isfinite().all(1)
     assert actual[~finite].isnan().all()
-    actual, scale = actual[finite], scale[finite]
+    actual = actual[finite]
+    scale = scale[finite]
     if fmt.group_size:
         # Stored scales lose precision below 2^-29 of the base in fp16; a one-byte scale ends at 2^-32.
         underflow = scale.abs().amax(1, keepdim=True) * 2.0 ** (
@@ -251,7 +261,8 @@ def valid_call(device):
     """The keyword arguments of a valid gemm, and its float64 weight."""
     standard, weight = random_weight(Format(), N, K, device)
     tiles, tables = ops.repack(*standard, Format().code, N, K)
-    x, bias = torch.randn(6, K).to(device, FP16), torch.randn(N).to(device, FP16)
+    x = torch.randn(6, K).to(device, FP16)
+    bias = torch.randn(N).to(device, FP16)
     return dict(x=x, weight=tiles, weight_scale=tables, bias=bias, format=Format().code, n=N, k=K), weight
 
 

@@ -53,9 +53,12 @@ def interleaved(c, bits):
 
 def place_codes(q, bits):
     """B from codes [K, N]."""
-    (k, n), fields = q.shape, 32 // bits
-    r, at = torch.arange(k // 16, device=q.device)[:, None], torch.arange(16 * n, device=q.device)
-    c, p = at // fields, at % fields
+    (k, n) = q.shape
+    fields = 32 // bits
+    r = torch.arange(k // 16, device=q.device)[:, None]
+    at = torch.arange(16 * n, device=q.device)
+    c = at // fields
+    p = at % fields
     w, h, u, v = (c, p // 2 % 2, p % 2, p // 4) if bits == 4 else (c // 2, c % 2, p % 2, p // 2)
     t = w % 128 // 4
     return to_stream(q[16 * r + 2 * (t % 4) + 8 * u + v, 64 * (w // 128) + 16 * (w % 4) + 8 * h + t // 4], bits)
@@ -136,7 +139,8 @@ class Weight:
 
 def assert_one_hot(y, weight):
     """Without a bias or a sum, an output is its weight rounded at most twice, and twice more in float32."""
-    info, expected = torch.finfo(y.dtype), weight.values.T
+    info = torch.finfo(y.dtype)
+    expected = weight.values.T
     subnormal = 2.0**-15 * expected.abs().amax(0) if y.dtype == F16 else 0
     assert_within(y, expected, ((1 + info.eps / 2) ** 2 - 1 + 2.0**-22) * expected.abs() + subnormal)
 
@@ -158,8 +162,11 @@ def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None, run
     Float zero points and their scales have so few bits that their product is exact, so all formats share one bound.
     """
     skip_if_unsupported(dtype, device)
-    config, generator = QuantConfig.parse(name), torch.Generator(device).manual_seed(seed)
-    bits, size, column = config.weight.num_bits, config.group_size or k, torch.arange(n, device=device)
+    config = QuantConfig.parse(name)
+    generator = torch.Generator(device).manual_seed(seed)
+    bits = config.weight.num_bits
+    size = config.group_size or k
+    column = torch.arange(n, device=device)
     groups = k // size if order != "shard" or size == k else 3 * k // size
 
     def integers(high, *shape):
@@ -171,13 +178,17 @@ def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None, run
     group = torch.arange(k, device=device) // size
     if order == "shard":
         group = integers(groups, k // run).sort().values.repeat_interleave(run)
-    q, zeros, global_scale = integers(2**bits, k, n), None, None
+    q = integers(2**bits, k, n)
+    zeros = None
+    global_scale = None
     if config.weight.is_floating_point_type:
         table = torch.tensor(minifloat_values(config.weight), dtype=torch.float64, device=device)
         q = q.masked_fill(table[q].isnan(), 1)
-        values, largest = table[q], 448 if bits == 8 else 6
+        values = table[q]
+        largest = 448 if bits == 8 else 6
     else:
-        z, largest = torch.full((groups, n), 2 ** (bits - 1), device=device), 2**bits
+        z = torch.full((groups, n), 2 ** (bits - 1), device=device)
+        largest = 2**bits
         if config.float_zero_point:
             z = significant(uniform(groups, n) * 2**bits, 5)
             zeros = z[:, group_order(column)].to(dtype)
@@ -186,15 +197,20 @@ def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None, run
             zeros = to_stream(z[:, group_order(interleaved(column, bits))], bits).contiguous()
         values = q - z.double()[group]
 
-    s, excess = torch.exp2(-4 * uniform(groups, n)), 15 if dtype == F16 else 127
+    s = torch.exp2(-4 * uniform(groups, n))
+    excess = 15 if dtype == F16 else 127
     if name == "nvfp4":
-        s, second = significant(s * 448, 4), ((1 + uniform(1)) / (2 * 448 * 6)).float()
+        s = significant(s * 448, 4)
+        second = ((1 + uniform(1)) / (2 * 448 * 6)).float()
         s[integers(16, groups, n) == 0] = 0
         scales = ((s * 128).half().view(torch.int16) >> 7).to(torch.uint8)[:, byte_order(column)]
-        scales, global_scale, s = scales.view(torch.float8_e4m3fn), second * 2.0 ** (excess - 8), s * second
+        scales = scales.view(torch.float8_e4m3fn)
+        global_scale = second * 2.0 ** (excess - 8)
+        s = s * second
     elif name == "mxfp4":
         exponent = (s / largest).log2().floor()
-        scales, s = (exponent + 127).to(torch.uint8)[:, byte_order(column)].view(torch.float8_e8m0fnu), exponent.exp2()
+        scales = (exponent + 127).to(torch.uint8)[:, byte_order(column)].view(torch.float8_e8m0fnu)
+        s = exponent.exp2()
     else:
         s = significant(
             s * (1 - 2 * integers(2, groups, n)) / largest, 3 if config.float_zero_point else 8 + 3 * (dtype == F16)
@@ -202,7 +218,8 @@ def random_weight(name, n, k, dtype, device, seed=0, bias=False, order=None, run
         stored = s * 2.0 ** ((excess - 7) * name.startswith("fp8"))
         scales = stored[:, (group_order if groups > 1 else channel_order)(column)].to(dtype)
 
-    values, perm = values * s[group], uniform(k).argsort() if order else None
+    values = values * s[group]
+    perm = uniform(k).argsort() if order else None
     plain_bias = (uniform(n) * 4 - 2).to(dtype) if bias else None
     return Weight(
         b_q_type=TYPE_IDS[str(config.weight).removeprefix("u") + "-zp" * config.zero_point],

@@ -153,7 +153,8 @@ def random_routing(tokens, experts, top_k, device, kind="uniform"):
 
 def gemm_routing(form, counts, device, block_size=16, top_k=1, integers=torch.int32):
     """Keywords of `moe_gemm` that give expert e `counts[e]` routes, and each route's expert: -1 where it has none."""
-    counts, experts = torch.tensor(counts), len(counts)
+    experts = len(counts)
+    counts = torch.tensor(counts)
     owners = torch.arange(experts).repeat_interleave(counts)
     if form == "contiguous":
         keywords = {"expert_offsets": (F.pad(counts.cumsum(0), (1, 0)) + 3).to(device, integers)}
@@ -282,8 +283,10 @@ def uncertain_inputs(x, weights):
 
 
 def sum_error(x, weights, expert):
-    """Of the product of x [M, K] and an expert, as in `assert_product` and `assert_quantized_product`."""
-    config, weight, k = weights.config, weights.values[expert], x.shape[1]
+    """The error bound of one expert's GEMM with x [M, K], as in `assert_product` and `assert_quantized_product`."""
+    config = weights.config
+    weight = weights.values[expert]
+    k = x.shape[1]
     if not config.activation:
         return (k / 16 + 4) * 2.0**-23 * F.linear(x.abs(), weight.abs())
     x_offset = math.prod(weights.static).abs() if config.activation_zero_point else 0
@@ -301,10 +304,12 @@ def multiply(x, weights, owners):
 
     They have random signs, so errors of x also add up as independent ones.
     """
-    config, u = weights.config, torch.finfo(weights.dtype).eps / 2
+    config = weights.config
+    u = torch.finfo(weights.dtype).eps / 2
     result = Estimate.exact(x.value.new_zeros(len(owners), weights.values.shape[1]))
     for expert in owners.unique().tolist():
-        rows, weight = (owners == expert).nonzero().flatten(), weights.values[expert].T
+        rows = (owners == expert).nonzero().flatten()
+        weight = weights.values[expert].T
         value, spread, slack = (field[rows] for field in x)
         variance = spread**2 @ weight**2
         if not config.activation:
@@ -365,11 +370,14 @@ def activate(activation, x):
 
 def expected_moe(layer, x, topk_weights, topk_ids, expert_map=None):
     """Takes [tokens, H] and [tokens, top_k]. A dynamic scale per tensor covers the rows that are in use."""
-    ids, top_k = topk_ids.flatten().long(), topk_ids.shape[1]
+    ids = topk_ids.flatten().long()
+    top_k = topk_ids.shape[1]
     if expert_map is not None:
         ids = torch.where((ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
     routes = ((ids >= 0) & (ids < len(layer.w2.values))).nonzero().flatten()
-    owners, tokens, weights = ids[routes].long(), routes // top_k, topk_weights.flatten()[routes].float()
+    owners = ids[routes].long()
+    tokens = routes // top_k
+    weights = topk_weights.flatten()[routes].float()
     on_input = layer.config.weight_on_input
 
     up = multiply(exact_inputs(x[tokens], layer.w13), layer.w13, owners)
@@ -400,7 +408,8 @@ def assert_moe(layer, x, topk_weights, topk_ids, expert_map=None, plans=None):
 
 def gemm_problem(weights, owners, top_k=1, route_weights=None, quantized=False):
     """x, any keyword for its scales, and the expected rows of the routes in use. Rows of x that are not hold NaN."""
-    routes, scale = (owners >= 0).nonzero().flatten(), {}
+    routes = (owners >= 0).nonzero().flatten()
+    scale = {}
     x = torch.randn(len(owners) // top_k, weights.values.shape[2], device=owners.device).to(weights.dtype)
     unused = (owners.view(-1, top_k) < 0).all(1, keepdim=True)
     if quantized:
@@ -417,7 +426,9 @@ def gemm_problem(weights, owners, top_k=1, route_weights=None, quantized=False):
 
 def assert_moe_gemm(weights, keywords, owners, route_weights=None, quantized=False, plans=None):
     """Runs a routing of `gemm_routing` between guard bands."""
-    (_, n, k), device, routes = weights.values.shape, owners.device, (owners >= 0).nonzero().flatten()
+    (_, n, k) = weights.values.shape
+    device = owners.device
+    routes = (owners >= 0).nonzero().flatten()
     config, packed = repack_experts(weights.tensors, weights.config, k, weights.dtype)
     x, scale, expected = gemm_problem(weights, owners, keywords.get("top_k", 1), route_weights, quantized)
     packed |= scale
@@ -432,7 +443,8 @@ def assert_moe_gemm(weights, keywords, owners, route_weights=None, quantized=Fal
 
 def read_back(module):
     """The Layer of any module, from the weights that it reports."""
-    config, weights = module.config, []
+    config = module.config
+    weights = []
     for name, values in zip(("w13", "w2"), module.dequantize(), strict=True):
         weights.append(
             Weights(getattr(config, name), module.dtype, getattr(module, name).state_dict(), values.double())

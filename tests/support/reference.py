@@ -1,4 +1,4 @@
-"""Random quantized layers, their float64 weights, and the error that the number formats allow a product.
+"""Random quantized layers, their float64 weights, and the error that the number formats allow a GEMM.
 
 Nothing here uses the library's own encoding or decoding.
 """
@@ -138,9 +138,11 @@ def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None)
     if config.weight.is_floating_point_type:
         table = torch.tensor(minifloat_values(config.weight), dtype=torch.float64, device=device)
         codes = codes.masked_fill(table[codes].isnan(), 1)
-        values, largest = table[codes], table.nan_to_num().max().item()
+        values = table[codes]
+        largest = table.nan_to_num().max().item()
     else:
-        zero, largest = torch.full((n, groups), 2 ** (bits - 1), device=device), 2**bits
+        zero = torch.full((n, groups), 2 ** (bits - 1), device=device)
+        largest = 2**bits
         if config.float_zero_point:
             zero = tensors["zero_point"] = uniform(-1, 2**bits, n, groups).to(dtype)
         elif config.zero_point:
@@ -155,7 +157,8 @@ def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None)
     scale = torch.exp2(uniform(-4, 0, *shape)) * (1 - 2 * integers(2, *shape)) / (1 if config.scale_2_type else largest)
     if str(config.scale_dtype) == "float8e8m0":
         exponent = scale.abs().log2().ceil()
-        tensors["weight_scale"], scale = (exponent + 127).to(torch.uint8), torch.exp2(exponent)
+        tensors["weight_scale"] = (exponent + 127).to(torch.uint8)
+        scale = torch.exp2(exponent)
     else:
         stored = {"None": dtype, "float8e4m3": torch.float8_e4m3fn}.get(str(config.scale_dtype))
         tensors["weight_scale"] = scale.float().to(stored or getattr(torch, str(config.scale_dtype)))
@@ -166,7 +169,8 @@ def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None)
     scale = scale.repeat_interleave(block_rows, 0)[:n]
     if config.scale_2_type:
         second = (uniform(0.25, 1, n if config.scale_2_type == "channel" else 1) / largest).float()
-        tensors["weight_scale_2"], scale = second, scale * second.double()[:, None]
+        tensors["weight_scale_2"] = second
+        scale = scale * second.double()[:, None]
     if config.activation_scale_type == "static":
         tensors["input_scale"] = (uniform(2.5, 3.5, 1) / LARGEST_CODES[INPUT_DTYPES[str(config.activation)]]).float()
     if config.activation_zero_point:
@@ -189,7 +193,8 @@ def random_layer(config, n, k, dtype, device, seed=0, bias=False, g_idx=None, gr
 
 def rotated(x, config):
     """x in float32, after any rotation: sums and differences of columns 1, 2, 4, ... apart, and then one product."""
-    values, size = x.detach().float(), config.hadamard_block_size or 1
+    values = x.detach().float()
+    size = config.hadamard_block_size or 1
     column = torch.arange(x.shape[-1], device=x.device)
     for power in range(size.bit_length() - 1):
         partner = values[..., column ^ 2**power]
@@ -199,8 +204,11 @@ def rotated(x, config):
 
 def quantize_inputs(x, config, scale=None, zero_point=None):
     """The codes and float32 scales of x, to the bit. `scale` and `zero_point` are the static ones."""
-    values, k, dtype = rotated(x, config), x.shape[-1], INPUT_DTYPES[str(config.activation)]
-    top, width = LARGEST_CODES[dtype], config.activation_group_size or k
+    values = rotated(x, config)
+    k = x.shape[-1]
+    dtype = INPUT_DTYPES[str(config.activation)]
+    top = LARGEST_CODES[dtype]
+    width = config.activation_group_size or k
     if config.activation_scale_type != "static":
         peak = F.pad(values.abs(), (0, -k % width)).unflatten(-1, (-1, width)).amax(-1)
         if config.activation_scale_type == "tensor":
@@ -259,14 +267,16 @@ def assert_product(y, x, weight, bias=None, weight_roundings=1):
       itself. In fp16 a decoded weight may be subnormal, which adds 2^-15 of the row's largest scale or weight.
       For an x of random signs these errors are independent, so by Hoeffding's inequality their sum passes 8 times the
       root of its terms' squared bounds with probability under 10^-13. The worst case is used where it is smaller.
-    - Tensor cores truncate their fp32 sum once for 16 columns; a CPU rounds it to nearest. Four more roundings cover
-      partial sums, the row's factor and the bias.
+    - Tensor cores truncate their accumulator once for 16 columns; a CPU rounds it to nearest. Four more roundings cover
+      partial accumulators, the row's factor and the bias.
     - The output is rounded once, perhaps to a subnormal.
     """
     assert y.dtype == x.dtype and y.device == x.device
-    info, (n, k) = torch.finfo(x.dtype), weight.shape
+    info = torch.finfo(x.dtype)
+    (n, k) = weight.shape
     u = info.eps / 2
-    x, weight = x.detach().double(), weight.double()
+    x = x.detach().double()
+    weight = weight.double()
     bias = weight.new_zeros(n) if bias is None else bias.detach().double()
     expected = F.linear(x, weight, bias)
 
@@ -282,31 +292,33 @@ def assert_product(y, x, weight, bias=None, weight_roundings=1):
 def fp8_sum_error(x, weight, chunk=32):
     """Bounds what FP8 tensor cores lose of x [M, K] weight^T, for columns in packed order.
 
-    They add `chunk` products and the running sum at once. Each of those, and the result, is cut to 13 bits below the
-    leading bit of the largest. The running sum starts from zero at least every 128 columns, so it is the sum of some
-    run of chunks there. The 8-norm of a chunk's products stands in for their largest, and is at most 1.55 times that.
+    They add `chunk` products and the accumulator at once. Each of those, and the result, is cut to 13 bits below the
+    leading bit of the largest. The accumulator is promoted at least every 128 columns, so it holds the sum of some run
+    of chunks there. The 8-norm of a chunk's products stands in for their largest, and is at most 1.55 times that.
     """
     x, weight = (F.pad(t, (0, -t.shape[1] % 128)).unflatten(1, (-1, chunk)).transpose(0, 1) for t in (x, weight))
     error = x.new_zeros(x.shape[1], weight.shape[1])
-    for x_step, weight_step in zip(x.split(128 // chunk), weight.split(128 // chunk), strict=True):
-        highest = lowest = torch.zeros_like(error)  # of the running sums that are possible
-        for total, largest in zip(x_step @ weight_step.mT, (x_step**8 @ weight_step.mT**8) ** 0.125, strict=True):
+    for x_block, weight_block in zip(x.split(128 // chunk), weight.split(128 // chunk), strict=True):
+        highest = lowest = torch.zeros_like(error)  # the range of the accumulator's possible values
+        for total, largest in zip(x_block @ weight_block.mT, (x_block**8 @ weight_block.mT**8) ** 0.125, strict=True):
             error += (chunk + 1) * torch.maximum(largest, torch.maximum(highest, -lowest))
-            highest, lowest = (highest + total).clamp_min(0), (lowest + total).clamp_max(0)
+            highest = (highest + total).clamp_min(0)
+            lowest = (lowest + total).clamp_max(0)
             error += torch.maximum(highest, -lowest)
-    return error * 2.0**-13 * 1.04  # the running sums carry the errors of up to 7 chunks before them
+    return error * 2.0**-13 * 1.04  # the accumulator carries the errors of up to 7 earlier chunks
 
 
 def assert_quantized_product(y, x, weight, bias=None, x_offset=0, weight_offset=0, sum_error=0):
     """Compares every element of y with x weight^T + bias, for the float64 values x of 8-bit activations.
 
     No weight is rounded. Besides `sum_error`, the bound adds:
-    - Roundings to fp32: up to 128 in a CPU's sum of one step, two for each 16 columns as scaled sums join the total,
-      and 8 for scales, factors and the bias. Zero points may be subtracted after summing, so the terms may be larger by
-      the two offsets.
+    - Roundings to fp32: up to 128 in a CPU's sum of one k-block, two for each 16 columns as partial accumulators are
+      promoted, and 8 for scales, factors and the bias. Zero points may be subtracted after summing, so the terms may
+      be larger by the two offsets.
     - The output is rounded once, perhaps to a subnormal.
     """
-    info, (n, k) = torch.finfo(y.dtype), weight.shape
+    info = torch.finfo(y.dtype)
+    (n, k) = weight.shape
     weight = weight.double()
     bias = weight.new_zeros(n) if bias is None else bias.detach().double()
     expected = F.linear(x, weight, bias)
@@ -318,7 +330,10 @@ def assert_quantized_product(y, x, weight, bias=None, x_offset=0, weight_offset=
 
 def zero_point_reach(layer):
     """[N, K]: no zero point of a weight's group is further than this from any code, once scaled."""
-    config, state, n, k = layer.config, layer.state_dict(), layer.out_features, layer.in_features
+    config = layer.config
+    state = layer.state_dict()
+    n = layer.out_features
+    k = layer.in_features
     scale = state["weight_scale"]
     scale = torch.exp2(scale - 127.0) if scale.dtype == torch.uint8 else scale.float()
     scale = scale.double().view(len(scale), -1)
@@ -330,16 +345,20 @@ def zero_point_reach(layer):
 
 def assert_output(y, layer, x, weight):
     """Checks that y is layer(x), in any format. `weight` is as stored, so it is rotated if the format says so."""
-    config, layer_config, (n, k) = layer.config, layer.layer_config, weight.shape
+    config = layer.config
+    layer_config = layer.layer_config
+    (n, k) = weight.shape
     if not config.activation:
         x = rotated(x, config).to(x.dtype)
         return assert_product(y, x, weight, layer.bias, 1 + config.float_zero_point)
 
     assert y.dtype == x.dtype and y.device == x.device and y.shape == (*x.shape[:-1], n)
     codes, scale = quantize_inputs(x.reshape(-1, k), config, layer.input_scale, layer.input_zero_point)
-    x, weight = input_values(codes, config, scale, layer.input_zero_point), weight.double()
+    x = input_values(codes, config, scale, layer.input_zero_point)
+    weight = weight.double()
     x_offset = (layer.input_zero_point * scale).abs() if config.activation_zero_point else 0
-    weight_offset, sum_error = zero_point_reach(layer) if config.zero_point else 0, 0
+    weight_offset = zero_point_reach(layer) if config.zero_point else 0
+    sum_error = 0
     if y.is_cuda and codes.is_floating_point():
         order = torch.arange(k, device=y.device)
         if layer_config.reordered:  # padding is -1, which picks a column of zeros

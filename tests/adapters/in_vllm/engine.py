@@ -65,7 +65,8 @@ CONFIG = VllmConfig()
 Hopper._enum = PlatformEnum.CUDA
 fused_humming_moe.moe_fused_mul_sum = helper_operators.mul_sum
 if DEVICE.type == "cpu":
-    torch.accelerator.current_device_index, torch.accelerator.empty_cache = lambda: 0, lambda: None
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.empty_cache = lambda: None
 init_workspace_manager(DEVICE)
 
 FUSED_MODULES = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
@@ -130,9 +131,11 @@ def dense_layer(config, prefix, modules, sizes, k, dtype, kind="column", flag=No
         elif len(sizes) == 1:
             layer = linear.ColumnParallelLinear(k, *sizes, **keys)
         elif len(sizes) == 2:
-            layer, shards = linear.MergedColumnParallelLinear(k, list(sizes), **keys), [0, 1]
+            layer = linear.MergedColumnParallelLinear(k, list(sizes), **keys)
+            shards = [0, 1]
         else:
-            layer, shards = linear.QKVParallelLinear(k, 32, sizes[0] // 32, sizes[1] // 32, **keys), "qkv"
+            layer = linear.QKVParallelLinear(k, 32, sizes[0] // 32, sizes[1] // 32, **keys)
+            shards = "qkv"
         for shard, stored in zip(shards, modules, strict=True):
             for name, tensor in stored.items():
                 if name not in ("g_idx", "k_scale", "v_scale"):  # vLLM's models drop the first, and rename the others

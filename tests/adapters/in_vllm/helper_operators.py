@@ -20,7 +20,8 @@ def local_experts(ids, expert_map, absent):
 
 
 def align(ids, experts, block, sorted_ids, block_experts, used, expert_map, scatter_idx=None):
-    owners, at = local_experts(ids, expert_map, -1), 0
+    owners = local_experts(ids, expert_map, -1)
+    at = 0
     sorted_ids.fill_(ids.numel()), block_experts.fill_(-1)
     for expert in range(experts):
         routes = (owners == expert).nonzero().flatten()

@@ -151,13 +151,15 @@ def test_column_shards_of_fused_modules(name, flag):
 
 @pytest.mark.parametrize(("name", "flag"), SCHEMES)
 def test_row_shards_sum_to_the_whole(name, flag):
-    x, total = torch.randn(5, 256, device=DEVICE).to(BF16), 0
+    x = torch.randn(5, 256, device=DEVICE).to(BF16)
+    total = 0
     for rank, part in enumerate(x.chunk(2, 1)):
         layer, (weight,) = build(name, (64,), kind="row", flag=flag, rank=rank, ranks=2)
         total += check(layer, weight.chunk(2, 1)[rank], part).double()
     config = as_linear(layer).config
     if not config.activation and not config.hadamard_block_size:  # else each shard has rounded its own inputs
-        weights, owners = Weights(config, BF16, {}, weight[None].to(DEVICE)), x.new_zeros(5, dtype=torch.long)
+        weights = Weights(config, BF16, {}, weight[None].to(DEVICE))
+        owners = x.new_zeros(5, dtype=torch.long)
         whole = multiply(Estimate.exact(x), weights, owners)
         rounding = 0  # of each rank's output
         for part, columns in zip(x.double().chunk(2, 1), weights.values[0].chunk(2, 1), strict=True):
@@ -275,7 +277,8 @@ def test_quantizing_on_load(name):
 
 
 def test_a_rotated_layer_computes_the_product_with_the_float_weight():
-    weight, x = torch.randn(64, 256).to(BF16), torch.randn(8, 256, device=DEVICE).to(BF16)
+    weight = torch.randn(64, 256).to(BF16)
+    x = torch.randn(8, 256, device=DEVICE).to(BF16)
     with variable("VLLM_HUMMING_ONLINE_QUANT_CONFIG", {"dtype": "int8", "hadamard_block_size": 128}):
         layer = dense_layer(None, PREFIX, [{"weight": weight}], [64], 256, BF16, flag="humming")
     # Rounding moves a weight by about 2^-7 of 4 deviations. Such errors add up as independent ones.
@@ -314,7 +317,8 @@ def test_compiles_whole_and_is_batch_invariant(name, flag):
 
 def test_replays_in_a_graph(gpu):
     layer, (weight,) = build("ct-fp8-channel", flag="humming")
-    x, graph = torch.zeros(4, 256, device=gpu, dtype=BF16), torch.cuda.CUDAGraph()
+    x = torch.zeros(4, 256, device=gpu, dtype=BF16)
+    graph = torch.cuda.CUDAGraph()
     layer(x)
     with torch.cuda.graph(graph):
         y = layer(x)

@@ -39,7 +39,8 @@ FORMS = ("indexed", "grouped_contiguous", "grouped_masked")
 
 def read_back(layer):
     """Both projections, with all gate rows first."""
-    experts, projections = layer.quant_method.moe_kernel.fused_experts, []
+    experts = layer.quant_method.moe_kernel.fused_experts
+    projections = []
     for name in ("w13", "w2"):
         config = experts.humming_configs[name].layer
         values = dequantize_experts(config, *(getattr(layer, f"{name}_{key}") for key in ("weight", "weight_scale_2")))
@@ -56,9 +57,10 @@ def read_back(layer):
 
 
 def expected(w13, w2, activation, x, weights, ids):
-    """Unlike in `fused_moe`, both products are rounded to 16 bits before anything else is done to them."""
+    """Unlike in `fused_moe`, both GEMMs' results are rounded to 16 bits before anything else is done to them."""
     routes = (ids.flatten() >= 0).nonzero().flatten()
-    owners, tokens = ids.flatten()[routes].long(), routes // ids.shape[1]
+    owners = ids.flatten()[routes].long()
+    tokens = routes // ids.shape[1]
     up = with_bias(multiply(exact_inputs(x[tokens], w13), w13, owners), w13, owners).rounded(x.dtype)
     hidden = activate(activation, up)
     hidden = uncertain_inputs(hidden.rounded(x.dtype) if w2.config.activation else hidden, w2)
@@ -74,7 +76,9 @@ def batch(layer, tokens=11):
 
 def run_masked(layer, x, weights, ids):
     """vLLM uses this form only behind an all-to-all. The test lays the rows out as that would, among NaN."""
-    quant, count, room = layer.quant_method.moe_kernel.fused_experts.quant_config, layer.local_num_experts, len(x) + 3
+    quant = layer.quant_method.moe_kernel.fused_experts.quant_config
+    count = layer.local_num_experts
+    room = len(x) + 3
     with engine.engine(x.dtype):
         experts = fused_humming_moe.BatchedHummingGroupedExperts(layer.moe_config, quant, room, 1)
     chosen = (ids[None] == torch.arange(count, device=DEVICE)[:, None, None]).any(2)
@@ -87,7 +91,8 @@ def run_masked(layer, x, weights, ids):
     arguments = (weights, ids, layer.activation, count, None, None, None, first, second, meta, False)
     with engine.set_forward_context(None, engine.CONFIG):
         experts.apply(out, rows, layer.w13_weight, layer.w2_weight, *arguments)
-    local, y = ids.long().clamp_min(0), torch.empty_like(x)
+    local = ids.long().clamp_min(0)
+    y = torch.empty_like(x)
     terms = out[local, place[local, torch.arange(len(x), device=DEVICE)[:, None]]]
     engine.helper_operators.weighted_sum(terms, weights, ids >= 0, y)
     return y
@@ -104,13 +109,15 @@ def check(layer, activation=SILU, inputs=None, form=None):
 
 
 def checkpoint(name, count=4, hidden=128, intermediate=128, gated=True):
-    stored, weights = {}, {"gate": [], "up": [], "down": []}
+    stored = {}
+    weights = {"gate": [], "up": [], "down": []}
     for expert in range(count):
         for seed, (projection, values) in enumerate(weights.items(), 3 * expert):
             shape = (hidden, intermediate) if projection == "down" else (intermediate, hidden)
             if name is None:
                 weight = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) / 16
-                config, tensors = None, {"weight": weight.to(BF16)}
+                config = None
+                tensors = {"weight": weight.to(BF16)}
             else:
                 config, tensors, weight = module(name, *shape, seed)
             if gated or projection != "gate":
@@ -200,7 +207,7 @@ def gpt_oss(fixtures, form=None):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("inputs", [None, {"dtype": "float8e4m3"}, {"dtype": "float8e4m3", "group_size": 128}])
 def test_gpt_oss(fixtures, form, inputs):
-    """With groups of 128, vLLM quantizes the first product's input itself."""
+    """With groups of 128, vLLM quantizes the first GEMM's input itself."""
     with variable("VLLM_HUMMING_INPUT_QUANT_CONFIG", inputs or {}):
         layer = gpt_oss(fixtures, form)
     assert runs(layer) == "mxfp4" + "-afp8" * bool(inputs) + "-ag128" * ("group_size" in (inputs or {}))
@@ -291,9 +298,11 @@ def test_inkling2_on_hopper():
 
     _, stored, weight = module("modelopt-nvfp4", 64, 128, 0)
     experts = [stored[name].to(DEVICE)[None] for name in ("weight", "weight_scale", "weight_scale_2")]
-    weights, shapes = {"w13": experts, "w2": experts}, ((64, 128), (64, 128))
+    weights = {"w13": experts, "w2": experts}
+    shapes = ((64, 128), (64, 128))
     layer = moe_sm90.HummingExperts(weights, shapes, nvfp4=True)
-    x, ids = torch.randn(5, 128, device=DEVICE).to(BF16), torch.zeros(5, 1, device=DEVICE, dtype=torch.int32)
+    x = torch.randn(5, 128, device=DEVICE).to(BF16)
+    ids = torch.zeros(5, 1, device=DEVICE, dtype=torch.int32)
     y = layer._gemm("w13", x, 5, moe_sm90.moe_align_block_size(ids, layer._block_m("w13", 5), 1), 1, 5)
     reference = Weights(QuantConfig.parse("nvfp4"), BF16, {}, weight[None].to(DEVICE))
     assert_estimate(y, multiply(Estimate.exact(x), reference, ids.flatten()).rounded(BF16))
@@ -323,7 +332,7 @@ def any_scheme():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(source, form, any_scheme):
-    """The larger batch takes the larger blocks. Slots of -1 stand for padding."""
+    """The larger batch takes the larger blocks. Ids of -1 stand for padding."""
     layer = load(source, form, flag="humming")
     assert runs(layer) == source.name
     for tokens in (1, 90):
@@ -408,7 +417,8 @@ def test_replays_in_a_graph_with_new_routing(gpu, source, form, any_scheme):
     if not engine.helper_operators.HAS_ROUTING_KERNELS:
         pytest.skip("the plain stand-ins for vLLM's routing kernels wait for the GPU")
     layer = load(source, form, flag="humming", rank=1, ranks=2, expert_parallel=True)
-    inputs, graph = batch(layer), torch.cuda.CUDAGraph()
+    inputs = batch(layer)
+    graph = torch.cuda.CUDAGraph()
     run_moe(layer, *inputs)
     with torch.cuda.graph(graph):
         y = run_moe(layer, *inputs)

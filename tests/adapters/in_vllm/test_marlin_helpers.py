@@ -41,7 +41,8 @@ def repack_in_python(monkeypatch):
 
 def prepared(name, group_size, dtype):
     """The weight [K, N] that vLLM means, then B, the scales, the global scale and the zero points."""
-    weight, kind = torch.randn(K, N, device=DEVICE).to(dtype), getattr(scalar_types, name)
+    weight = torch.randn(K, N, device=DEVICE).to(dtype)
+    kind = getattr(scalar_types, name)
     if name in ("uint4b8", "uint8b128"):
         return *marlin_utils_test.marlin_quantize(weight, kind, group_size), None, None
     if name in ("uint4", "uint8"):
@@ -57,7 +58,9 @@ def prepared(name, group_size, dtype):
 
 def assert_rows(y, weight, bias):
     """For one-hot inputs. vLLM rounds its weight at most twice; we round ours once, and the output once."""
-    u, weight, bias = torch.finfo(y.dtype).eps / 2, weight.double(), bias.double()
+    u = torch.finfo(y.dtype).eps / 2
+    weight = weight.double()
+    bias = bias.double()
     assert ((y - (weight + bias)).abs() <= 4.1 * u * weight.abs() + u * bias.abs() + 2.0**-22).all()
 
 
@@ -75,11 +78,13 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "group_size", "dtype"), CASES)
 def test_prepared_tensors(name, group_size, dtype):
-    kind, a = getattr(scalar_types, name), torch.eye(K, dtype=dtype, device=DEVICE)
+    kind = getattr(scalar_types, name)
+    a = torch.eye(K, dtype=dtype, device=DEVICE)
     assert kind.id == getattr(marlin.scalar_types, name)
     experts = [prepared(name, group_size, dtype) for _ in range(2)]
     biases = torch.stack([torch.randn(N, device=DEVICE).to(dtype) * each[0].std() for each in experts])
-    b_biases, workspace = marlin_utils.marlin_permute_bias(biases), marlin_utils.marlin_make_workspace_new(DEVICE)
+    b_biases = marlin_utils.marlin_permute_bias(biases)
+    workspace = marlin_utils.marlin_make_workspace_new(DEVICE)
     weight, b, scales, global_scale, zeros = experts[0]
     y = marlin.marlin_gemm(a, None, b, b_biases[0], scales, global_scale, zeros, workspace, kind, K, N, K)
     assert_rows(y, weight, biases[0])
@@ -116,10 +121,12 @@ def test_signatures_start_with_vllms():
 
 
 def assert_same(name, *arguments):
-    ours, theirs = getattr(marlin, name)(*arguments), THEIRS[name](*arguments)
+    ours = getattr(marlin, name)(*arguments)
+    theirs = THEIRS[name](*arguments)
     if isinstance(theirs, tuple):
         assert ours[1:] == theirs[1:]
-        ours, theirs = ours[0], theirs[0]
+        ours = ours[0]
+        theirs = theirs[0]
     assert (ours.dtype, ours.shape, ours.device) == (theirs.dtype, theirs.shape, theirs.device), name
     assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)), name
 
