@@ -1,8 +1,8 @@
 """What the modules that own packed tensors share. Whatever leaves the process holds standard tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from humming import dtypes, standard
 from humming._functional import packing
 from humming.config import LayerConfig, QuantConfig
 from humming.standard import Tensors
+
+TAKEN = "<taken>"  # in a state dict, in place of the tensors of a module that its parent has loaded
 
 
 def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -41,7 +43,39 @@ def invariant_plan(batch_invariant: bool, *configs: QuantConfig) -> int:
     return Plan(batch_invariant=True).code
 
 
-class PackedModule(nn.Module):
+class Layer(nn.Module):
+    """A module whose `load_state_dict` changes nothing if it raises."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if strict and isinstance(state_dict, Mapping):
+            self._check_keys(state_dict)  # torch would do that only after loading the other keys
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _check_keys(self, given: Collection[str]) -> None:
+        required: list[str] = []
+        optional: set[str] = set()
+        for name, module in self.named_modules():
+            prefix = f"{name}." if name else ""
+            required += [prefix + key for key, _ in module.named_parameters(recurse=False)]
+            optional.update(prefix + key for key, _ in module.named_buffers(recurse=False))
+            if isinstance(module, PackedModule):
+                keys = [prefix + key for key in standard.KEYS if key not in module._parameters]
+                optional.update(keys)  # packing says which of them a format needs
+                if not any(key in given for key in keys):
+                    required += [prefix + key for key in module._unpack()]
+        problems = {
+            "Missing": [key for key in required if key not in given],
+            "Unexpected": [key for key in given if key not in optional and key not in required],
+        }
+        if lines := [f"{kind} key(s) in state_dict: {_quoted(keys)}." for kind, keys in problems.items() if keys]:
+            raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *lines]))
+
+
+def _quoted(keys: list[str]) -> str:
+    return ", ".join(f'"{key}"' for key in keys)
+
+
+class PackedModule(Layer):
     """Keeps packed tensors as buffers, and moves, casts, saves and loads them. A subclass says how to pack."""
 
     _PACKED: tuple[str, ...] = ("weight", "weight_scale", *standard.INPUT_KEYS)
@@ -65,6 +99,10 @@ class PackedModule(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.layer_config.dtype
 
+    def _packed(self, name: str) -> Tensor:
+        """Inside a model, the attribute `weight` stands for the float weight, so methods ask for the buffer here."""
+        return cast(Tensor, self._buffers[name])
+
     def _unpack(self) -> Tensors:
         raise NotImplementedError
 
@@ -81,15 +119,15 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedModule":
         """Repacks for the other 16-bit type, or to fall back. Casts to any further type keep the layer's own."""
-        target = fn(self.weight.new_empty(0, dtype=self.dtype))
+        target = fn(self._packed("weight").new_empty(0, dtype=self.dtype))
         dtype = target.dtype if target.dtype in dtypes.ACTIVATION_DTYPES else self.dtype
-        if self.weight.is_meta or not self.may_fall_back:
+        if self._packed("weight").is_meta or not self.may_fall_back:
             packing.check_device(self.config, target.device)
-        if self.weight.is_meta:
+        if self._packed("weight").is_meta:
             self.layer_config = replace(self.layer_config, dtype=dtype)
         elif dtype != self.dtype or not packing.can_run(self.config, target.device):
             tensors = {**self._unpack(), **self._parameters}
-            self.layer_config, packed = self._repack(tensors, dtype, self.weight.device, target.device)
+            self.layer_config, packed = self._repack(tensors, dtype, self._packed("weight").device, target.device)
             self._buffers.update({name: packed.get(name) for name in self._PACKED})
 
         def convert(tensor: Tensor) -> Tensor:
@@ -98,7 +136,7 @@ class PackedModule(nn.Module):
             return result if result.dtype == wanted else tensor.to(result.device, wanted)
 
         super()._apply(convert, recurse)
-        packing.wait_for_writes(self.weight)
+        packing.wait_for_writes(self._packed("weight"))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -116,46 +154,67 @@ class PackedModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         others = dict(state_dict)
-        names = [name for name in standard.KEYS if name not in self._parameters]
-        tensors = {name: others.pop(prefix + name) for name in names if prefix + name in others}
-        if not tensors:
-            missing_keys.extend(prefix + name for name in self._unpack())
-        else:
-            tensors |= {name: others.get(prefix + name) for name, _ in self.named_parameters(recurse=False)}
+        if others.pop(prefix + TAKEN, None) is None:
             try:
-                self._load(tensors, local_metadata.get("assign_to_params_buffers", False))
+                self._stage_state(others, prefix, local_metadata, missing_keys)()
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"While loading {prefix}weight: {error}")
                 return
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
-    def _load(self, tensors: dict[str, Any], assign: bool) -> None:
-        """Replaces the weight, or raises and changes nothing. Unless assigning, a captured graph sees the new one."""
+    def _stage_state(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], missing_keys: list[str]
+    ) -> Callable[[], None]:
+        """Takes this module's standard tensors out of `state`, and stages them. Parameters stay there for torch."""
+        names = [name for name in standard.KEYS if name not in self._parameters]
+        tensors = {name: state.pop(prefix + name) for name in names if prefix + name in state}
+        if not tensors:
+            missing_keys.extend(prefix + name for name in self._unpack())
+            return lambda: None
+        if self.layer_config.reordered and "g_idx" not in tensors:
+            raise ValueError("the layer has act-order, but these tensors have no g_idx; make one with from_quantized")
+        tensors |= {name: state.get(prefix + name) for name, _ in self.named_parameters(recurse=False)}
+        return self._stage(tensors, metadata.get("assign_to_params_buffers", False))
+
+    def _stage(self, tensors: dict[str, Any], assign: bool) -> Callable[[], None]:
+        """Checks and packs a new weight, and changes nothing. The result puts it in place, and cannot be refused.
+
+        Unless assigning, it is written into the present buffers, so that a captured graph sees it.
+        """
         weight = standard.check_tensor("weight", tensors.get("weight"), [torch.int32])
-        device = weight.device if assign else self.weight.device
+        if not assign and self._packed("weight").is_meta:
+            raise ValueError("the layer is on the meta device, so it has no memory to load into; pass assign=True")
+        device = weight.device if assign else self._packed("weight").device
         new, packed = self._repack(tensors, self.dtype, device, device)
-        if assign:
-            self._buffers.update({name: packed.get(name) for name in self._PACKED})
-        else:
+        if not assign:
             # Packed scales have one type whatever the source's was, except for groups under 8-bit activations.
             keeps_type = new.quant.activation and new.quant.group_size
             same_kernel = replace(new, scale_dtype=(new if keeps_type else self.layer_config).scale_dtype).format_code
-            if same_kernel != self.layer_config.format_code or packed["weight"].shape != self.weight.shape:
+            if same_kernel != self.layer_config.format_code or packed["weight"].shape != self._packed("weight").shape:
                 raise ValueError(
                     f"these tensors need {new}, but the layer has {self.layer_config}; "
                     "pass assign=True, or make a new layer with from_quantized"
                 )
-            names = [name for name in self._PACKED if name in packed]
-            if names != (present := [name for name in self._PACKED if self._buffers[name] is not None]):
-                raise ValueError(f"these tensors give {', '.join(names)}, but the layer has {', '.join(present)}")
-            for name in names:
-                self.get_buffer(name).copy_(packed[name])
-            packing.wait_for_writes(self.weight)
-        self.layer_config = new
+        names = [name for name in self._PACKED if name in packed]
+        present = [name for name in self._PACKED if self._buffers[name] is not None]
+        loses_bias = "bias" in present and "bias" not in names
+        if loses_bias or (not assign and names != present):
+            raise ValueError(f"these tensors give {', '.join(names)}, but the layer has {', '.join(present)}")
+
+        def put_in_place() -> None:
+            if assign:
+                self._buffers.update({name: packed.get(name) for name in self._PACKED})
+            else:
+                for name in names:
+                    self._packed(name).copy_(packed[name])
+                packing.wait_for_writes(self._packed("weight"))
+            self.layer_config = new
+
+        return put_in_place
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        if self.weight.is_meta:
+        if self._packed("weight").is_meta:
             return state
         tensors = self._unpack()
         if tensors["weight_scale"].element_size() == 1:  # plain pickle cannot read torch's float8 types back
@@ -166,4 +225,4 @@ class PackedModule(nn.Module):
         tensors = state.pop("standard_tensors", None)
         super().__setstate__(state)
         if tensors is not None:
-            self._load(tensors, assign=True)
+            self._stage(tensors, assign=True)()

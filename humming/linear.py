@@ -198,7 +198,7 @@ class Linear(PackedModule):
     def dequantize(self) -> Tensor:
         """The weight as float32 [N, K], read back from the packed form. A rotated weight stays rotated."""
         code = self.layer_config.format_code
-        return _ops.dequantize(self.weight, self.weight_scale, code, self.out_features, self.in_features)
+        return _ops.dequantize(self._packed("weight"), self.weight_scale, code, self.out_features, self.in_features)
 
     def extra_repr(self) -> str:
         text = (
