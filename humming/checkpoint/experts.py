@@ -8,16 +8,20 @@ from dataclasses import dataclass, replace
 import torch
 
 from humming.activation import Activation
-from humming.checkpoint.base import Json, QuantizedWeight, blame, option
+from humming.checkpoint.base import QuantizedWeight, blame, option
+from humming.checkpoint.expert_functions import expert_activation, is_ungated, weighs_input
+from humming.checkpoint.files import join_name
+from humming.checkpoint.leftovers import is_unused, refuse_tensors
 from humming.checkpoint.reader import Checkpoint, open_for
 from humming.checkpoint.stacks import join, stack
 from humming.standard import WIDE_FLOATS
 
-PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # each is gate, up, down
+# Each is gate, up, down. Experts without a gate have the last two.
+PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
 FUSED_PROJECTIONS = ("gate_up_proj", "down_proj")
-ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-EXPERT_MODULE = re.compile(r"(.+)\.([0-9]{1,9})\.(gate_proj|up_proj|down_proj|w[123])")
+CODE_LEAVES = {"B", "qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv"}
+EXPERT_MODULE = re.compile(r"(.+)\.([0-9]{1,9})\.(gate_proj|up_proj|down_proj|w[123]|fc[123])")
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,14 @@ class ExpertModules:
 
     prefix: str
     count: int = 0
-    projections: tuple[str, str, str] = PROJECTION_NAMES[0]
+    projections: tuple[str, ...] = PROJECTION_NAMES[0]
 
     def names(self, projection: str) -> list[str]:
         return [f"{self.prefix}.{expert}.{projection}" for expert in range(self.count)]
 
     def parts(self, fused: str) -> tuple[str, ...]:
-        """The stored projections that make up one of `FUSED_PROJECTIONS`."""
-        return self.projections[2:] if fused == "down_proj" else self.projections[:2]
+        """The stored projections that make up "down_proj", or the projection before it."""
+        return self.projections[-1:] if fused == "down_proj" else self.projections[:-1]
 
     def modules(self) -> list[str]:
         return [name for projection in self.projections for name in self.names(projection)] or [self.prefix]
@@ -46,6 +50,7 @@ class QuantizedExperts:
     w13: QuantizedWeight
     w2: QuantizedWeight
     activation: Activation
+    weight_on_input: bool = False
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -64,39 +69,33 @@ def find_experts(checkpoint: Checkpoint) -> dict[str, ExpertModules]:
         elif any(leaf.startswith(FUSED_PROJECTIONS) for leaf in leaves):
             found[module] = ExpertModules(module)
     for prefix, matches in numbered.items():
-        projections = next(names for names in PROJECTION_NAMES if matches[0][3] in names)
+        projections: tuple[str, ...] = next(names for names in PROJECTION_NAMES if matches[0][3] in names)
+        if is_ungated(checkpoint.text_config) and all(match[3] != projections[0] for match in matches):
+            projections = projections[1:]
         found[prefix] = ExpertModules(prefix, len({match[2] for match in matches}), projections)
     return found
 
 
+def holds_codes(checkpoint: Checkpoint, module: str) -> bool:
+    """Whether a stored module is a quantized matrix, and not a float one or something else altogether."""
+    leaves = checkpoint.files.leaves.get(module, ())
+    if "weight" in leaves:
+        return checkpoint.files.dtype(join_name(module, "weight")) not in (*WIDE_FLOATS, torch.float64)
+    return not CODE_LEAVES.isdisjoint(leaves)
+
+
 def holds_quantized(checkpoint: Checkpoint, where: ExpertModules) -> bool:
-    """The first expert decides. If the others differ, reading them fails."""
+    """One quantized expert is enough. If the others differ, reading them fails."""
     files = checkpoint.files
     if where.count:
-        return checkpoint.is_quantized(next((name for name in where.modules() if name in files.leaves), ""))
-    return (
-        "down_proj" not in files.leaves[where.prefix]
-        or files.read(f"{where.prefix}.down_proj").dtype not in WIDE_FLOATS
-    )
-
-
-def expert_activation(config: Json) -> Activation:
-    """The function between the projections, from a model's config.json."""
-    if option(config, "model_type", str, "").lower() == "gpt_oss":
-        limit, alpha = number(config, "swiglu_limit", 7), number(config, "swiglu_alpha", 1.702)
-        return Activation("clamped_silu", limit=limit, alpha=alpha, beta=1)
-    if config.get("swiglu_limit"):  # architectures differ in what they clamp
-        raise ValueError("a swiglu_limit is supported only with the model_type gpt_oss")
-    return Activation.parse(option(config, ACTIVATION_KEYS, str, "silu"))
-
-
-def number(config: Json, key: str, default: float) -> float:
-    value = config.get(key)
-    return value if type(value) is int else option(config, key, float, default)
+        return any(holds_codes(checkpoint, module) for module in where.modules())
+    if "down_proj" in files.leaves[where.prefix]:
+        return files.dtype(join_name(where.prefix, "down_proj")) not in WIDE_FLOATS
+    return "down_proj_blocks" in files.leaves[where.prefix] or "gate_up_proj_blocks" in files.leaves[where.prefix]
 
 
 def check_complete(checkpoint: Checkpoint, where: ExpertModules, stated: int) -> None:
-    """`stated` is the number of experts that the config gives, or 0."""
+    """`stated` is the number of experts that the model has, or 0."""
     files = checkpoint.files.describe(*where.modules()) or checkpoint.folder
     with blame(files, where.prefix):
         if missing := [name for name in where.modules() if name not in checkpoint.files.leaves]:
@@ -105,30 +104,31 @@ def check_complete(checkpoint: Checkpoint, where: ExpertModules, stated: int) ->
             raise ValueError(f"it has {where.count} experts; config.json states {stated}")
 
 
-def read_projections(checkpoint: Checkpoint, where: ExpertModules) -> tuple[QuantizedWeight, QuantizedWeight]:
-    """`w13` and `w2`."""
-    with blame(checkpoint.config_path, where.prefix):
-        stated = option(checkpoint.text_config, EXPERT_COUNT_KEYS, int, 0)
+def read_projections(
+    checkpoint: Checkpoint, where: ExpertModules, stated: int | None = None
+) -> tuple[QuantizedWeight, QuantizedWeight]:
+    """`w13` and `w2`. The number of experts must be `stated`, which defaults to the config's."""
+    if stated is None:
+        with blame(checkpoint.config_path, where.prefix):
+            stated = option(checkpoint.text_config, EXPERT_COUNT_KEYS, int, 0)
     check_complete(checkpoint, where, stated)
     files = checkpoint.files.describe(*where.modules())
 
     def read(projection: str) -> QuantizedWeight:
         if where.count:
-            stored = checkpoint.files.read_modules(where.names(projection))
-            return stack({name: checkpoint.convert(name, tensors) for name, tensors in stored.items()})
+            return stack({name: checkpoint.read_linear(name) for name in where.names(projection)})
         tensors = checkpoint.files.read_modules([where.prefix])[where.prefix]
         experts = checkpoint.family(where.prefix).split_experts(tensors, projection)
         names = replace(where, count=len(experts)).names(projection)
         return stack({name: checkpoint.convert(name, each, files) for name, each in zip(names, experts, strict=True)})
 
     with blame(files, where.prefix):
-        gate, up, w2 = map(read, where.projections)
-        w13 = join({where.projections[0]: gate, where.projections[1]: up})
-        count, intermediate, hidden = gate.shape
+        first = {name: read(name) for name in where.projections[:-1]}
+        w13 = join(first) if len(first) > 1 else first[where.projections[0]]
+        w2, shape = read(where.projections[-1]), first[where.projections[0]].shape
+        count, intermediate, hidden = shape
         if w2.shape != [count, hidden, intermediate]:
-            raise ValueError(
-                f"{where.projections[2]} has shape {w2.shape}, but {where.projections[0]} has {gate.shape}"
-            )
+            raise ValueError(f"{where.projections[-1]} has shape {w2.shape}, but {where.projections[0]} has {shape}")
         if stated not in (0, count):
             raise ValueError(f"it has {count} experts; config.json states {stated}")
     return w13, w2
@@ -139,6 +139,14 @@ def read_experts(path: str | os.PathLike[str], prefix: str) -> QuantizedExperts:
     checkpoint, prefix = open_for(path, prefix)
     if prefix not in (found := find_experts(checkpoint)):
         raise checkpoint.unknown_module(prefix, found, "experts")
+    where, config = found[prefix], checkpoint.text_config
     with blame(checkpoint.config_path, prefix):
-        activation = expert_activation(checkpoint.text_config)
-    return QuantizedExperts(*read_projections(checkpoint, found[prefix]), activation)
+        activation = expert_activation(config, prefix)
+    projections = read_projections(checkpoint, where)
+    others = [
+        module for module in checkpoint.files.leaves.keys() - where.modules() if f"{module}.".startswith(f"{prefix}.")
+    ]
+    with blame(checkpoint.files.describe(*others), prefix):
+        names = (f"{module}.{leaf}" for module in others for leaf in checkpoint.files.leaves[module])
+        refuse_tensors([name for name in names if not is_unused(name)])
+    return QuantizedExperts(*projections, activation, weighs_input(config))

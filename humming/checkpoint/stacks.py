@@ -1,11 +1,15 @@
 """Between standard tensors of single projections and those of a layer of experts. No weight changes its value."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from humming.checkpoint.base import QuantizedWeight
+from humming.config import QuantConfig
+from humming.dtypes import DataType
 from humming.standard import INPUT_KEYS
 from humming.standard.stream import pack_stream, unpack_stream
 
@@ -27,11 +31,11 @@ def unstack(weight: QuantizedWeight) -> list[QuantizedWeight]:
 def join(projections: Mapping[str, QuantizedWeight]) -> QuantizedWeight:
     """`w13` from the stacks of gate and up. Each keeps its own scales, even those per tensor or per block."""
     parts = _make_alike(projections)
-    if "g_idx" in parts[0].tensors and not torch.equal(*_column(parts, "g_idx")):
+    if "g_idx" in parts[0].tensors and not all(map(parts[0].tensors["g_idx"].equal, _column(parts, "g_idx"))):
         raise ValueError(f"{' and '.join(projections)} have different g_idx, so they cannot run as one product")
     tables = [_by_row(part) for part in parts]
     joined = {leaf: torch.cat([table[leaf] for table in tables], 1) for leaf in tables[0]}
-    return _with_rows(parts[0], joined | _widest_input(parts), 2 * parts[0].shape_n)
+    return _with_rows(parts[0], joined | _widest_input(parts), len(parts) * parts[0].shape_n)
 
 
 def split(w13: QuantizedWeight) -> list[QuantizedWeight]:
@@ -40,12 +44,26 @@ def split(w13: QuantizedWeight) -> list[QuantizedWeight]:
     return [_with_rows(w13, {leaf: pair[i] for leaf, pair in halves.items()}, w13.shape_n // 2) for i in (0, 1)]
 
 
+def gather_rows(weights: Mapping[str, QuantizedWeight], rows: torch.Tensor) -> QuantizedWeight:
+    """A dense weight from the given `rows` of several, which count as lying one below the other."""
+    parts = [_repeat_scales(part, part.config.group_size) for part in weights.values()]
+    for index, part in enumerate(parts):
+        if part.config.scale_2_type:
+            tensors = part.tensors | {"weight_scale_2": part.tensors["weight_scale_2"].expand(part.shape_n)}
+            parts[index] = replace(part, config=replace(part.config, scale_2_type="channel"), tensors=tensors)
+    joined = join({name: stack({name: part}) for name, part in zip(weights, parts, strict=True)})
+    tables = {leaf: _select(table, 1, rows) for leaf, table in _by_row(joined).items()}
+    return unstack(_with_rows(joined, tables, len(rows)))[0]
+
+
 def _column(parts: Sequence[QuantizedWeight], leaf: str) -> list[torch.Tensor]:
     return [part.tensors[leaf] for part in parts]
 
 
 def _make_alike(named: Mapping[str, QuantizedWeight]) -> list[QuantizedWeight]:
     """Readers drop zero points and a `g_idx` that say nothing. They come back where another part needs its own."""
+    if len({part.config for part in named.values()}) > 1:
+        named = dict(zip(named, _common_format(list(named.values())), strict=True))
 
     def describe(part: QuantizedWeight) -> str:
         config = part.config if part.config.float_zero_point else replace(part.config, zero_point=False)
@@ -70,6 +88,64 @@ def _make_alike(named: Mapping[str, QuantizedWeight]) -> list[QuantizedWeight]:
             tensors["g_idx"] = natural.int().expand(*experts, -1)
         parts.append(replace(part, config=config, tensors=tensors))
     return parts
+
+
+def _common_format(parts: Sequence[QuantizedWeight]) -> list[QuantizedWeight]:
+    """One kernel runs all parts, so they take the widest codes, the smallest groups and dynamic activations."""
+    if len({(part.config.activation, part.config.activation_group_size) for part in parts}) > 1:
+        parts = [_without_input(part, part.config.without_activation()) for part in parts]
+    elif len({(part.config.activation_scale_type, part.config.activation_zero_point) for part in parts}) > 1:
+        dynamic: dict[str, Any] = {"activation_scale_type": None, "activation_zero_point": False}
+        parts = [_without_input(part, replace(part.config, **dynamic)) for part in parts]
+    if not any(part.config.weight.is_floating_point_type or part.config.float_zero_point for part in parts):
+        bits = max(part.config.weight.num_bits for part in parts)
+        parts = [_widen_codes(part, bits) for part in parts]
+    if len({(part.config.group_size, part.config.group_size_n, part.config.scale_type) for part in parts}) > 1:
+        size = math.gcd(*(part.config.group_size or 0 for part in parts))
+        parts = [_repeat_scales(part, size or None) for part in parts]
+    return list(parts)
+
+
+def _without_input(part: QuantizedWeight, config: QuantConfig) -> QuantizedWeight:
+    return replace(part, config=config, tensors={leaf: t for leaf, t in part.tensors.items() if leaf not in INPUT_KEYS})
+
+
+def _widen_codes(part: QuantizedWeight, bits: int) -> QuantizedWeight:
+    """Integer codes and zero points move by the same amount, from the middle of their range to that of the wider."""
+    if (old := part.config.weight.num_bits) == bits:
+        return part
+
+    def widen(words: torch.Tensor, count: int) -> torch.Tensor:
+        return pack_stream(unpack_stream(words, old, count) + (2 ** (bits - 1) - 2 ** (old - 1)), bits)
+
+    tensors = part.tensors | {"weight": widen(part.tensors["weight"], part.shape_k)}
+    if "zero_point" in tensors:
+        tensors["zero_point"] = widen(tensors["zero_point"].mT, part.shape_n).mT
+    return replace(part, config=replace(part.config, weight=DataType.from_str(f"int{bits}")), tensors=tensors)
+
+
+def _repeat_scales(part: QuantizedWeight, size: int | None) -> QuantizedWeight:
+    """Every row gets its own scale for each `size` columns. That size divides the part's own."""
+    config, tensors, k = part.config, dict(part.tensors), part.shape_k
+    rows = torch.arange(part.shape_n) // (part.shape_n if config.scale_type == "tensor" else config.group_size_n or 1)
+    tensors["weight_scale"] = _select(tensors["weight_scale"], -2, rows)
+    if size and size != config.group_size:
+        source = torch.arange(0, k, size) // (config.group_size or k)
+        tensors |= {
+            leaf: _select(tensors[leaf], -1, source) for leaf in tensors.keys() & {"weight_scale", "zero_point"}
+        }
+        if (g_idx := tensors.get("g_idx")) is not None:
+            place = g_idx.argsort(stable=True).argsort()
+            if not torch.equal(source[place // size], g_idx.long()):
+                return part  # its groups have uneven sizes
+            tensors["g_idx"] = (place // size).int()
+    return replace(part, config=replace(config, group_size=size, group_size_n=None, scale_type=None), tensors=tensors)
+
+
+def _select(table: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """Also for the 8-bit floats that torch cannot index."""
+    plain = table.view(torch.uint8) if table.element_size() == 1 else table
+    return plain.index_select(dim, index).view(table.dtype)
 
 
 def _widest_input(parts: Sequence[QuantizedWeight]) -> dict[str, torch.Tensor]:

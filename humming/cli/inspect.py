@@ -15,7 +15,8 @@ from humming import planner
 from humming._functional import packing
 from humming.checkpoint import Checkpoint, QuantizedWeight
 from humming.checkpoint.base import blame
-from humming.checkpoint.experts import ExpertModules, expert_activation, find_experts, holds_quantized, read_projections
+from humming.checkpoint.expert_functions import expert_activation
+from humming.checkpoint.experts import ExpertModules, find_experts, holds_quantized, read_projections
 from humming.cli.text import align_columns, device_name, format_size
 from humming.config import QuantConfig
 from humming.dtypes import default_dtype
@@ -59,7 +60,7 @@ def describe_layer(
         size = sum(tensor.nbytes for _, tensor in stored)
         if experts and holds_quantized(checkpoint, experts):
             with blame(checkpoint.config_path, name):
-                expert_activation(checkpoint.text_config)
+                expert_activation(checkpoint.text_config, name)
             return describe_quantized(name, size, read_projections(checkpoint, experts), device, dtype)
         matrices = [tensor for leaf, tensor in stored if tensor.dim() > 1 and leaf.endswith(("weight", "_proj"))]
         if not experts and (matrices or QUANTIZED_LEAVES & dict(stored).keys()) and checkpoint.is_quantized(name):

@@ -11,7 +11,8 @@ import torch
 
 from humming.checkpoint import Checkpoint
 from humming.checkpoint.base import blame, option
-from humming.checkpoint.experts import ACTIVATION_KEYS, EXPERT_COUNT_KEYS
+from humming.checkpoint.expert_functions import ACTIVATION_KEYS
+from humming.checkpoint.experts import EXPERT_COUNT_KEYS
 from humming.checkpoint.files import as_path, read_json
 from humming.config import MAX_EXPERTS
 from humming.dtypes import ACTIVATION_DTYPES, default_dtype

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from humming.activation import Activation
 from humming.checkpoint.base import Json, option
-from humming.checkpoint.experts import ACTIVATION_KEYS, FUSED_PROJECTIONS, expert_activation
+from humming.checkpoint.expert_functions import ACTIVATION_KEYS, expert_activation
+from humming.checkpoint.experts import FUSED_PROJECTIONS
 from humming.moe import MoE
 
 PLAIN_GATE, GPT_OSS_GATE = "_default_apply_gate", "GptOssExperts._apply_gate"
@@ -34,7 +35,7 @@ def check_experts(module: nn.Module, config: Json) -> Activation:
     """The experts' activation, or an error if the module computes anything that `MoE` does not."""
     from transformers.activations import ACT2FN
 
-    activation = expert_activation(config)
+    activation = expert_activation(config, "")
     gate = getattr(getattr(module, "_apply_gate", None), "__qualname__", None)
     name = option(config, ACTIVATION_KEYS, str, "silu").strip().lower()
     is_plain = gate == PLAIN_GATE and name in ACT2FN and type(getattr(module, "act_fn", None)) is type(ACT2FN[name])
