@@ -16,12 +16,28 @@ from humming.model.hook import import_after
 from humming.moe import MoE, MoEConfig
 
 if TYPE_CHECKING:
-    from humming.model import load_model
+    from humming.model import HummingConfig as HummingConfig
+    from humming.model import enable, load_model, quantize_model
     from humming.planner import explain
 
-__all__ = ["Activation", "Linear", "MoE", "MoEConfig", "QuantConfig", "dtypes", "explain", "load_model"]
+# HummingConfig is left out, because `import *` would then need transformers.
+__all__ = [
+    "Activation",
+    "Linear",
+    "MoE",
+    "MoEConfig",
+    "QuantConfig",
+    "dtypes",
+    "enable",
+    "explain",
+    "load_model",
+    "quantize_model",
+]
 
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
-__getattr__ = lazy_names(__name__, {"humming.planner": ["explain"], "humming.model": ["load_model"]})
+__getattr__ = lazy_names(
+    __name__,
+    {"humming.planner": ["explain"], "humming.model": ["HummingConfig", "enable", "load_model", "quantize_model"]},
+)
 
 import_after("transformers.quantizers.auto", "humming.model.quantizer")

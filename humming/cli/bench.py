@@ -22,8 +22,9 @@ from humming.cli.timing import COLD_BYTES, cpu_us, graph_us
 from humming.config import QuantConfig, check_shape
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model.build import choose_device, choose_dtype, require_transformers, tidy_config
-from humming.model.load import as_rows, is_linear
+from humming.model.architecture import tidy_config
+from humming.model.build import choose_device, choose_dtype, require_transformers
+from humming.model.layers import as_rows, is_linear
 
 DEFAULT_TOKENS = {"cuda": (1, 16, 64, 256, 1024, 4096), "cpu": (1, 4, 16)}
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -12,7 +12,8 @@ from humming.checkpoint import Checkpoint
 from humming.cli.options import default_format, read_formats
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model.build import build_empty_model, find_folder, require_transformers
+from humming.model.architecture import build_empty_model
+from humming.model.build import find_folder, require_transformers
 from humming.model.formats import EVERYTHING
 from humming.model.pretrained import load_model
 from humming.moe import MoE
@@ -88,6 +89,8 @@ def generate(args: argparse.Namespace) -> None:
 
     logging.set_verbosity_error()  # its hints on generation settings would land in the middle of the text
     model = load_model(checkpoint.folder, args.device, activation_dtype(args.dtype), rules or None)
+    if not model.can_generate():
+        raise ValueError(f"{checkpoint.folder}: holds a {type(model).__name__}, which does not generate text")
     tokenizer = load_tokenizer(model)
     prompt = encode(tokenizer, args.prompt)
     length, context = prompt.shape[1], getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)

@@ -1,8 +1,10 @@
-"""`humming inspect`: what each layer of a model folder is, and how it would run. It needs no transformers."""
+"""`humming inspect`: what each layer of a model folder is, how it would run, and whether the model loads."""
 
 import argparse
+import importlib.util
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -14,15 +16,13 @@ from tqdm.auto import tqdm
 from humming import planner
 from humming._functional import packing
 from humming.checkpoint import Checkpoint, QuantizedWeight
-from humming.checkpoint.base import blame
-from humming.checkpoint.expert_functions import expert_activation
-from humming.checkpoint.experts import ExpertModules, find_experts, holds_quantized, read_projections
+from humming.checkpoint.experts import ExpertModules, find_experts, holds_codes, holds_quantized, read_projections
 from humming.cli.text import align_columns, device_name, format_size
 from humming.config import QuantConfig
 from humming.dtypes import default_dtype
-from humming.model.build import choose_device, find_folder
+from humming.model.build import choose_device
+from humming.model.pretrained import model_dtype, open_folder, plan_loading
 
-QUANTIZED_LEAVES = {"B", "qweight", "qzeros", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 DECODE_TOKENS, PREFILL_TOKENS = 1, 2048
 
 
@@ -59,12 +59,12 @@ def describe_layer(
         stored = [item for module in checkpoint.files.read_modules(modules).values() for item in module.items()]
         size = sum(tensor.nbytes for _, tensor in stored)
         if experts and holds_quantized(checkpoint, experts):
-            with blame(checkpoint.config_path, name):
-                expert_activation(checkpoint.text_config, name)
-            return describe_quantized(name, size, read_projections(checkpoint, experts), device, dtype)
+            return describe_quantized(name, size, read_projections(checkpoint, experts, 0), device, dtype)
+        if not experts and holds_codes(checkpoint, name) and checkpoint.quantization:
+            return describe_quantized(name, size, [read_module(checkpoint, name)], device, dtype)
         matrices = [tensor for leaf, tensor in stored if tensor.dim() > 1 and leaf.endswith(("weight", "_proj"))]
-        if not experts and (matrices or QUANTIZED_LEAVES & dict(stored).keys()) and checkpoint.is_quantized(name):
-            return describe_quantized(name, size, [checkpoint.read_linear(name)], device, dtype)
+        if not checkpoint.quantization and any(holds_codes(checkpoint, module) for module in modules):
+            checkpoint.family(name)
     except ValueError as error:
         return Layer(name, size, "NO: " + " ".join(str(error).split()))
     if not matrices:
@@ -73,6 +73,12 @@ def describe_layer(
     shape = spell_shapes([(count, *sizes) if count > 1 else sizes for sizes, count in shapes.items()])
     kind = str(matrices[0].dtype).removeprefix("torch.")
     return Layer(name, size, "torch", shape, kind, sum(map(torch.numel, matrices)))
+
+
+def read_module(checkpoint: Checkpoint, name: str) -> QuantizedWeight:
+    """Without the model, only its name says that a module is an embedding."""
+    is_embedding = re.search(r"(embed_tokens|embeddings?|embed_in|wte|wpe|shared)$", name)
+    return checkpoint.read_linear(name, "Embedding" if is_embedding else "Linear")
 
 
 def describe_quantized(
@@ -128,10 +134,14 @@ def format_table(layers: Sequence[Layer], device: torch.device) -> str:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    checkpoint, device = Checkpoint(find_folder(args.path)), choose_device(args.device)
+    checkpoint, device = open_folder(args.path), choose_device(args.device)
     if checkpoint.quantization:
         checkpoint.family()
     layers = list_layers(checkpoint, device)
     print(format_table(layers, device))
-    if failed := [layer.name for layer in layers if not layer.weights]:
+    if importlib.util.find_spec("transformers"):
+        plan_loading(checkpoint, model_dtype(checkpoint, None, device)).rehearse(device)
+    elif failed := [layer.name for layer in layers if not layer.weights]:
         raise ValueError(f"{len(failed)} of {len(layers)} layers cannot run; the first is {failed[0]}")
+    else:
+        print("Only the layers were checked. Whether they make a whole model takes transformers.", file=sys.stderr)

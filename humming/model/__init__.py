@@ -6,7 +6,18 @@ from humming._facade import lazy_names
 
 if TYPE_CHECKING:
     from humming.model.pretrained import load_model
+    from humming.model.quantizer import HummingConfig as HummingConfig
+    from humming.model.rounding import quantize_model
+    from humming.model.takeover import enable
 
-__all__ = ["load_model"]
+__all__ = ["enable", "load_model", "quantize_model"]
 
-__getattr__ = lazy_names(__name__, {"humming.model.pretrained": ["load_model"]})
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "humming.model.pretrained": ["load_model"],
+        "humming.model.quantizer": ["HummingConfig"],
+        "humming.model.rounding": ["quantize_model"],
+        "humming.model.takeover": ["enable"],
+    },
+)

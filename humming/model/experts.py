@@ -1,17 +1,27 @@
 """Between transformers' modules of experts and `humming.MoE`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from humming.activation import Activation
 from humming.checkpoint.base import Json, option
-from humming.checkpoint.expert_functions import ACTIVATION_KEYS, expert_activation
-from humming.checkpoint.experts import FUSED_PROJECTIONS
-from humming.moe import MoE
+from humming.checkpoint.expert_functions import ACTIVATION_KEYS, expert_activation, model_type, refuse_function_keys
+from humming.config import QuantConfig
+from humming.moe import MoE, MoEConfig
 
-PLAIN_GATE, GPT_OSS_GATE = "_default_apply_gate", "GptOssExperts._apply_gate"
+LLAMA4 = "Llama4TextExperts"  # older than transformers' common interface for experts
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
+    "relu2": lambda a: F.relu(a).square(),
+    "identity": lambda a: a,
+}
 
 
 class Experts(nn.Module):
@@ -22,38 +32,107 @@ class Experts(nn.Module):
         self.moe = moe
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.moe(hidden_states, top_k_weights, top_k_index)
+        if hidden_states.dtype is self.moe.dtype:
+            return self.moe(hidden_states, top_k_weights, top_k_index)
+        return self.moe(hidden_states.to(self.moe.dtype), top_k_weights, top_k_index).to(hidden_states.dtype)
+
+
+class Llama4Experts(Experts):
+    """Llama 4 passes a copy of all tokens for each expert, times the router's weights, which are mostly zero."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        count, rows = self.moe.num_experts, hidden_states.reshape(-1, self.moe.hidden_size)
+        experts = torch.arange(count, device=rows.device).repeat_interleave(len(rows) // count)
+        ids = torch.where(rows.ne(0).any(1), experts, -1)[:, None]  # a row of zeros gives zeros, so it is skipped
+        return super().forward(rows, ids, torch.ones_like(ids, dtype=torch.float32))
+
+
+def wrap_experts(module: nn.Module, moe: MoE) -> Experts:
+    return (Llama4Experts if type(module).__name__ == LLAMA4 else Experts)(moe).train(module.training)
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether a module holds the matrices of many experts itself, in a form that is supported or not."""
+    """Whether a module holds the matrices of many routed experts itself, in a form that is supported or not."""
     matrices = {name for name, each in module.named_parameters(recurse=False) if each.dim() > 1}
-    return "down_proj" in matrices or (bool(matrices) and "Expert" in type(module).__name__)
+    kind = type(module).__name__
+    return ("down_proj" in matrices or (bool(matrices) and "Expert" in kind)) and "Shared" not in kind
 
 
-def check_experts(module: nn.Module, config: Json) -> Activation:
-    """The experts' activation, or an error if the module computes anything that `MoE` does not."""
-    from transformers.activations import ACT2FN
+def projection_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
-    activation = expert_activation(config, "")
-    gate = getattr(getattr(module, "_apply_gate", None), "__qualname__", None)
-    name = option(config, ACTIVATION_KEYS, str, "silu").strip().lower()
-    is_plain = gate == PLAIN_GATE and name in ACT2FN and type(getattr(module, "act_fn", None)) is type(ACT2FN[name])
-    if not (is_plain or gate == GPT_OSS_GATE) or not module.has_gate or getattr(module, "has_post_expert_norm", False):
-        raise ValueError(
-            f"{type(module).__name__} cannot be quantized; accepted: gpt-oss's experts, and those that compute "
-            "down(hidden_act(gate) * up) through transformers' interface for experts"
-        )
-    return activation
+
+def is_transposed(module: nn.Module) -> bool:
+    return getattr(module, "is_transposed", type(module).__name__ == LLAMA4)
+
+
+def find_activation(module: Any, config: Json) -> Activation:
+    """The experts' activation, or an error if the module computes anything that `MoE` does not.
+
+    Each architecture writes its own function, so that is compared with ours on a grid of inputs.
+    """
+    names = {*projection_names(module), *(f"{name}_bias" for name in projection_names(module))}
+    has_interface = hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False)
+    if (has_interface or type(module).__name__ == LLAMA4) and module.state_dict().keys() <= names:
+        if model_type(config) == "gpt_oss":  # older releases of transformers ignore its two keys
+            return expert_activation(config, "")
+        magnitudes = torch.logspace(-4, 12, 65, base=2, device="cpu")
+        a, b = torch.cartesian_prod(*[torch.cat([magnitudes, -magnitudes])] * 2).split(1, 1)
+        theirs = apply_theirs(module, a, b)
+        for activation in candidates(module):
+            # Both sides are float32, and 1 + tanh(u) loses the digits of small results.
+            if ((apply_ours(activation, a, b) - theirs).abs() <= 2**-18 * (theirs.abs() + (a * b).abs())).all():
+                if activation.limit is None and not hasattr(module, "limit") and activation.function != "situ":
+                    refuse_function_keys(config)
+                return activation
+        Activation.parse(option(config, ACTIVATION_KEYS, str, "silu"))  # names the usual cause
+    raise ValueError(
+        f"{type(module).__name__} cannot be quantized; accepted: experts behind transformers' common interface that "
+        "compute two products with a function of humming.Activation between them"
+    )
+
+
+def candidates(module: Any) -> Iterator[Activation]:
+    """The clamped functions come first. A plain one differs from them only beyond their limits."""
+    values = {name: value for each in module.modules() for name, value in vars(each).items()}
+    limit, alpha = values.get("limit", values.get("swiglu_limit")), values.get("alpha", values.get("swiglu_alpha"))
+    caps = [each.softcap for each in module.modules() if hasattr(each, "softcap")]
+    options: list[tuple[str, dict[str, Any]]] = [
+        ("clamped_silu", {"limit": limit}),
+        ("clamped_silu", {"limit": limit, "alpha": alpha, "beta": 1}),
+        ("capped_silu", {"limit": limit}),
+        ("situ", dict(zip(("alpha", "beta"), caps, strict=False))),
+        *((function, {"gated": getattr(module, "has_gate", True)}) for function in FUNCTIONS),
+    ]
+    for function, parameters in options:
+        with suppress(TypeError, ValueError):  # the module lacks these parameters
+            yield Activation(function, **parameters)
+
+
+def apply_theirs(module: Any, a: Tensor, b: Tensor) -> Tensor:
+    if not getattr(module, "has_gate", True):
+        return module.act_fn(a)
+    return module._apply_gate(torch.cat([a, b], 1)) if hasattr(module, "_apply_gate") else module.act_fn(a) * b
+
+
+def apply_ours(activation: Activation, a: Tensor, b: Tensor) -> Tensor:
+    _, gated, limit, alpha, beta = activation.arguments
+    if activation.function == "clamped_silu":
+        return a.clamp(max=limit) * torch.sigmoid(alpha * a.clamp(max=limit)) * (b.clamp(-limit, limit) + beta)
+    if activation.function == "capped_silu":
+        return F.silu(a).clamp(max=limit) * b.clamp(-limit, limit)
+    if activation.function == "situ":
+        return alpha * torch.tanh(a / alpha) * torch.sigmoid(a) * (beta * torch.tanh(b / beta) if beta else b)
+    return FUNCTIONS[activation.function](a) * (b if gated else 1)
 
 
 def float_projections(module: nn.Module, read: Callable[[str], Tensor]) -> list[tuple[Tensor, Tensor | None]]:
     """The weight [E, N, K] and bias of `w13`, with all gate rows first, and of `w2`. `read` gives a parameter."""
     projections = []
-    for leaf in FUSED_PROJECTIONS:
-        weight = read(leaf).mT if module.is_transposed else read(leaf)
-        bias = read(f"{leaf}_bias") if module.has_bias else None
-        if leaf == "gate_up_proj" and not module.is_concatenated:
+    for leaf in projection_names(module):
+        weight = read(leaf).mT if is_transposed(module) else read(leaf)
+        bias = read(f"{leaf}_bias") if getattr(module, "has_bias", False) else None
+        if leaf == "gate_up_proj" and not getattr(module, "is_concatenated", True):
             weight, bias = gate_rows_first(weight), None if bias is None else gate_rows_first(bias)
         projections.append((weight, bias))
     return projections
@@ -61,3 +140,15 @@ def float_projections(module: nn.Module, read: Callable[[str], Tensor]) -> list[
 
 def gate_rows_first(interleaved: Tensor) -> Tensor:
     return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], 1)
+
+
+def round_experts(
+    module: nn.Module,
+    read: Callable[[str], Tensor],
+    formats: tuple[QuantConfig, ...],
+    activation: Activation,
+    dtype: torch.dtype,
+) -> Experts:
+    (w13, bias13), (w2, bias2) = float_projections(module, read)
+    config = MoEConfig(formats[0], formats[1], activation)
+    return wrap_experts(module, MoE.from_float(w13, w2, config, w13_bias=bias13, w2_bias=bias2, dtype=dtype))

@@ -151,7 +151,7 @@ def test_config_cannot_bring_in_code(tmp_path):
         ({"num_hidden_layers": 10**9}, "config.json: it states 1000000000 layers"),
         ({"attention_bias": True}, "model.safetensors: .*q_proj: the tensor bias is missing"),
         ({"hidden_size": "wide"}, "config.json: transformers cannot build"),
-        ({"model_type": "custom"}, "config.json: model_type 'custom'"),
+        ({"model_type": "custom", "architectures": ["CustomModel"]}, "config.json: model_type 'custom'"),
         ({"num_local_experts": 10**9}, "config.json: num_local_experts is 1000000000"),
         ({"head_dim": 2**32}, r"config.json: its sizes imply \d+ bytes"),
         ({"quantization_config": {"quant_method": "hqq"}}, "config.json: quant_method 'hqq' is not supported"),
@@ -305,13 +305,11 @@ def test_config_that_contradicts_the_experts(tmp_path, change, message):
 
 
 def test_experts_of_another_kind_are_refused(tmp_path):
-    save_tiny(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=64)
-    with pytest.raises(CheckpointError, match="experts: Llama4TextExperts cannot be quantized"):
-        humming.load_model(tmp_path, "cpu", quantize="int4")
-    model = humming.load_model(tmp_path, "cpu", quantize={"experts": None, "*": "int8"})
-    assert_logits_match(model, tmp_path, dequantized(model))
+    save_tiny(tmp_path, "jetmoe", kv_channels=32, num_local_experts=2)
     with pytest.raises(CheckpointError, match="JetMoeParallelExperts cannot be quantized"):
-        humming.load_model(save_tiny(tmp_path / "jet", "jetmoe", kv_channels=32), "cpu", quantize="int4")
+        humming.load_model(tmp_path, "cpu", quantize="int4")
+    model = humming.load_model(tmp_path, "cpu", quantize={"*put_linear": None, "*": "int8"})
+    assert_logits_match(model, tmp_path, dequantized(model))
 
 
 # ---- A format per name pattern ----

@@ -23,7 +23,9 @@ from tests.support import writers
 from tests.support.reference import assert_weight, configs, random_layer
 from tests.support.tiny import (
     MOE_KINDS,
-    TOKENS,
+    assert_reopens,
+    assert_same,
+    bits,
     edit_config,
     expert_layers,
     quantize_files,
@@ -34,29 +36,6 @@ from tests.support.tiny import (
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format_version_1"
 MIXED = {"layers.0.*.o_proj": None, "o_proj": "int3-g32-fzp", "self_attn": "int4-g32-aint8-h32", "*": "nvfp4"}
-
-
-def bits(model):
-    return {
-        name: (each.dtype, each.shape, each.flatten().view(torch.uint8).tolist())
-        for name, each in model.state_dict().items()
-    }
-
-
-def assert_same(model, original):
-    assert repr(model) == repr(original)
-    assert bits(model) == bits(original)
-    tokens = TOKENS.to(original.device)
-    assert model(tokens).logits.equal(original(tokens).logits)
-
-
-def assert_reopens(model, folder, **options):
-    model.save_pretrained(folder, **options)
-    assert_same(humming.load_model(folder, model.device.type), model)
-    opened, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    assert_same(opened.to(model.device), model)
-    return opened
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", *MOE_KINDS])

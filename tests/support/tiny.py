@@ -106,3 +106,27 @@ def quantize_files(source, folder, scheme, routers=False):
     content = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
     (folder / "config.json").write_text(json.dumps(content), encoding="utf-8-sig")
     return values
+
+
+def bits(model):
+    return {
+        name: (each.dtype, each.shape, each.flatten().view(torch.uint8).cpu().numpy().tobytes())
+        for name, each in model.state_dict().items()
+    }
+
+
+def assert_same(model, original, tokens=TOKENS):
+    assert repr(model) == repr(original)
+    assert bits(model) == bits(original)
+    with torch.no_grad():
+        actual, expected = (each(tokens.to(original.device), use_cache=False).logits for each in (model, original))
+    assert actual.equal(expected)
+
+
+def assert_reopens(model, folder, tokens=TOKENS, **options):
+    model.save_pretrained(folder, **options)
+    assert_same(humming.load_model(folder, model.device.type), model, tokens)
+    opened, report = type(model).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_same(opened.to(model.device), model, tokens)
+    return opened
