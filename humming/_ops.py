@@ -1,16 +1,14 @@
-"""Loads the compiled operators, and adds what torch wants from Python: fake kernels and the gradient."""
+"""Loads the compiled operators, and adds their fake kernels. `_autograd` adds their gradients."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 
 from humming.config import ACTIVATION_SCALES, ACTIVATIONS, GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
 from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES
-from humming.hadamard import rotate
 
 _LIBRARY = Path(__file__).with_name("libhumming.so")
 
@@ -23,18 +21,70 @@ except OSError as error:
         "or, after `pip install .`, start Python outside that folder."
     ) from error
 
-repack = torch.ops.humming.repack.default
-unpack = torch.ops.humming.unpack.default
-dequantize = torch.ops.humming.dequantize.default
-quantize_activations = torch.ops.humming.quantize_activations.default
-quantize_activations_out = torch.ops.humming.quantize_activations_out.default
-gemm = torch.ops.humming.gemm.default
-gemm_no_grad = torch.ops.humming.gemm.no_grad
-gemm_out = torch.ops.humming.gemm_out.default
-fused_moe = torch.ops.humming.fused_moe.default
-fused_moe_no_grad = torch.ops.humming.fused_moe.no_grad
-fused_moe_out = torch.ops.humming.fused_moe_out.default
-moe_gemm = torch.ops.humming.moe_gemm.default
+
+def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Torch's own `__call__`, but a failed allocation is an OutOfMemoryError, which callers catch to try again.
+
+    The stable ABI lets the library throw only what becomes a RuntimeError. A wrapper would add a frame to each call.
+    """
+    try:
+        return self._op(*arguments, **keywords)
+    except RuntimeError as error:
+        if not (message := str(error)).startswith("could not allocate"):  # from `allocate` in csrc/bindings
+            raise
+        # Some callers, such as accelerate, look for the first words of torch's own message.
+        raise torch.OutOfMemoryError("CUDA out of memory. " * (" on cuda:" in message) + message) from None
+
+
+class _Overload(OpOverload):
+    __call__ = _call
+
+
+class _Packet(OpOverloadPacket):
+    __call__ = _call
+
+
+def load_operator(name: str, overload: str = "default") -> Any:
+    """An operator of the library. It is changed in place, since compiled graphs find it under `torch.ops` too."""
+    packet = getattr(torch.ops.humming, name)
+    operator = getattr(packet, overload)
+    packet.__class__, operator.__class__ = _Packet, _Overload
+    return operator
+
+
+def register_fake(operator: Any, fake: Any = None) -> Any:
+    """As `torch.library.register_fake`. One meta tensor sends a real call here, which must not return empty memory."""
+    if fake is None:
+        return lambda fake: register_fake(operator, fake)
+
+    def checked(*arguments: Any) -> Any:
+        named = zip(operator._schema.arguments, arguments, strict=False)
+        tensors = {formal.name: value for formal, value in named if isinstance(value, Tensor)}
+        if on_meta := [name for name, tensor in tensors.items() if tensor.device.type == "meta"]:
+            for name, tensor in tensors.items():
+                if name not in on_meta and tensor.numel():
+                    raise RuntimeError(
+                        f"{operator.name()}: {name} is on {tensor.device}, but {', '.join(on_meta)} on the meta "
+                        "device, where tensors have no values; load all of the layer's tensors first"
+                    )
+        return fake(*arguments)
+
+    torch.library.register_fake(operator, checked)
+    return fake
+
+
+repack = load_operator("repack")
+unpack = load_operator("unpack")
+dequantize = load_operator("dequantize")
+quantize_activations = load_operator("quantize_activations")
+quantize_activations_out = load_operator("quantize_activations_out")
+gemm = load_operator("gemm")
+gemm_no_grad = load_operator("gemm", "no_grad")
+gemm_out = load_operator("gemm_out")
+fused_moe = load_operator("fused_moe")
+fused_moe_no_grad = load_operator("fused_moe", "no_grad")
+fused_moe_out = load_operator("fused_moe_out")
+moe_gemm = load_operator("moe_gemm")
 
 # A packed weight consists of tiles of one size. Scales can be folded if those of a row lie within 2^FOLD_RANGE.
 TILE_ROWS, TILE_COLUMNS, _ROW_TABLES, FOLD_RANGE = torch.ops.humming._layout_constants()
@@ -45,7 +95,7 @@ def split_row_tables(weight_scale: Tensor, count: int) -> Tensor:
     return weight_scale.view(_ROW_TABLES, count, -1).transpose(0, 1).flatten()
 
 
-@torch.library.register_fake(repack)
+@register_fake(repack)
 def _repack_fake(
     weight: Tensor,
     weight_scale: Tensor,
@@ -62,7 +112,7 @@ def _repack_fake(
     return tiles, weight.new_empty(_ROW_TABLES * row_tiles * TILE_ROWS + order)
 
 
-@torch.library.register_fake(unpack)
+@register_fake(unpack)
 def _unpack_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int) -> tuple[Tensor, ...]:
     fields = Format.decode(format)
     order = weight.shape[1] * TILE_COLUMNS if fields.reordered else 0
@@ -79,7 +129,7 @@ def _unpack_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: i
     )
 
 
-@torch.library.register_fake(dequantize)
+@register_fake(dequantize)
 def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int, float32: bool = True) -> Tensor:
     return weight.new_empty(n, k, dtype=torch.float32 if float32 else ACTIVATION_DTYPES[Format.decode(format).dtype])
 
@@ -90,7 +140,7 @@ def _input_dtype(fields: Format) -> torch.dtype:
     return TORCH_DTYPES[activation] if activation else ACTIVATION_DTYPES[fields.dtype]
 
 
-@torch.library.register_fake(quantize_activations)
+@register_fake(quantize_activations)
 def _quantize_activations_fake(
     x: Tensor,
     format: int,
@@ -108,7 +158,7 @@ def _quantize_activations_fake(
     return x.new_empty(*x.shape[:-1], k, dtype=_input_dtype(fields)), scales
 
 
-@torch.library.register_fake(quantize_activations_out)
+@register_fake(quantize_activations_out)
 def fake_write(*arguments: Any) -> None:
     """The fake kernel of an operator that returns nothing."""
 
@@ -124,22 +174,22 @@ def _check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype
     return dtype
 
 
-@torch.library.register_fake(gemm)
-@torch.library.register_fake(gemm_no_grad)
+@register_fake(gemm)
+@register_fake(gemm_no_grad)
 def _gemm_fake(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, format: int, n: int, k: int, *others: Any
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], n, dtype=_check_fake_x(x, weight, format, k))
 
 
-@torch.library.register_fake(gemm_out)
-@torch.library.register_fake(moe_gemm)
+@register_fake(gemm_out)
+@register_fake(moe_gemm)
 def _gemm_out_fake(out: Tensor, *arguments: Any) -> None:
     _gemm_fake(*arguments)
 
 
-@torch.library.register_fake(fused_moe)
-@torch.library.register_fake(fused_moe_no_grad)
+@register_fake(fused_moe)
+@register_fake(fused_moe_no_grad)
 def _fused_moe_fake(
     x: Tensor,
     topk_weights: Tensor,
@@ -159,64 +209,6 @@ def _fused_moe_fake(
     return x.new_empty(x.shape, dtype=_check_fake_x(x, w13, w13_format, hidden))
 
 
-@torch.library.register_fake(fused_moe_out)
+@register_fake(fused_moe_out)
 def _fused_moe_out_fake(out: Tensor, *arguments: Any) -> None:
     _fused_moe_fake(*arguments)
-
-
-def refusing_gradient(message: str) -> Callable[..., NoReturn]:
-    """A backward function that raises. A model that is only being run therefore works even without `no_grad`."""
-
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(message)
-
-    return backward
-
-
-_quantizer_backward = refusing_gradient(
-    "quantize_activations, 8-bit activations and their scales have no gradient; "
-    "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
-)
-_moe_backward = refusing_gradient(
-    "fused_moe has no gradient; detach x and topk_weights, or run it under torch.no_grad()"
-)
-
-
-def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, weight_scale, _, *ctx.format_and_shape = inputs[:7]
-    ctx.was_quantized = x.dtype != output.dtype
-    ctx.save_for_backward(weight, weight_scale)
-
-
-def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen, and is dequantized only for this call. Quantizing x counts as the identity."""
-    if any(ctx.needs_input_grad[8:9]) or (ctx.was_quantized and ctx.needs_input_grad[0]):
-        _quantizer_backward(ctx)
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = grad @ dequantize(*ctx.saved_tensors, *ctx.format_and_shape, False)
-        if log2_hadamard := Format.decode(ctx.format_and_shape[0]).log2_hadamard:
-            grad_x = rotate(grad_x, 2**log2_hadamard).to(grad.dtype)
-    if ctx.needs_input_grad[3]:
-        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
-    return grad_x, None, None, grad_bias, None, None, None, None, None, None
-
-
-def _write_without_gradient(operator: Any, out: Tensor, *arguments: Any) -> None:
-    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (out, *arguments)):
-        raise RuntimeError(f"{operator.name()} records no gradient, but an argument requires one; use torch.no_grad()")
-    with torch._C._AutoDispatchBelowAutograd():
-        operator(out, *arguments)
-    torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old contents
-
-
-torch.library.register_autograd(quantize_activations, _quantizer_backward)
-torch.library.register_autograd(gemm, _gemm_backward, setup_context=_save_for_gemm_backward)
-torch.library.register_autograd(fused_moe, _moe_backward)
-
-# Those autograd kernels run in Python, and cost microseconds even with nothing to record. These overloads skip them.
-_registrations = torch.library.Library("humming", "IMPL")
-for _operator in (gemm_no_grad, fused_moe_no_grad):
-    _registrations.impl(_operator, torch.library.fallthrough_kernel, "Autograd")
-for _operator in (fused_moe_out, moe_gemm):
-    _registrations.impl(_operator, partial(_write_without_gradient, _operator), "Autograd")

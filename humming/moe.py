@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled
 
 from humming import _ops, dtypes, standard
+from humming._autograd import may_be_differentiated
 from humming._functional import packing
-from humming._module import PackedModule, invariant_plan, named_dtype
+from humming._module import TAKEN, Layer, PackedModule, invariant_plan, named_dtype
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.dtypes import DataType
@@ -112,7 +113,7 @@ class Projection(PackedModule):
         return text + ", act_order=True" * config.reordered
 
 
-class MoE(nn.Module):
+class MoE(Layer):
     """y = the sum over a token's experts of topk_weights * (w2 f(w13 x + bias13) + bias2), with frozen weights.
 
     Make one with `from_float`, `from_quantized` or `from_checkpoint`.
@@ -248,7 +249,7 @@ class MoE(nn.Module):
         dtype, stored = named_dtype(activation, dtype), read_experts(path, prefix)
         device = torch.get_default_device() if device is None else torch.device(device)
         dtype = dtype or dtypes.default_dtype(device, stored.w2.dtype, stored.w2.tensors["weight_scale"].dtype)
-        config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
+        config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation, stored.weight_on_input)
         try:
             return cls.from_quantized(stored.tensors, config, dtype=dtype, device=device, activation=activation)
         except (TypeError, ValueError) as error:
@@ -320,7 +321,7 @@ class MoE(nn.Module):
         needs_grad = is_grad_enabled() and (
             x.requires_grad or topk_weights.requires_grad or getattr(input_scale, "requires_grad", False)
         )
-        return (_ops.fused_moe if needs_grad else _ops.fused_moe_no_grad)(*arguments)
+        return (_ops.fused_moe if needs_grad or may_be_differentiated() else _ops.fused_moe_no_grad)(*arguments)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """`w13`, with all gate rows first, and `w2` as float32, read back from the packed form."""
@@ -343,6 +344,31 @@ class MoE(nn.Module):
         layer.w13.may_fall_back, layer.w2.may_fall_back = self.w13.may_fall_back, self.w2.may_fall_back
         layer.batch_invariant = self.batch_invariant
         return layer
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads both projections or neither. Torch visits them afterwards, with what is left in `state_dict`."""
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        staged = []
+        for name, projection in (("w13", self.w13), ("w2", self.w2)):
+            try:
+                staged.append(projection._stage_state(state_dict, f"{prefix}{name}.", local_metadata, missing_keys))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"While loading {prefix}{name}.weight: {error}")
+            state_dict[f"{prefix}{name}.{TAKEN}"] = True
+        if len(staged) == 2:
+            for put_in_place in staged:
+                put_in_place()
 
     def extra_repr(self) -> str:
         text = f"num_experts={self.num_experts}, activation={self.activation}, dtype={self.dtype}"

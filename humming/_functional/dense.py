@@ -1,9 +1,8 @@
 """The dense GEMM as a function. Decoding is bound by host time, so every line here costs for each layer and token."""
 
 from torch import Tensor, is_grad_enabled
-from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
 
+from humming._autograd import may_be_differentiated, write
 from humming._ops import gemm, gemm_no_grad, gemm_out
 from humming.config import LayerConfig
 
@@ -32,7 +31,7 @@ def linear(
     )
     code, n, k = config.format_code, config.shape_n, config.shape_k
     if out is None:
-        operator = gemm if needs_grad else gemm_no_grad
+        operator = gemm if needs_grad or may_be_differentiated() else gemm_no_grad
         return operator(x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
 
     if not isinstance(out, Tensor):
@@ -41,7 +40,5 @@ def linear(
         raise RuntimeError(
             "out= records no gradient, but x, bias or out requires one; omit out, or use torch.no_grad()"
         )
-    gemm_out(out, x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
-    if not is_compiling():
-        increment_version(out)  # so that autograd notices if it had saved the old contents
+    write(gemm_out, (out, x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point))
     return out

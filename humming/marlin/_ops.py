@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from humming._ops import fake_write, refusing_gradient
+from humming._autograd import refusing_gradient, register_backward, register_write
+from humming._ops import fake_write, load_operator, register_fake
 
-marlin_linear = torch.ops.humming.marlin_linear.default
-marlin_linear_no_grad = torch.ops.humming.marlin_linear.no_grad
-marlin_linear_out = torch.ops.humming.marlin_linear_out.default
-marlin_experts = torch.ops.humming.marlin_experts.default
+marlin_linear = load_operator("marlin_linear")
+marlin_linear_no_grad = load_operator("marlin_linear", "no_grad")
+marlin_linear_out = load_operator("marlin_linear_out")
+marlin_experts = load_operator("marlin_experts")
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -32,16 +33,16 @@ def operator(*, writes: str | None = None, fake: Callable[..., Tensor] | None = 
     return register
 
 
-@torch.library.register_fake(marlin_linear)
-@torch.library.register_fake(marlin_linear_no_grad)
+@register_fake(marlin_linear)
+@register_fake(marlin_linear_no_grad)
 def _marlin_linear_fake(a: Tensor, b_q_weight: Tensor, *others: Any) -> Tensor:
     n, k = others[7:9]
     torch._check(a.dim() == 2 and a.shape[1] == k, lambda: f"a must have shape [size_m, {k}], got {list(a.shape)}")
     return a.new_empty(a.shape[0], n)
 
 
-torch.library.register_fake(marlin_linear_out, fake_write)
-torch.library.register_fake(marlin_experts, fake_write)
+register_fake(marlin_linear_out, fake_write)
+register_fake(marlin_experts, fake_write)
 
 _backward = refusing_gradient(
     "Marlin's calls have no gradient; detach their arguments, or use humming.Linear.from_marlin"
@@ -59,5 +60,6 @@ class WithoutGradient(torch.autograd.Function):
     backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
-torch.library.register_autograd(marlin_linear, _backward)
-_library.impl(marlin_linear_no_grad, torch.library.fallthrough_kernel, "Autograd")
+register_backward(marlin_linear, _backward, no_grad=marlin_linear_no_grad)
+register_write(marlin_linear_out)
+register_write(marlin_experts)

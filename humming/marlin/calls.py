@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_exporting
 
+from humming._autograd import may_be_differentiated, write
 from humming.marlin._ops import (
     WithoutGradient,
     marlin_experts,
@@ -57,7 +57,8 @@ def multiply(
         *(a, b_q_weight, b_bias, _as_passed(b_scales), global_scale, b_zeros, g_idx, perm),
         *(type_id(b_q_type), size_n, size_k, is_k_full, is_zp_float),
     )
-    if is_grad_enabled() and _needs_grad(a, c, b_bias, b_scales, global_scale, b_zeros):
+    needs_grad = is_grad_enabled() and _needs_grad(a, c, b_bias, b_scales, global_scale, b_zeros)
+    if needs_grad or (c is None and may_be_differentiated()):
         if c is None:
             return marlin_linear(*arguments)
         if c.shape != (size_m, size_n):
@@ -67,9 +68,7 @@ def multiply(
         return c.copy_(marlin_linear(*arguments))
     if c is None:
         return marlin_linear_no_grad(*arguments)
-    marlin_linear_out(c, *arguments)
-    if not is_compiling():
-        increment_version(c)  # so that autograd notices if it had saved the old contents
+    write(marlin_linear_out, (c, *arguments))
     return c
 
 
@@ -141,12 +140,10 @@ def moe_wna16_marlin_gemm(
     )
     floats = input, b_bias, b_scales, global_scale, b_qzeros, weights
     if is_grad_enabled() and _needs_grad(out, *floats):
-        with torch.no_grad():
+        with torch.set_grad_enabled(is_exporting()):  # an exported graph loses `WithoutGradient`, so it fails at once
             marlin_experts(*arguments)
         return WithoutGradient.apply(out, *floats)
-    marlin_experts(*arguments)
-    if output is not None and not is_compiling():
-        increment_version(out)
+    write(marlin_experts, arguments)
     return out
 
 

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from humming import _ops
+from humming._autograd import may_be_differentiated
 from humming.config import HADAMARD_BLOCK_SIZES, MAX_FEATURES, Format, LayerConfig, QuantConfig, ceil_div
 from humming.dtypes import TORCH_DTYPES, DataType
 from humming.experts import ExpertsConfig
@@ -93,7 +94,7 @@ def humming_forward(
     top_k: int = 1,
     expert_layout: Tensor | None = None,
 ) -> Tensor:
-    """Runs the GEMM of a prepared weight, or of one projection of experts. It records no gradient.
+    """Runs the GEMM of a prepared weight, or of one projection of experts.
 
     16-bit inputs are first rotated by `hadamard_block_size`, and quantized if the format says so.
     """
@@ -105,7 +106,9 @@ def humming_forward(
     plan = config.invariant_plan if compute_config and _is_batch_invariant(compute_config) else 0
     if not config.num_experts:
         if outputs is None:
-            return _ops.gemm_no_grad(inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
+            needs_grad = is_grad_enabled() and (inputs.requires_grad or (bias is not None and bias.requires_grad))
+            operator = _ops.gemm if needs_grad or may_be_differentiated() else _ops.gemm_no_grad
+            return operator(inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
         _ops.gemm_out(outputs, inputs, weight, weight_scale_2, bias, code, n, k, plan, input_scale)
         return outputs
 

@@ -280,6 +280,8 @@ def test_loading_into_an_empty_layer(device):
         (dict(zero_point=None), "lacks 'zero_point'"),
         (dict(weight_scale=torch.ones(N, 4)), "weight_scale must have shape"),
         (dict(bias=torch.ones(3)), "bias must have shape"),
+        (dict(bias=None), 'Missing key.*"bias"'),
+        (dict(lora=torch.ones(1)), 'Unexpected key.*"lora"'),
         (dict(weight=None, weight_scale=None, zero_point=None, bias=None), "Missing key.*weight_scale"),
     ],
 )
