@@ -185,12 +185,14 @@ class QuantConfig:
             return name
         if not isinstance(name, str):
             raise TypeError(f"config must be a QuantConfig or a name such as 'int4-g128', got {name!r}")
-        head, *options = name.strip().lower().split("-")
+        head, *options = _spell_out(name.strip().lower()).split("-")
         weight, *preset_options = _PRESETS.get(head, head).split("-")
         try:
             weight_type = DataType.from_str(weight)
         except ValueError:
-            examples = ", ".join(["int4-g128", "int3-g64-zp", "int8", "float6e3m2-g32", *_PRESETS])
+            examples = ", ".join(
+                ["int4-g128", "int3-g64-zp", "int8", "float6e3m2-g32", *_PRESETS, "W4A16", "FP8_DYNAMIC"]
+            )
             raise ValueError(f"{name!r} is not a type or a format; names look like {examples}") from None
         keys: dict[str, Any] = {}
         for option in preset_options + options:
@@ -349,6 +351,23 @@ def _check_size(name: str, size: int | None, unit: int, limit: int) -> None:
     if size != nearest:
         accepted = f"a multiple of {unit}" if unit > 1 else "from 1"
         raise _unsupported(f"{name}={size}", f"it is None or {accepted} up to {limit}", f"{name}={nearest}")
+
+
+def _spell_out(name: str) -> str:
+    """Our name for one of llm-compressor's or AutoRound's, such as "w4a16". Options may follow those too."""
+    name = re.sub(r"^fp8[-_]dynamic\b", "fp8-afp8", name)
+    name = re.sub(r"^fp8_block\b", "fp8-block-afp8-ag128", name)
+    name = re.sub(r"^(nvfp4|mxfp[468])a16\b", r"\1", name)
+    if not (match := re.fullmatch(r"w([1-8])a(4|8|16|fp8)((?:[-_g].*)?)", name)):
+        return name
+    bits, activation, rest = match.groups()
+    options = ["zp" if option == "asym" else option for option in re.split("[-_]", rest) if option not in ("", "sym")]
+    has_scale_type = any(option.startswith(("g", "b", "channel", "tensor")) for option in options)
+    if not has_scale_type and (bits, activation) != ("8", "8"):
+        options.append("g128")
+    if activation != "16":
+        options.append("afp8" if activation == "fp8" else f"aint{activation}")
+    return "-".join([f"int{bits}", *options])
 
 
 def _parse_option(option: str, name: str) -> dict[str, Any]:

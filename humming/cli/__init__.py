@@ -1,7 +1,9 @@
 """The `humming` command."""
 
 import argparse
+import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "Run language models on quantized kernels."
     parser = argparse.ArgumentParser(prog="humming", description=summary, **style(*EXAMPLES))
+    parser.add_argument("--version", action="version", version=f"humming {info.installed_version('humming-gemm')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
@@ -46,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     def add_loader(run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., Any]:
         add = add_command(run, summary).add_argument
         add("--dtype", choices=DTYPES, help="of activations (default: the model's)")
-        formats = "for a float model: int4-g64, int8, nvfp4, ... (default: int4 in groups); repeat it with patterns"
+        formats = "for a float model: W4A16, int4-g64, nvfp4, none, ... (default: int4 in groups); repeat with patterns"
         add("--quantize", action="append", default=[], metavar="[PATTERN=]FORMAT", help=formats)
         return add
 
@@ -82,12 +85,26 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def report(kind: str, text: object) -> None:
+    print(f"humming: {kind}:", *str(text).split(), file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """An error is one line. Under `python -X dev -m humming` it keeps its traceback."""
     args = build_parser().parse_args(argv)
     try:
-        args.run(args)
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
-        print("humming: error:", *str(error).split(), file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **keywords: report("warning", message)
+            args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has left, as `head` does. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:  # a bad file or argument can fail deep inside another library, with any type of error
+        if sys.flags.dev_mode:
+            raise
+        explains_itself = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
+        report("error", error if explains_itself else f"{type(error).__name__}: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from humming.checkpoint import Checkpoint
 from humming.config import QuantConfig
-from humming.model.formats import Rules, parse_formats
+from humming.model.formats import EVERYTHING, Rules, parse_formats
 
 
 def default_format(checkpoint: Checkpoint) -> QuantConfig:
@@ -15,11 +15,14 @@ def default_format(checkpoint: Checkpoint) -> QuantConfig:
 
 
 def read_formats(options: Sequence[str]) -> Rules:
-    """Each option is FORMAT, or PATTERN=FORMAT where FORMAT may be "none". A bare format takes what patterns leave."""
+    """Each option is FORMAT, or PATTERN=FORMAT, and FORMAT may be "none". A bare format takes what patterns leave."""
     rules: Rules = {}
     for option in sorted(options, key=lambda option: "=" not in option):
         pattern, _, name = option.rpartition("=")
-        added = parse_formats({pattern: None if name.strip().lower() == "none" else name} if pattern else name)
+        if name.strip().lower() == "none":
+            added = parse_formats({pattern or EVERYTHING: None})
+        else:
+            added = parse_formats({pattern: name} if pattern else name)
         if repeated := added.keys() & rules.keys():
             raise ValueError(f"--quantize gives {min(repeated)!r} two formats; give each pattern one")
         rules |= added

@@ -41,6 +41,29 @@ def test_a_name_means_its_keys(name, keys):
     assert hash(QuantConfig.parse(name)) == hash(QuantConfig(**keys))
 
 
+@pytest.mark.parametrize(
+    ("usual", "ours"),
+    {
+        "W4A16": "int4-g128",
+        "W4A16_ASYM": "int4-g128-zp",
+        "w4a16-g64-h32": "int4-g64-h32",
+        "W2A16G32": "int2-g32",
+        "W8A16": "int8-g128",
+        "W8A16-channel": "int8",
+        "W8A8": "int8-aint8",
+        "W4A8": "int4-g128-aint8",
+        "W4AFP8": "int4-g128-afp8",
+        "FP8_DYNAMIC": "fp8-afp8",
+        "FP8-dynamic": "fp8-afp8",
+        "FP8_BLOCK": "fp8-b128x128-afp8-ag128",
+        "NVFP4A16": "nvfp4",
+        "MXFP4A16": "mxfp4",
+    }.items(),
+)
+def test_other_tools_names(usual, ours):
+    assert QuantConfig.parse(usual) == QuantConfig.parse(ours)
+
+
 @pytest.mark.parametrize("name", ["int4", "int4-g32-zp", "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8-block"])
 def test_common_formats_print_their_short_name(name):
     assert str(QuantConfig.parse(name)) == name
