@@ -142,7 +142,7 @@ class Checkpoint:
     def is_quantized(self, module: str) -> bool:
         """Tensors decide, because skip lists often leave out routers, embeddings and `lm_head`."""
         name = f"{module}.weight"
-        return name not in self.files.paths or self.files.read(name).dtype not in WIDE_FLOATS
+        return name not in self.files.paths or self.files.dtype(name) not in WIDE_FLOATS
 
     def read_linear(self, module: str, kind: str = "Linear") -> QuantizedWeight:
         """A quantized module's standard tensors. `kind` is its class, by which a config may give it a format."""

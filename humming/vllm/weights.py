@@ -136,6 +136,8 @@ class BaseWeightSchema(ABC):
         if (stored := self._declared.get(name)) is None:
             return tensor
         if not stored.is_read:
+            if name in ("qzeros", "weight_zero_point"):
+                self._check_unused_zero_points(tensor, name)
             return torch.zeros(1, device=tensor.device)
         if self._whole_size and name == next(iter(self._declared)) and tensor.numel() >= 1.5 * self._whole_size:
             with refusing(self):
@@ -154,6 +156,16 @@ class BaseWeightSchema(ABC):
             codes = unpack_stream(words, bits, words.shape[-1] * 32 // bits)
             return codes if stored.transposed else codes.mT
         return tensor
+
+    def _check_unused_zero_points(self, tensor: Tensor, name: str) -> None:
+        """Parameters follow the config alone, so zero points that it denies have no place to go."""
+        if tensor.dtype == torch.int32:  # packed copies of one code repeat after `bits` words, and the last is partial
+            are_midpoints = len(tensor.unique()) <= self.to_humming_schema(torch.bfloat16).b_dtype.num_bits + 1
+        else:
+            are_midpoints = not tensor.float().any()
+        if not are_midpoints:
+            with refusing(self):
+                raise ValueError(f"{name} holds zero points, but the config does not say that the weight is asymmetric")
 
     def convert_humming(
         self,

@@ -19,6 +19,7 @@ from humming.planner import Plan
 from humming.schema import BaseInputSchema, BaseWeightSchema, HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 from humming.tune import get_heuristics_config
+from tests.support import writers
 from tests.support.moe_reference import gemm_routing
 from tests.support.reference import input_values, quantize_inputs, random_tensors, rotated
 
@@ -134,6 +135,22 @@ def test_compute_config_is_read_as_json_and_is_a_constant_to_the_compiler():
         text = json.dumps(settings, separators=(",", ":\n"))
         compiled(config, torch.ones(1, K).half(), **packed, compute_config=text)
     assert plans == [Plan(batch_invariant=True).code, 0, 0]
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+@pytest.mark.parametrize(
+    ("family", "leaf"), [(writers.gptq, "qzeros"), (writers.compressed_tensors, "weight_zero_point")]
+)
+def test_zero_points_that_the_config_denies_are_refused(family, leaf, bits):
+    weight = writers.random_weight(bits, n=40)
+    config, tensors = family(weight)
+    keys = {"num_bits": bits, "group_size": 32, "sym": True}
+    schema = BaseWeightSchema.from_config(config | keys)
+    schema.get_tensors_attrs(40, 128, torch.float16)
+    with pytest.raises(ValueError, match=f"{leaf} holds zero points"):
+        schema.process_loaded_weight(tensors[leaf], leaf)
+    weight.zeros.fill_(2 ** (bits - 1))
+    assert schema.process_loaded_weight(family(weight)[1][leaf], leaf).tolist() == [0]
 
 
 def test_bad_calls():
