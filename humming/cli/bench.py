@@ -22,14 +22,14 @@ from humming.cli.timing import COLD_BYTES, cpu_us, graph_us
 from humming.config import QuantConfig, check_shape
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model.architecture import tidy_config
+from humming.model.architecture import find_model_class, find_model_type, limited_modules, tidy_config
 from humming.model.build import choose_device, choose_dtype, require_transformers
 from humming.model.layers import as_rows, is_linear
 
 DEFAULT_TOKENS = {"cuda": (1, 16, 64, 256, 1024, 4096), "cpu": (1, 4, 16)}
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_ELEMENTS = 2**32  # of a weight, an input or an output
-MAX_LAYERS = 1024
+MAX_LAYERS, MAX_MODULES = 1024, 1 << 18
 MIN_CALLS, MAX_COPIES = 16, 4096  # in one graph
 
 Layer = Callable[[Tensor], Tensor]
@@ -78,21 +78,23 @@ def find_config(model: str) -> Path:
 def model_shapes(model: str) -> list[Shape]:
     """The different shapes of a model's linear layers, other than routers and experts."""
     require_transformers()
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+    from transformers import CONFIG_MAPPING
 
     config = read_json(path := find_config(model))
     with blame(path):
         if not config:
             raise ValueError("the file is missing or empty")
-        if (kind := option(config, "model_type", str).lower()) not in CONFIG_MAPPING:
-            raise ValueError(f"model_type {kind!r} is not one of transformers' own; give --shapes instead")
+        try:
+            kind = find_model_type(config)
+        except ValueError as error:
+            raise ValueError(f"{error}; give --shapes instead") from None
         for part in (config, option(config, "text_config", dict, {})):
             if (layers := option(part, ("num_hidden_layers", "n_layer", "num_layers"), int, 1)) > MAX_LAYERS:
                 raise ValueError(f"it states {layers} layers; at most {MAX_LAYERS} are accepted")
         try:
             parsed = CONFIG_MAPPING[kind].from_dict(tidy_config(config, CONFIG_MAPPING[kind]) | {"model_type": kind})
-            with torch.device("meta"):
-                empty = AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+            with limited_modules(MAX_MODULES), torch.device("meta"):
+                empty = find_model_class(parsed)._from_config(parsed)
         except Exception as error:  # a bad value fails wherever it is first used, with any type of error
             raise ValueError(f"transformers cannot build a language model from it: {error}") from error
     names = defaultdict(list)

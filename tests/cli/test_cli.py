@@ -237,6 +237,7 @@ def test_bench_needs_only_the_config_of_a_model(tmp_path, capsys, kind, layers):
         (["--model", "."], None, "config.json: the file is missing"),
         (["--model", "."], {"model_type": "abacus"}, "give --shapes instead"),
         (["--model", "config.json"], {"model_type": "llama", "num_hidden_layers": 10**9}, "at most 1024"),
+        (["--model", "."], {"model_type": "llama", "num_labels": 10**12}, "num_labels is"),
         (["--model", "."], {"model_type": "llama", "hidden_size": "wide"}, "cannot build"),
     ],
 )
