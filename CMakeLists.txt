@@ -32,13 +32,12 @@ endif()
 add_library(humming_format STATIC csrc/quant/format.cpp)
 target_include_directories(humming_format PUBLIC csrc)
 
-add_subdirectory(csrc/cpu)
-add_subdirectory(csrc/gemm)
+add_library(humming_planner STATIC csrc/planner/cost.cpp csrc/planner/pipelines.cpp csrc/planner/plan.cpp)
+target_link_libraries(humming_planner PUBLIC humming_format)
 
+add_subdirectory(csrc/cpu)
 if(HUMMING_CUDA_ARCHS)
-  add_library(humming_packing STATIC csrc/quant/packing.cu)
-  target_link_libraries(humming_packing PUBLIC humming_format)
-  humming_cuda_target(humming_packing ${HUMMING_CUDA_ARCHS})
+  add_subdirectory(csrc/launch)
 endif()
 
 if(HUMMING_BENCHMARKS)

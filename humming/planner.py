@@ -10,8 +10,8 @@ from humming.config import MAX_EXPERTS, LayerConfig, QuantConfig, has_folded_for
 
 _planner = import_module("humming._planner")
 
-FAMILIES = (None, "mma.sync", "wgmma", "upright")  # in the order of the enum in csrc/gemm/instances.h
-LAYOUTS = ("packed", "marlin", "marlin-uneven")  # and of that in csrc/quant/format.h
+FAMILIES = tuple(name or None for name in _planner.families)
+LAYOUTS = ("packed", "marlin", "marlin-uneven")  # in the order of the enum in csrc/quant/format.h
 MAX_TOKENS = 2**30
 
 GPUS = {
@@ -33,14 +33,14 @@ class Plan:
     """How a product is cut up. `layer.plan = Plan(...).code` forces the fields that are given.
 
     Attributes:
-        family: "mma.sync", "wgmma", or "upright", which is wgmma for FP8 weights and many tokens.
-        tokens: of a tile.
-        row_groups: teams side by side in a block, of 64 rows each.
-        k_groups: teams one behind another in a block, which share out K.
-        split: blocks that share out K.
-        multicast: blocks that load their activations together.
-        residency: blocks that fit on an SM at once.
-        weight_stages, x_stages: the depths of the two rings in shared memory.
+        family: "mma.sync"; "wgmma", which is RS wgmma; or "upright", which is SS wgmma for FP8 weights.
+        tokens: the tile's size along M.
+        row_groups: the tile's size along N, in blocks of 64 rows.
+        k_groups: the consumers of a CTA that share out K, which is sliced-K.
+        split: the CTAs that share out K, which is split-K.
+        multicast: the CTAs of a cluster that load their activations together.
+        residency: the CTAs that fit on an SM at once, which is the occupancy.
+        weight_stages, x_stages: the stages of the two pipelines in shared memory.
         batch_invariant: allows only plans under which a token's output has the same bits in any batch.
     """
 
@@ -72,7 +72,7 @@ class Plan:
         extras = {"k groups": self.k_groups, "split": self.split, "multicast": self.multicast}
         parts = [f"{self.family} {64 * self.row_groups} rows x {self.tokens} tokens"]
         parts += [f"{name} {value}" for name, value in extras.items() if value > 1]
-        return ", ".join([*parts, f"{self.residency} per SM", f"rings {self.weight_stages}+{self.x_stages}"])
+        return ", ".join([*parts, f"{self.residency} per SM", f"stages {self.weight_stages}+{self.x_stages}"])
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Explanation:
                 self.problem,
                 f"runs: {chosen.plan}",
                 f"kernel: {built_kernels()[chosen.kernel]}",
-                f"grid: {chosen.blocks} blocks of {chosen.threads} threads, {chosen.shared_bytes // 1024} KiB each",
+                f"grid: {chosen.blocks} CTAs of {chosen.threads} threads, {chosen.shared_bytes // 1024} KiB each",
                 f"why: its estimate of {chosen.estimate_us:.1f} us is the lowest",
                 *(f"  {us:8.1f} us  {name}" for name, us in chosen.costs_us.items()),
                 "next best:",
@@ -116,7 +116,12 @@ class Explanation:
 
 def built_kernels() -> list[str]:
     """Every GEMM kernel of a CUDA build. Those for 16-bit activations exist for both types."""
-    return _planner.built_kernels()
+    layouts = ("", ", Marlin's layout", ", Marlin's layout with uneven groups")
+    return [
+        f"{row['family']}, {row['tokens']} tokens{' of an expert' * row['grouped']}, {row['bits']}-bit {row['kind']}"
+        f" codec with a scale every {row['group']} columns{layouts[row['layout']]}"
+        for row in _planner.kernels()
+    ]
 
 
 def built_architectures() -> list[str]:

@@ -19,8 +19,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROFILES = {"T4": (75, 40, 64), "A100": (80, 108, 164), "L4": (89, 58, 100)}  # architecture, SMs, KiB of each
-CODECS_OF_A_UNIT = 3  # as csrc/gemm/CMakeLists.txt groups them. The driver compiles a unit at once.
-MARLIN_UNITS = [(4, 128, True), (8, 32, True), (8, 128, False)]  # a weight for each of those that follow
 STARTED = time.monotonic()
 
 
@@ -73,30 +71,19 @@ def launch_once(names: list[str]) -> tuple[int, ...]:
     return gpu_profile()
 
 
-def launch_marlin_once(bits: int, group_size: int, is_whole: bool) -> None:
-    import torch
-
-    from humming.marlin import gptq_marlin_gemm_v1
-    from tests.kernels.test_kernel_kinds import marlin_weight
-
-    n, k = 128, 256
-    packed, scales, *_ = marlin_weight(bits, group_size, False, n, k, "cuda")
-    x, columns = scales.new_ones(1, k), torch.arange(k, dtype=torch.int32, device="cuda")
-    gptq_marlin_gemm_v1(x, packed, scales, None, columns // group_size, columns, None, bits, 1, n, k, is_whole).cpu()
-
-
 def compile_for_this_gpu(gpu: str, jobs: int) -> None:
     """Fills the driver's cache side by side, so that no worker of pytest compiles, and checks what runs."""
     sys.path.append(str(ROOT))  # for the tests; `humming` must come from the working folder
     import humming
+    from humming import _planner
     from tests.kernels.test_plans import FORMATS
 
+    # The driver compiles a whole shard at once. FORMATS has a format for each codec of the packed layout.
+    shards: dict[int, list[str]] = {}
+    for codec, shard in {row["codec"]: row["shard"] for row in _planner.kernels() if not row["layout"]}.items():
+        shards.setdefault(shard, []).append(FORMATS[codec])
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        others = [pool.submit(launch_marlin_once, *weight) for weight in MARLIN_UNITS]
-        units = [FORMATS[first : first + CODECS_OF_A_UNIT] for first in range(0, len(FORMATS), CODECS_OF_A_UNIT)]
-        (running,) = set(pool.map(launch_once, units))
-    for error in filter(None, (job.exception() for job in others)):  # the tests will say more
-        print(f"Marlin's layout: {error!r}")
+        (running,) = set(pool.map(launch_once, shards.values()))
     print(f"{running} from {humming.__path__[0]}")
     if running != PROFILES[gpu] or Path(humming.__path__[0]) != Path.cwd() / "humming":
         raise SystemExit(f"expected {PROFILES[gpu]} from {Path.cwd() / 'humming'}")

@@ -64,13 +64,16 @@ class Case::Stager : public Staged {
         sorted.resize(round_up(sorted.size(), block_size), routes);
         block_experts.resize(sorted.size() / block_size, expert);
       }
-      problem.sorted_length = sorted.size(), problem.blocks = block_experts.size();
-      problem.sorted_routes = upload(sorted), problem.block_experts = upload(block_experts);
+      problem.sorted_length = sorted.size();
+      problem.blocks = block_experts.size();
+      problem.sorted_routes = upload(sorted);
+      problem.block_experts = upload(block_experts);
       problem.used_length = upload(std::vector{problem.sorted_length});
       routed.push_back(problem);
     }
     for (int at = 0; at < job_count(); ++at) {
-      problem = routed[at % routed.size()], problem.weights = weights[at % copies_];
+      problem = routed[at % routed.size()];
+      problem.weights = weights[at % copies_];
       jobs.push_back(problem);
     }
     count_products(touched_experts_);
@@ -88,11 +91,13 @@ class Case::Stager : public Staged {
     problem.y = allocate_result(size_t{2} * m_ * work_.k);
     std::vector<FusedMoeProblem> routed;
     for (const RandomRouting& routing : make_routings()) {
-      problem.topk_ids = {upload(routing.ids), false}, problem.topk_weights = upload(routing.weights);
+      problem.topk_ids = {upload(routing.ids), false};
+      problem.topk_weights = upload(routing.weights);
       routed.push_back(problem);
     }
     for (int at = 0; at < job_count(); ++at) {
-      problem = routed[at % routed.size()], problem.w13 = weights[0][at % copies_],
+      problem = routed[at % routed.size()];
+      problem.w13 = weights[0][at % copies_];
       problem.w2 = weights[1][at % copies_];
       jobs.push_back(problem);
     }
@@ -113,7 +118,8 @@ class Case::Stager : public Staged {
     Inputs inputs = static_scale(kLargestInput);
     for (int at = 0; at < job_count(); ++at) {
       char* to = results[at % copies_];
-      inputs.data = sources[at % copies_], inputs.stride = k;
+      inputs.data = sources[at % copies_];
+      inputs.stride = k;
       const InputScales scales{reinterpret_cast<float*>(to + scales_at), row_scales, format.group_size() != 0};
       jobs.push_back(InputPass{format,
                                work_.format.dtype,
@@ -181,14 +187,14 @@ class Case::Stager : public Staged {
     std::vector<std::vector<ExpertWeights>> placed;
     for (const Stack& stack : stacks_) {
       PackedWeight first = stack.first;
-      const bool quantizable = !work_.experts && blocks_can_quantize(first.format) && work_.k % 8 == 0;
+      const bool quantizable = !work_.experts && ctas_can_quantize(first.format) && work_.k % 8 == 0;
       if (const auto launch = device_.launch_for({first.format, m_ * work_.top_k, first.shape.row_blocks(),
-                                                  first.shape.k_steps, quantizable, work_.experts, block_size})) {
+                                                  first.shape.k_blocks, quantizable, work_.experts, block_size})) {
         label += concat(placed.empty() ? "" : " ", launch->plan.describe());
       }
       placed.emplace_back();
       for (char* place : replicate(stack.packed.data(), stack.packed.size())) {
-        first.slots = reinterpret_cast<uint32_t*>(place),
+        first.tiles = reinterpret_cast<uint32_t*>(place);
         first.tables = reinterpret_cast<float*>(place + stack.tables_at);
         placed.back().push_back({first, work_.experts, int64_t{kRowTables} * first.shape.padded_n()});
       }
@@ -210,7 +216,8 @@ class Case::Stager : public Staged {
 
   Inputs place_inputs() {
     Inputs x = static_scale(kLargestInput);
-    x.data = upload(activations()), x.stride = work_.k;
+    x.data = upload(activations());
+    x.stride = work_.k;
     return x;
   }
 
@@ -256,10 +263,11 @@ Case::Stack Case::make_stack(int n, int k) const {
   Stack stack{};
   for (size_t index = 0; index < count; ++index) {
     RandomWeight weight(work.format, n, k, stacks_.size() * count + index);
-    const size_t table_bytes = weight.packed_bytes - weight.slot_bytes;
+    const size_t table_bytes = weight.packed_bytes - weight.tile_bytes;
     stack.packed.resize(count * weight.packed_bytes);
-    stack.tables_at = count * weight.slot_bytes, stack.standard_bytes = weight.tensors.size();
-    Repack job = weight.repack(weight.tensors.data(), &stack.packed[index * weight.slot_bytes]);
+    stack.tables_at = count * weight.tile_bytes;
+    stack.standard_bytes = weight.tensors.size();
+    Repack job = weight.repack(weight.tensors.data(), &stack.packed[index * weight.tile_bytes]);
     job.result.tables = reinterpret_cast<float*>(&stack.packed[stack.tables_at + index * table_bytes]);
     CpuDevice().run(job);
     stack.first = {weight.format, weight.shape};

@@ -27,7 +27,7 @@ class Case {
   const Workload work;
 
  private:
-  // One packed weight, or one for each expert: | all slots | all tables |
+  // One packed weight, or one for each expert: | all packed tiles | all tables |
   struct Stack {
     PackedWeight first;
     Bytes packed;

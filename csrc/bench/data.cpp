@@ -42,7 +42,7 @@ std::vector<uint32_t> draw_stream(int bits, int count, auto draw) {
 }  // namespace
 
 RandomWeight::RandomWeight(const Format& format, int n, int k, int seed)
-    : format(format), shape{n, k, ceil_div(k, kStepK)} {
+    : format(format), shape{n, k, ceil_div(k, kBlockK)} {
   const StandardShape standard = standard_shape(format, shape);
   const size_t groups = standard.groups, zero_size = format.zero_point == ZeroPoint::kFloat ? 2 : 4;
   const size_t zero_count = format.zero_point == ZeroPoint::kNone ? 0 : standard.zero_rows * groups;
@@ -50,8 +50,8 @@ RandomWeight::RandomWeight(const Format& format, int n, int k, int seed)
   zeros_at = scales_at + round_up(standard.scale_rows * groups * size_of(format.scale_type), 16);
   seconds_at = zeros_at + round_up(zero_count * zero_size, 16);
   tensors.resize(seconds_at + standard.second_scales * sizeof(float));
-  slot_bytes = size_t(shape.row_blocks()) * shape.k_steps * slot_layout(format).bytes();
-  packed_bytes = slot_bytes + sizeof(float) * kRowTables * shape.padded_n();
+  tile_bytes = size_t(shape.row_blocks()) * shape.k_blocks * tile_layout(format).bytes();
+  packed_bytes = tile_bytes + sizeof(float) * kRowTables * shape.padded_n();
 
   // As in humming/quantize.py, codes span a group's largest weight, and integers clip at (4 + bits) / 3 deviations.
   const int bits = format.bits, middle = 1 << (bits - 1);
@@ -100,7 +100,7 @@ Repack RandomWeight::repack(char* from, char* to) const {
            {from + scales_at, standard.groups, 1},
            {from + zeros_at, 1, standard.zero_rows},
            {from + seconds_at, 1, 0}},
-          {format, shape, reinterpret_cast<uint32_t*>(to), reinterpret_cast<float*>(to + slot_bytes)}};
+          {format, shape, reinterpret_cast<uint32_t*>(to), reinterpret_cast<float*>(to + tile_bytes)}};
 }
 
 std::vector<uint16_t> random_activations(FloatType dtype, int tokens, int k) {

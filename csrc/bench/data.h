@@ -22,7 +22,7 @@ struct RandomWeight {
   PackedShape shape;
   Bytes tensors;  // | codes | scales | zero points | second scales |
   size_t scales_at, zeros_at, seconds_at;
-  size_t slot_bytes, packed_bytes;  // | slots | tables |
+  size_t tile_bytes, packed_bytes;  // | packed tiles | tables |
 };
 
 // [tokens, k] of the standard normal distribution.

@@ -26,7 +26,7 @@ void on_threads(int64_t count, int64_t grain, const RangeBody& body) {
 }  // namespace
 
 double median_seconds(const std::function<std::vector<double>(int count)>& time_passes) {
-  constexpr double kBudgetSeconds = 0.025;  // as in humming/timing.py
+  constexpr double kBudgetSeconds = 0.025;  // as in humming/cli/timing.py
   std::vector<double> times = time_passes(int(std::clamp(kBudgetSeconds / time_passes(1)[0], 3.0, 40.0)));
   std::ranges::sort(times);
   return (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2;

@@ -6,9 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "gemm/plan.h"
 #include "gemm/problem.h"
 #include "moe/problem.h"
+#include "planner/plan.h"
 #include "quant/packing.h"
 
 namespace humming::bench {

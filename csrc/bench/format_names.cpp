@@ -82,12 +82,14 @@ std::map<std::string, int> read_fields(const std::string& name) {
           is("u?int([1-8])") || (is("(?:float|fp)([3-8])_?e([1-7])m([0-6])") && number(1) == 1 + number(2) + number(3));
       HUMMING_REQUIRE(known,
                       "names look like int4-g128, int3-g64-zp, float6e3m2-g32, nvfp4, mxfp4 or fp8-block-afp8-ag128");
-      set("bits", number(1)), set("exponent_bits", match.size() > 2 ? number(2) : 0);
+      set("bits", number(1));
+      set("exponent_bits", match.size() > 2 ? number(2) : 0);
     } else if (kWords.contains(word)) {
       set(kWords.at(word).first, kWords.at(word).second);
     } else if (is("(?:g|b([1-9][0-9]{0,8})x)([1-9][0-9]{0,8})")) {
       HUMMING_REQUIRE(number(2) % 16 == 0, "a group's columns must be a multiple of 16, got ", number(2));
-      set("group_units", number(2) / 16), set("group_size_n", match[1].matched ? number(1) : 1);
+      set("group_units", number(2) / 16);
+      set("group_size_n", match[1].matched ? number(1) : 1);
     } else {
       HUMMING_REQUIRE(is("h(2|4|8|16|32|64|128|256|512)"), "unknown option '", part,
                       "'; options look like g128, b128x128, tensor, zp, fzp, scale:float32, scale2:channel, afp8, "

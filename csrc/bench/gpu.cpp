@@ -1,8 +1,7 @@
-// Runs jobs on a GPU, and times them as humming/timing.py does: back to back in a CUDA graph.
+// Runs jobs on a GPU, and times them as humming/cli/timing.py does: back to back in a CUDA graph.
 #include "bench/device.h"
-#include "gemm/gemm.h"
-#include "moe/moe.h"
-#include "quant/prepare.h"
+#include "launch/inputs.h"
+#include "launch/launch.h"
 
 namespace humming::bench {
 namespace {
@@ -67,7 +66,11 @@ class Gpu : public Device {
     const AllocateScratch scratch = [&](size_t bytes) -> void* {
       if (next == scratch_.size()) scratch_.emplace_back();
       auto& [memory, size] = scratch_[next++];
-      if (size < bytes) wait(), memory = allocate(bytes), size = bytes;
+      if (size < bytes) {
+        wait();
+        memory = allocate(bytes);
+        size = bytes;
+      }
       return memory.get();
     };
     std::visit(Overloaded{[&](const GemmProblem& p) { gemm_cuda(p, plan_, kDevice, stream_, scratch); },

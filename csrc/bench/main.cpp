@@ -21,7 +21,10 @@ std::unique_ptr<Device> open_device(const Options& options) {
 class Runner {
  public:
   explicit Runner(const Options& options) : device_(open_device(options)), info_(device_->describe()) {
-    if (options.peak_gbps) info_.gbps = options.peak_gbps, info_.gbps_source = "--peak_gbps";
+    if (options.peak_gbps) {
+      info_.gbps = options.peak_gbps;
+      info_.gbps_source = "--peak_gbps";
+    }
     if (options.peak_tflops) info_.tflops = options.peak_tflops;
     benchmark::AddCustomContext("device", info_.name);
     if (info_.gbps) benchmark::AddCustomContext("peak GB/s", concat(int(info_.gbps), ", from ", info_.gbps_source));
@@ -36,7 +39,8 @@ class Runner {
 
     const double gbps = staged.bytes / seconds / 1e9, tflops = staged.flops / seconds / 1e12;
     const double peak_tflops = info_.tflops * (work.format.input.is_quantized() ? 2 : 1);
-    state.counters["GB/s"] = gbps, state.counters["TFLOPS"] = tflops;
+    state.counters["GB/s"] = gbps;
+    state.counters["TFLOPS"] = tflops;
     const double share = std::max(info_.gbps ? gbps / info_.gbps : 0, peak_tflops ? tflops / peak_tflops : 0);
     if (share > 0) state.counters["% of limit"] = 100 * share;
     state.SetLabel(staged.label);
@@ -55,7 +59,10 @@ class Runner {
 
 int run(std::vector<char*> arguments) {
   for (const std::string argument : arguments) {
-    if (argument == "--help" || argument == "-h") return std::cout << kUsage, 0;
+    if (argument == "--help" || argument == "-h") {
+      std::cout << kUsage;
+      return 0;
+    }
   }
   char tabular[] = "--benchmark_counters_tabular=true";
   arguments.insert(arguments.begin() + 1, tabular);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "gemm/plan.h"
+#include "planner/plan.h"
 
 namespace humming::bench {
 

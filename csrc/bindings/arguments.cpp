@@ -191,7 +191,7 @@ PackedShape checked_shape(const Format& format, int64_t n, int64_t k) {
   check_columns(format.input, k);
   HUMMING_REQUIRE(format.input.type != InputType::kInt8 || k <= kMaxInt8Columns, "k must be at most ", kMaxInt8Columns,
                   " under int8 activations, whose sums have 32 bits, got ", k);
-  return {int(n), int(k), int(ceil_div(k, kStepK))};
+  return {int(n), int(k), int(ceil_div(k, kBlockK))};
 }
 
 PackedWeight checked_packed_weight(const Argument& weight, const Argument& weight_scale, int64_t format_code, int64_t n,
@@ -199,12 +199,12 @@ PackedWeight checked_packed_weight(const Argument& weight, const Argument& weigh
   const Format format = Format::decode(format_code);
   PackedShape shape = checked_shape(format, n, k);
   if (format.reordered && weight.sizes.size() >= 3) {
-    shape.k_steps = std::clamp<int64_t>(weight.sizes.end()[-2], shape.k_steps, kMaxFeatures / kStepK);
+    shape.k_blocks = std::clamp<int64_t>(weight.sizes.end()[-2], shape.k_blocks, kMaxFeatures / kBlockK);
   }
   const int32_t int32 = aoti_torch_dtype_int32();
-  const int64_t slot_sizes[] = {experts, shape.row_blocks(), shape.k_steps, slot_layout(format).bytes() / 4};
+  const int64_t tile_sizes[] = {experts, shape.row_blocks(), shape.k_blocks, tile_layout(format).bytes() / 4};
   const int64_t table_sizes[] = {experts, table_words(format, shape)};
-  weight.require(int32, Sizes(slot_sizes).subspan(!experts), weight, format);
+  weight.require(int32, Sizes(tile_sizes).subspan(!experts), weight, format);
   weight_scale.require(int32, Sizes(table_sizes).subspan(!experts), weight, format);
   require_packed_memory(weight);
   require_packed_memory(weight_scale);

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/parallel.h"
+#include "common/parallel.h"
 #include "quant/layout.h"
 
 namespace humming {
@@ -100,7 +100,7 @@ class Temporaries {
 
 void check_columns(const InputFormat& format, int64_t k);  // against the limit and the Hadamard block
 
-// Checks n and k against the format's limits. `k_steps` is that of a weight with no column order.
+// Checks n and k against the format's limits. `k_blocks` is that of a weight with no column order.
 PackedShape checked_shape(const Format& format, int64_t n, int64_t k);
 
 // The size of the packed `weight_scale`.

@@ -6,8 +6,7 @@
 #include "bindings/inputs.h"
 #include "cpu/gemm.h"
 #include "cpu/moe.h"
-#include "gemm/gemm.h"
-#include "moe/moe.h"
+#include "launch/launch.h"
 
 namespace humming {
 

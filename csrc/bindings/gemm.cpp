@@ -7,13 +7,13 @@ namespace {
 std::optional<Tensor> run_gemm(const Argument* out, const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                                MaybeTensor bias, int64_t format, int64_t n, int64_t k, int64_t plan,
                                MaybeTensor x_scale, MaybeTensor x_zero_point) {
-  const Argument slots("weight", weight), tables("weight_scale", weight_scale);
-  GemmProblem problem{checked_packed_weight(slots, tables, format, n, k)};
-  const InputArguments inputs({"x", x}, x_scale, x_zero_point, problem.weight.format, k, slots);
-  Call call(out, slots, problem.weight.format);
+  const Argument tiles("weight", weight), tables("weight_scale", weight_scale);
+  GemmProblem problem{checked_packed_weight(tiles, tables, format, n, k)};
+  const InputArguments inputs({"x", x}, x_scale, x_zero_point, problem.weight.format, k, tiles);
+  Call call(out, tiles, problem.weight.format);
   problem.m = inputs.rows;
   problem.x = call.inputs(inputs);
-  call.read(slots);
+  call.read(tiles);
   call.read(tables);
   const int32_t dtype = torch_dtype(problem.weight.format.dtype);
   if (bias) problem.bias = call.contiguous({"bias", *bias}, dtype, {&n, 1}, dtype);

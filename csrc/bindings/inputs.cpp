@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "cpu/inputs.h"
+#include "launch/launch.h"
 
 namespace humming {
 namespace {

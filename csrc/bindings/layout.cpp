@@ -10,11 +10,11 @@ namespace {
 
 // The rows and columns of a packed weight tile, the number of row tables, and the range of scales that can be folded.
 std::tuple<int64_t, int64_t, int64_t, int64_t> layout_constants() {
-  return {kBlockRows, kStepK, kRowTables, kFoldSpan};
+  return {kBlockRows, kBlockK, kRowTables, kFoldRange};
 }
 
 // The int32 words of one packed weight tile.
-int64_t tile_words(int64_t format) { return slot_layout(Format::decode(format)).bytes() / 4; }
+int64_t tile_words(int64_t format) { return tile_layout(Format::decode(format)).bytes() / 4; }
 
 }  // namespace
 

@@ -54,7 +54,7 @@ class MarlinArguments {
         perm_(present("perm", perm)) {
     HUMMING_REQUIRE(n >= 1 && n <= kMaxFeatures && k >= 1 && k <= kMaxFeatures && (n | k) % kBlockRows == 0,
                     "size_n and size_k must be multiples of 64, from 64 to ", kMaxFeatures, ", got ", n, " and ", k);
-    shape_ = {int(n), int(k), int(ceil_div(k, kStepK))};
+    shape_ = {int(n), int(k), int(ceil_div(k, kBlockK))};
     HUMMING_REQUIRE(a.dtype == aoti_torch_dtype_float16() || a.dtype == aoti_torch_dtype_bfloat16(),
                     "a must have dtype float16 or bfloat16, got ", describe_dtype(a.dtype));
     HUMMING_REQUIRE(a.sizes.size() == 2, "a must have shape [size_m, ", k, "], got ", describe(a.sizes));

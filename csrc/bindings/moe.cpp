@@ -107,7 +107,7 @@ void moe_gemm(const Tensor& out_tensor, const Tensor& x_tensor, const Tensor& we
               MaybeTensor num_tokens_padded, int64_t block_size, int64_t top_k, MaybeTensor expert_offsets,
               MaybeTensor expert_counts, MaybeTensor route_weights, int64_t expected_routes, int64_t plan,
               MaybeTensor x_scale, MaybeTensor x_zero_point) {
-  const Argument out("out", out_tensor, Argument::kWrite), slots("weight", weight);
+  const Argument out("out", out_tensor, Argument::kWrite), tiles("weight", weight);
   const bool indexed = sorted_ids || expert_ids || num_tokens_padded || block_size;
   const int forms = indexed + expert_offsets.has_value() + expert_counts.has_value();
   HUMMING_REQUIRE(forms == 1, "moe_gemm takes one of three routings, got ", forms,
@@ -115,11 +115,11 @@ void moe_gemm(const Tensor& out_tensor, const Tensor& x_tensor, const Tensor& we
   HUMMING_REQUIRE(indexed || top_k == 1, "top_k must be 1 with expert_offsets or expert_counts, got ", top_k);
   HUMMING_REQUIRE(expected_routes >= 0, "expected_routes must be 0 or more, got ", expected_routes);
 
-  const int64_t experts = expert_count(slots);
-  Call call(&out, slots, Format::decode(format));
+  const int64_t experts = expert_count(tiles);
+  Call call(&out, tiles, Format::decode(format));
   ExpertGemmProblem problem{};
-  problem.weights = checked_experts(call, slots, {"weight_scale", weight_scale}, "bias", bias, format, experts, n, k);
-  const InputArguments inputs({"x", x_tensor}, x_scale, x_zero_point, problem.weights.first.format, k, slots);
+  problem.weights = checked_experts(call, tiles, {"weight_scale", weight_scale}, "bias", bias, format, experts, n, k);
+  const InputArguments inputs({"x", x_tensor}, x_scale, x_zero_point, problem.weights.first.format, k, tiles);
   set_routes(problem, call, inputs, top_k, out, optional_argument("route_weights", route_weights));
   if (expected_routes) problem.expected_routes = std::min<int64_t>(expected_routes, problem.expected_routes);
 

@@ -32,11 +32,11 @@ std::optional<Argument> present_if(bool expected, const char* name, const std::o
   return expected ? std::optional(Argument(name, *tensor)) : std::nullopt;
 }
 
-// Returns the number of k steps that the order fills.
+// Returns the number of k-blocks that the order fills.
 int check_column_order(const Argument& order, const Argument& weight, const Format& format, int k) {
   const int64_t length = order.sizes.size() == 1 ? order.sizes[0] : 0;
-  HUMMING_REQUIRE(length >= k && length <= kMaxFeatures && length % kStepK == 0,
-                  "column_order must be a vector whose length is a multiple of ", kStepK, " from k = ", k, " to ",
+  HUMMING_REQUIRE(length >= k && length <= kMaxFeatures && length % kBlockK == 0,
+                  "column_order must be a vector whose length is a multiple of ", kBlockK, " from k = ", k, " to ",
                   kMaxFeatures, ", got shape ", describe(order.sizes));
   order.require(aoti_torch_dtype_int32(), {length}, weight, format);
   const Tensor on_host = contiguous_copy(order, {aoti_torch_device_type_cpu(), -1});
@@ -48,7 +48,7 @@ int check_column_order(const Argument& order, const Argument& weight, const Form
     HUMMING_REQUIRE(uses[column] == 1, "column_order must hold each column below k = ", k, " once, got column ", column,
                     " ", uses[column], " times");
   }
-  return length / kStepK;
+  return length / kBlockK;
 }
 
 // Packing marks a row that it could not fold with a base of zero.
@@ -56,7 +56,7 @@ void check_folded(const Argument& tables, const PackedShape& shape) {
   const Tensor on_host = contiguous_copy(tables, {aoti_torch_device_type_cpu(), -1});
   const float* bases = static_cast<const float*>(on_host.const_data_ptr()) + kBase * shape.padded_n();
   for (int row = 0; row < shape.n; ++row) {
-    HUMMING_REQUIRE(bases[row] != 0, "weight_scale must span at most 2^", kFoldSpan,
+    HUMMING_REQUIRE(bases[row] != 0, "weight_scale must span at most 2^", kFoldRange,
                     " over a row's non-zero groups to be folded, got more in row ", row,
                     "; clear the format's folded bit");
   }
@@ -72,7 +72,7 @@ std::tuple<Tensor, Tensor> repack(const Tensor& weight, const Tensor& weight_sca
   const auto zeros = present_if(format.zero_point != ZeroPoint::kNone, "zero_point", zero_point, format);
   const auto second = present_if(format.second_scale != SecondScale::kNone, "weight_scale_2", weight_scale_2, format);
   const auto order = present_if(format.reordered, "column_order", column_order, format);
-  if (order) shape.k_steps = check_column_order(*order, codes, format, shape.k);
+  if (order) shape.k_blocks = check_column_order(*order, codes, format, shape.k);
 
   const StandardShape standard = standard_shape(format, shape);
   const int32_t int32 = aoti_torch_dtype_int32();
@@ -81,31 +81,31 @@ std::tuple<Tensor, Tensor> repack(const Tensor& weight, const Tensor& weight_sca
   if (zeros) zeros->require(zero_point_dtype(format), {standard.zero_rows, standard.groups}, codes, format);
   if (second) second->require(aoti_torch_dtype_float32(), {standard.second_scales}, codes, format);
 
-  const Tensor slots =
-      allocate({shape.row_blocks(), shape.k_steps, slot_layout(format).bytes() / 4}, int32, codes.device);
+  const Tensor tiles =
+      allocate({shape.row_blocks(), shape.k_blocks, tile_layout(format).bytes() / 4}, int32, codes.device);
   const Tensor tables = allocate({table_words(format, shape)}, int32, codes.device);
   const auto or_absent = [](const std::optional<Argument>& tensor) {
     return tensor ? as_matrix(*tensor) : StridedMatrix{};
   };
   run(Repack{{as_matrix(codes), as_matrix(scales), or_absent(zeros), or_absent(second), or_absent(order)},
-             checked_packed_weight({"weight", slots}, {"weight_scale", tables}, format_code, n, k)},
+             checked_packed_weight({"weight", tiles}, {"weight_scale", tables}, format_code, n, k)},
       codes);
   if (format.folded) check_folded({"weight_scale", tables}, shape);
-  return {slots, tables};
+  return {tiles, tables};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> unpack(const Tensor& weight, const Tensor& weight_scale,
                                                           int64_t format_code, int64_t n, int64_t k) {
-  const Argument slots("weight", weight);
-  const PackedWeight packed = checked_packed_weight(slots, {"weight_scale", weight_scale}, format_code, n, k);
+  const Argument tiles("weight", weight);
+  const PackedWeight packed = checked_packed_weight(tiles, {"weight_scale", weight_scale}, format_code, n, k);
   const Format& format = packed.format;
   const StandardShape standard = standard_shape(format, packed.shape);
   const int32_t int32 = aoti_torch_dtype_int32();
   const auto allocate_if = [&](bool present, std::initializer_list<int64_t> sizes, int32_t dtype) {
-    return present ? allocate(sizes, dtype, slots.device) : allocate({0}, dtype, slots.device);
+    return present ? allocate(sizes, dtype, tiles.device) : allocate({0}, dtype, tiles.device);
   };
-  const Tensor codes = allocate({n, standard.code_words}, int32, slots.device);
-  const Tensor scales = allocate({standard.scale_rows, standard.groups}, torch_dtype(format.scale_type), slots.device);
+  const Tensor codes = allocate({n, standard.code_words}, int32, tiles.device);
+  const Tensor scales = allocate({standard.scale_rows, standard.groups}, torch_dtype(format.scale_type), tiles.device);
   const Tensor zeros = allocate_if(format.zero_point != ZeroPoint::kNone, {standard.zero_rows, standard.groups},
                                    zero_point_dtype(format));
   const Tensor second =
@@ -117,17 +117,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> unpack(const Tensor& weight, 
   run(Unpack{packed,
              {output(codes), output(scales), output(zeros), output(second), output(order)},
              static_cast<int32_t*>(positions.mutable_data_ptr())},
-      slots);
+      tiles);
   return {codes, scales, zeros, second, order};
 }
 
 Tensor dequantize(const Tensor& weight, const Tensor& weight_scale, int64_t format, int64_t n, int64_t k,
                   bool float32) {
-  const Argument slots("weight", weight);
-  const PackedWeight packed = checked_packed_weight(slots, {"weight_scale", weight_scale}, format, n, k);
+  const Argument tiles("weight", weight);
+  const PackedWeight packed = checked_packed_weight(tiles, {"weight_scale", weight_scale}, format, n, k);
   const FloatType type = float32 ? FloatType::kFloat32 : packed.format.dtype;
-  const Tensor result = allocate({n, k}, torch_dtype(type), slots.device);
-  run(Dequantize{packed, result.mutable_data_ptr(), type}, slots);
+  const Tensor result = allocate({n, k}, torch_dtype(type), tiles.device);
+  run(Dequantize{packed, result.mutable_data_ptr(), type}, tiles);
   return result;
 }
 

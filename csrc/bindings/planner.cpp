@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "gemm/cost.h"
-#include "gemm/plan.h"
+#include "planner/cost.h"
+#include "planner/plan.h"
 
 namespace humming {
 namespace {
@@ -24,20 +24,16 @@ std::vector<std::pair<int, int>> kernel_table() {
   return table;
 }
 
-std::vector<std::string> built_kernels() {
-  constexpr const char* kKindNames[] = {"symmetric",       "affine",        "minifloat",  "NVFP4",
-                                        "MXFP4",           "e4m3",          "int8",       "integer-to-e4m3",
-                                        "integer-to-int8", "MXFP4-to-e4m3", "any-to-byte"};
-  constexpr const char* kLayoutNames[] = {"", ", Marlin's layout", ", Marlin's layout with uneven groups"};
-  std::vector<std::string> names;
+py::list kernels() {
+  py::list rows;
   for (const auto& [codec, tile] : kernel_table()) {
-    const CodecSpec& spec = kCodecs[codec].spec;
-    names.push_back(concat(kFamilyNames[int(kTiles[tile].family)], ", ", kTiles[tile].tokens,
-                           kTiles[tile].for_experts() ? " tokens of an expert, " : " tokens, ", spec.bits, "-bit ",
-                           kKindNames[int(spec.kind)], " codec with a scale every ", spec.span, " columns",
-                           kLayoutNames[int(spec.layout)]));
+    const KernelConfig config = kernel_config(codec, tile);
+    rows.append(py::dict("codec"_a = codec, "shard"_a = shard_of(codec), "family"_a = kFamilyNames[int(config.family)],
+                         "tokens"_a = config.block_m, "grouped"_a = config.is_grouped(),
+                         "kind"_a = kCodecKinds[int(config.codec.kind)].name, "bits"_a = config.codec.bits,
+                         "group"_a = config.codec.group, "layout"_a = int(config.codec.layout)));
   }
-  return names;
+  return rows;
 }
 
 int64_t plan_code(const py::kwargs& fields) {
@@ -52,14 +48,14 @@ using Gpu = std::array<int, 3>;
 
 GemmShape make_shape(int64_t code, int m, int n, int k, int experts) {
   const Format format = Format::decode(code);
-  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kStepK), blocks_can_quantize(format) && k % 8 == 0,
+  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kBlockK), ctas_can_quantize(format) && k % 8 == 0,
           experts, 0, n % kBlockRows != 0};
 }
 
 DeviceProfile make_profile(Gpu gpu) { return {gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0}; }
 
-// For benchmarks/fit.py: the estimates of some (format, m, n, k, experts, plan) under other values of the model's
-// constants.
+// For benchmarks/planner/fit.py: the estimates of some (format, m, n, k, experts, plan) under other values of the
+// model's constants.
 std::vector<float> estimates(const std::vector<std::array<int64_t, 6>>& cases, Gpu gpu,
                              std::array<float, sizeof(CostModel) / sizeof(float)> constants) {
   std::vector<float> times;
@@ -99,7 +95,8 @@ py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int
 
 PYBIND11_MODULE(_planner, module) {
   module.attr("architectures") = HUMMING_ARCHS;
-  module.def("built_kernels", built_kernels);
+  module.attr("families") = std::to_array(kFamilyNames);
+  module.def("kernels", kernels);
   module.def("plan_code", plan_code);
   module.def("launches", launches);
   module.def("estimates", estimates);

@@ -7,11 +7,11 @@ struct DeviceProfile {
   int arch;  // the instructions that the kernels on it may use: 75, 80, 89, 90 (with wgmma), 100, 120
   int sm_count;
   int shared_bytes;           // of an SM
-  int reserved_shared_bytes;  // by the driver, for each block
+  int reserved_shared_bytes;  // by the driver, for each CTA
 
   constexpr bool has_fp8() const { return arch >= 89; }
   constexpr bool has_wgmma() const { return arch == 90; }
-  constexpr bool has_clusters() const { return arch >= 90; }  // and dependent launch
+  constexpr bool has_clusters() const { return arch >= 90; }  // and PDL
   constexpr int max_warps() const { return arch < 80 ? 32 : shared_bytes > 128 * 1024 ? 64 : 48; }
 };
 

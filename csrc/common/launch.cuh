@@ -34,9 +34,10 @@ inline DeviceProfile forced_profile(DeviceProfile profile, std::string_view text
   HUMMING_REQUIRE(sms >= 1 && sms <= kMostSms && kib >= kLeastKib && kib <= most_kib,
                   "HUMMING_GPU_PROFILE must be SMS or SMS,KIB, with 1 to ", kMostSms, " SMs and ", kLeastKib, " to ",
                   most_kib, " KiB of shared memory, got '", std::string(text), "'");
-  // Turing reserves nothing, so there a block may have all of it.
+  // Turing reserves nothing, so there a CTA may have all of it.
   if (profile.arch < 80 && kib < most_kib) profile.reserved_shared_bytes = 0;
-  profile.sm_count = sms, profile.shared_bytes = kib * 1024;
+  profile.sm_count = sms;
+  profile.shared_bytes = kib * 1024;
   return profile;
 }
 
@@ -81,7 +82,7 @@ Function driver_function(const char* name) {
 inline void bind_context(int device) { check_cuda(cudaSetDevice(device), "selecting the GPU"); }
 
 struct Grid {
-  dim3 blocks;
+  dim3 ctas;
   int threads;
   int shared_bytes = 0;
   int cluster = 1;  // along y
@@ -103,8 +104,8 @@ struct Launcher {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {1, unsigned(grid.cluster), 1};
     }
-    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes),
-                                    stream,      attributes,         count};
+    const cudaLaunchConfig_t config{grid.ctas, dim3(grid.threads), size_t(grid.shared_bytes),
+                                    stream,    attributes,         count};
     void* pointers[] = {const_cast<Arguments*>(&arguments)...};
     check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers), "launching a kernel");
   }

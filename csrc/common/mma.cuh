@@ -1,26 +1,26 @@
 // The tensor-core instructions of one warp (SM75 on).
 #pragma once
 
-#include "common/operands.h"
 #include "common/ptx.cuh"
+#include "common/types.h"
 
 namespace humming::ptx {
 
 // Four 8x8 matrices; lane 8i + r gives the address of row r of matrix i.
-HUMMING_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
+HUMMING_DEVICE void ldmatrix(uint32_t (&to)[4], uint32_t from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(from));
 }
 
-#define HUMMING_MMA(kind, constraint)                                                      \
-  asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"    \
-      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
+#define HUMMING_MMA(kind, constraint)                                                   \
+  asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : constraint(acc[0]), constraint(acc[1]), constraint(acc[2]), constraint(acc[3])  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// sums[16 x 8] += a[16 x 16] b[16 x 8]
+// acc[16 x 8] += a[16 x 16] b[16 x 8]
 template <Operands kOperands>
-HUMMING_DEVICE void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+HUMMING_DEVICE void mma(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
   if constexpr (kOperands == Operands::kBfloat16) {
     HUMMING_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   } else if constexpr (kArch >= 80) {
@@ -29,15 +29,15 @@ HUMMING_DEVICE void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) 
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
           : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
     }
   }
 }
 
-// The bits of sums[16 x 8] += a[16 x 32] b[32 x 8]. FP8 needs SM89.
+// The bits of acc[16 x 8] += a[16 x 32] b[32 x 8]. FP8 needs SM89.
 template <Operands kOperands>
-HUMMING_DEVICE void mma(uint32_t* sums, const uint32_t (&a)[4], const uint32_t* b) {
+HUMMING_DEVICE void mma(uint32_t* acc, const uint32_t (&a)[4], const uint32_t* b) {
   if constexpr (kOperands == Operands::kE4m3) {
     HUMMING_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+r");
   } else if constexpr (kOperands == Operands::kE4m3ByE5m2) {
@@ -52,7 +52,7 @@ HUMMING_DEVICE void mma(uint32_t* sums, const uint32_t (&a)[4], const uint32_t* 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-          : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+          : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
           : "r"(a[i]), "r"(b[i / 2]));
     }
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
-#include "quant/format.h"
+#include "common/types.h"
 
 namespace humming::ptx {
 

@@ -32,7 +32,7 @@ HUMMING_DEVICE bool elect_one() {
   return elected;
 }
 
-// A barrier among some of the block's warps. Number 0 is __syncthreads'.
+// A barrier among some of the CTA's warps. Number 0 is __syncthreads'.
 template <int kBarrier>
 HUMMING_DEVICE void sync_threads(int count) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
@@ -54,12 +54,12 @@ HUMMING_DEVICE void sleep_until(uint32_t due) {
   while (int(cycles() - due) < 0) __nanosleep(20);
 }
 
-// Dependent launch: lets the stream's next kernel move in, and waits until the previous one's writes are visible.
-HUMMING_DEVICE void start_next_kernel() {
+// Programmatic PDL (PDL): lets the stream's next kernel move in, and waits until the previous one's writes are visible.
+HUMMING_DEVICE void pdl_trigger() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-HUMMING_DEVICE void wait_for_previous_kernel() {
+HUMMING_DEVICE void pdl_wait() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
@@ -96,7 +96,7 @@ HUMMING_DEVICE void store_global_if(bool wanted, void* to, Value value) {
 
 // ---- Shared memory --------------------------------------------------------------------------------------------
 
-// The block's dynamic shared memory. Kernels have no static part, so it is aligned for 128-byte swizzles.
+// The CTA's dynamic shared memory. Kernels have no static part, so it is aligned for 128-byte swizzles.
 HUMMING_DEVICE uint32_t shared_base() {
   extern __shared__ __align__(1024) char shared_memory[];
   return __cvta_generic_to_shared(shared_memory);
@@ -150,19 +150,19 @@ HUMMING_DEVICE void raise_shared(uint32_t at, uint32_t value) {
   asm volatile("red.shared.max.u32 [%0], %1;" ::"r"(at), "r"(value));
 }
 
-// The same place in another block of the cluster.
-HUMMING_DEVICE uint32_t in_block(uint32_t address, int rank) {
+// The same place in another CTA of the cluster.
+HUMMING_DEVICE uint32_t in_cta(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-// Stores to the same place in block `rank`, and counts the 16 bytes on that block's barrier.
+// Stores to the same place in CTA `rank`, and counts the 16 bytes on that CTA's barrier.
 HUMMING_DEVICE void store_remote_if(bool wanted, int rank, uint32_t to, float4 v, uint32_t barrier) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %6, 0;"
       "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];}" ::"r"(
-          in_block(to, rank)),
-      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(in_block(barrier, rank)), "r"(int{wanted}));
+          in_cta(to, rank)),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(in_cta(barrier, rank)), "r"(int{wanted}));
 }
 
 // ---- Copies by each thread --------------------------------------------------------------------------------------
@@ -171,7 +171,7 @@ HUMMING_DEVICE void prefetch(const void* address) { asm volatile("prefetch.globa
 
 // Copies 16 bytes if they are wanted, or writes zeros and reads nothing. It is asynchronous from SM80 on, and a plain
 // load and store on Turing.
-HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
+HUMMING_DEVICE void cp_async_16(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
   if constexpr (kArch >= 80) {
     asm volatile(
         "{.reg .pred z, w; setp.ne.b32 z, %2, 0; setp.ne.b32 w, %3, 0; @w cp.async.cg.shared.global [%0], [%1], 16, "
@@ -182,7 +182,7 @@ HUMMING_DEVICE void copy_16_bytes(uint32_t to, const void* from, bool zeros = fa
   }
 }
 
-HUMMING_DEVICE void copy_4_bytes(uint32_t to, const void* from, bool wanted = true) {
+HUMMING_DEVICE void cp_async_4(uint32_t to, const void* from, bool wanted = true) {
   if constexpr (kArch >= 80) {
     asm volatile("{.reg .pred w; setp.ne.b32 w, %2, 0; @w cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(to),
                  "l"(from), "r"(int{wanted}));
@@ -191,28 +191,28 @@ HUMMING_DEVICE void copy_4_bytes(uint32_t to, const void* from, bool wanted = tr
   }
 }
 
-HUMMING_DEVICE void commit_copies() {
+HUMMING_DEVICE void cp_async_commit() {
   if constexpr (kArch >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most `pending` (up to kMost) committed groups are in flight. The instruction takes only constants.
 template <int kMost>
-HUMMING_DEVICE void wait_for_copies(int pending) {
+HUMMING_DEVICE void cp_async_wait(int pending) {
   if constexpr (kArch >= 80 && kMost >= 0) {
     asm volatile("{.reg .pred p; setp.eq.s32 p, %0, %1; @p cp.async.wait_group %1;}" ::"r"(pending), "n"(kMost)
                  : "memory");
-    wait_for_copies<kMost - 1>(pending);
+    cp_async_wait<kMost - 1>(pending);
   }
 }
 
-// ---- Transaction barriers and bulk copies (SM90) ----------------------------------------------------------------
+// ---- Transaction barriers and TMA loads (SM90) ----------------------------------------------------------------
 
 HUMMING_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Shows new barriers to the copy engine and to the cluster. A block or cluster barrier must follow.
-HUMMING_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// Shows new barriers to the TMA unit and to the cluster. A CTA or cluster barrier must follow.
+HUMMING_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 HUMMING_DEVICE void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -223,11 +223,11 @@ HUMMING_DEVICE void arrive_remote(uint32_t barrier) {
 }
 
 // Arrives once this thread's copies have landed.
-HUMMING_DEVICE void arrive_after_copies(uint32_t barrier) {
+HUMMING_DEVICE void cp_async_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-HUMMING_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
+HUMMING_DEVICE void arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
@@ -248,7 +248,7 @@ HUMMING_DEVICE bool is_phase_done(uint32_t barrier, int phase) {
   return done;
 }
 
-// L2 policy of a bulk copy. What is read once should not push out what is read again.
+// L2 policy of a TMA load. What is read once should not push out what is read again.
 HUMMING_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
@@ -256,7 +256,7 @@ HUMMING_DEVICE uint64_t cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-HUMMING_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+HUMMING_DEVICE void tma_load_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
@@ -267,7 +267,7 @@ HUMMING_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t
 HUMMING_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Copies the box at (0, y, z) of a three-dimensional tensor map.
-HUMMING_DEVICE void copy_box(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
+HUMMING_DEVICE void tma_load(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
           "r"(to),
@@ -275,34 +275,34 @@ HUMMING_DEVICE void copy_box(uint32_t to, const void* map, int y, int z, uint32_
       : "memory");
 }
 
-// The same, to the same place and barrier in each block of the cluster whose bit is set.
-HUMMING_DEVICE void multicast_box(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t blocks) {
+// The same, to the same place and barrier in each CTA of the cluster whose bit is set.
+HUMMING_DEVICE void tma_load_multicast(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t ctas) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(map), "r"(0), "r"(y), "r"(z), "r"(barrier), "h"(blocks)
+      "l"(map), "r"(0), "r"(y), "r"(z), "r"(barrier), "h"(ctas)
       : "memory");
 }
 
-// Shows wgmma and the copy engine what this thread has written to shared memory.
-HUMMING_DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Shows wgmma and the TMA unit what this thread has written to shared memory.
+HUMMING_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The reverse of copy_box. What lies outside the tensor is dropped.
-HUMMING_DEVICE void store_box(const void* map, int y, int z, uint32_t from) {
+// The reverse of tma_load. What lies outside the tensor is dropped.
+HUMMING_DEVICE void tma_store(const void* map, int y, int z, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map), "r"(0),
                "r"(y), "r"(z), "r"(from)
                : "memory");
 }
 
-HUMMING_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-HUMMING_DEVICE void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+HUMMING_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+HUMMING_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // The corner (0, y, z, w) of a box in a four-dimensional tensor map.
 struct Corner {
   int y, z, w;
 };
 
-HUMMING_DEVICE void copy_box(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t policy) {
+HUMMING_DEVICE void tma_load(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),

@@ -1,19 +1,19 @@
 // Hopper's asynchronous tensor-core instructions, issued by a warpgroup of four warps (sm_90a only).
 #pragma once
 
-#include "common/operands.h"
 #include "common/ptx.cuh"
+#include "common/types.h"
 
 namespace humming::ptx {
 
 // Descriptors count shared memory in units of 16 bytes.
-HUMMING_DEVICE uint32_t tile_unit(uint32_t address) { return (address & 0x3ffff) >> 4; }
+HUMMING_DEVICE uint32_t descriptor_address(uint32_t address) { return (address & 0x3ffff) >> 4; }
 
-// Describes a tile of 128-byte lines along k, under the 128-byte swizzle. Adding 2 moves on by 32 bytes of k.
-HUMMING_DEVICE uint64_t swizzled_tile(uint32_t unit) { return 0x40000040ull << 32 | unit; }
+// Describes a K-major operand in rows of 128 bytes, under the 128-byte swizzle. Adding 2 moves on by 32 bytes of k.
+HUMMING_DEVICE uint64_t swizzled_descriptor(uint32_t unit) { return 0x40000040ull << 32 | unit; }
 
-// The same without a swizzle, as [8 lines][16 bytes of k] matrices of 128 bytes. Adding 16 moves on by 32 bytes of k.
-HUMMING_DEVICE uint64_t plain_tile(uint32_t unit) { return 0x40ull << 32 | 8 << 16 | unit; }
+// The same without a swizzle, as [8 rows][16 bytes of k] matrices of 128 bytes. Adding 16 moves on by 32 bytes of k.
+HUMMING_DEVICE uint64_t plain_descriptor(uint32_t unit) { return 0x40ull << 32 | 8 << 16 | unit; }
 
 HUMMING_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 HUMMING_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -23,56 +23,56 @@ HUMMING_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving the computation or use of a register across a fence or a wait.
-HUMMING_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
-HUMMING_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+// An operand fence keeps the compiler from moving the computation or use of a register across a fence or a wait.
+HUMMING_DEVICE void fence_operand(uint32_t& value) { asm volatile("" : "+r"(value)); }
+HUMMING_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 template <class Element, int kCount>
-HUMMING_DEVICE void pin(Element (&values)[kCount]) {
+HUMMING_DEVICE void fence_operand(Element (&values)[kCount]) {
 #pragma unroll
-  for (auto& value : values) pin(value);
+  for (auto& value : values) fence_operand(value);
 }
 
-// Moves registers between warpgroups. Taking more than the others gave up hangs.
+// These move registers between warpgroups, unless kRegisters is 0. Taking more than the others gave up hangs.
 template <int kRegisters>
-HUMMING_DEVICE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+HUMMING_DEVICE void setmaxnreg_dec() {
+  if constexpr (kRegisters > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-HUMMING_DEVICE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+HUMMING_DEVICE void setmaxnreg_inc() {
+  if constexpr (kRegisters > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// sums[64 x kTokens] = a[64 x fragment] b[fragment x kTokens], plus the old sums if `add`. Sums are floats for 16-bit
-// operands, and raw bits for 8-bit ones. Neither `sums` nor `a` may be touched until a wait retires the instruction.
-// run_from_shared takes e4m3, and `a` by its descriptor.
-template <int kTokens>
+// acc[64 x kN] = a[64 x fragment] b[fragment x kN], plus the old acc if `add`. The accumulator is floats for 16-bit
+// operands, and raw bits for 8-bit ones. Neither `acc` nor `a` may be touched until a wait retires the instruction.
+// run_rs takes `a` from registers. run_ss takes its descriptor, and multiplies e4m3.
+template <int kN>
 struct Wgmma;
 
 // clang-format off
-// The operands of 4 to 128 sums, and their names in the instruction, which start at %6.
-#define SUMS4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
-#define SUMS8(c, i) SUMS4(c, i), SUMS4(c, i + 4)
-#define SUMS16(c, i) SUMS8(c, i), SUMS8(c, i + 8)
-#define SUMS32(c, i) SUMS16(c, i), SUMS16(c, i + 16)
-#define SUMS64(c, i) SUMS32(c, i), SUMS32(c, i + 32)
-#define LIST8(c) SUMS4(c, 0)
-#define LIST16(c) SUMS8(c, 0)
-#define LIST24(c) SUMS8(c, 0), SUMS4(c, 8)
-#define LIST32(c) SUMS16(c, 0)
-#define LIST40(c) SUMS16(c, 0), SUMS4(c, 16)
-#define LIST48(c) SUMS16(c, 0), SUMS8(c, 16)
-#define LIST56(c) LIST48(c), SUMS4(c, 24)
-#define LIST64(c) SUMS32(c, 0)
-#define LIST80(c) SUMS32(c, 0), SUMS8(c, 32)
-#define LIST96(c) SUMS32(c, 0), SUMS16(c, 32)
-#define LIST112(c) SUMS32(c, 0), SUMS16(c, 32), SUMS8(c, 48)
-#define LIST128(c) SUMS64(c, 0)
-#define LIST144(c) SUMS64(c, 0), SUMS8(c, 64)
-#define LIST160(c) SUMS64(c, 0), SUMS16(c, 64)
-#define LIST192(c) SUMS64(c, 0), SUMS32(c, 64)
-#define LIST256(c) SUMS64(c, 0), SUMS64(c, 64)
+// The operands of 4 to 128 accumulator registers, and their names in the instruction, which start at %6.
+#define ACC4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
+#define ACC8(c, i) ACC4(c, i), ACC4(c, i + 4)
+#define ACC16(c, i) ACC8(c, i), ACC8(c, i + 8)
+#define ACC32(c, i) ACC16(c, i), ACC16(c, i + 16)
+#define ACC64(c, i) ACC32(c, i), ACC32(c, i + 32)
+#define LIST8(c) ACC4(c, 0)
+#define LIST16(c) ACC8(c, 0)
+#define LIST24(c) ACC8(c, 0), ACC4(c, 8)
+#define LIST32(c) ACC16(c, 0)
+#define LIST40(c) ACC16(c, 0), ACC4(c, 16)
+#define LIST48(c) ACC16(c, 0), ACC8(c, 16)
+#define LIST56(c) LIST48(c), ACC4(c, 24)
+#define LIST64(c) ACC32(c, 0)
+#define LIST80(c) ACC32(c, 0), ACC8(c, 32)
+#define LIST96(c) ACC32(c, 0), ACC16(c, 32)
+#define LIST112(c) ACC32(c, 0), ACC16(c, 32), ACC8(c, 48)
+#define LIST128(c) ACC64(c, 0)
+#define LIST144(c) ACC64(c, 0), ACC8(c, 64)
+#define LIST160(c) ACC64(c, 0), ACC16(c, 64)
+#define LIST192(c) ACC64(c, 0), ACC32(c, 64)
+#define LIST256(c) ACC64(c, 0), ACC64(c, 64)
 #define TEN(p) ",%" #p "0,%" #p "1,%" #p "2,%" #p "3,%" #p "4,%" #p "5,%" #p "6,%" #p "7,%" #p "8,%" #p "9"
 #define NAMES8 "%6,%7,%8,%9"
 #define NAMES16 NAMES8 ",%10,%11,%12,%13"
@@ -100,8 +100,8 @@ struct Wgmma;
 #define WGMMA(tokens)                                                                                                \
   template <>                                                                                                        \
   struct Wgmma<tokens> {                                                                                             \
-    template <Operands kOperands, class Sum>                                                                         \
-    static HUMMING_DEVICE void run(Sum* sums, uint32_t (&a)[4], uint64_t b, int add) {                               \
+    template <Operands kOperands, class Accumulator>                                                                         \
+    static HUMMING_DEVICE void run_rs(Accumulator* acc, uint32_t (&a)[4], uint64_t b, int add) {                               \
       WGMMA_IF(kFloat16, tokens, "k16.f32.f16.f16", ", 1, 1, 0", "+f");                                              \
       WGMMA_IF(kBfloat16, tokens, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f");                                           \
       WGMMA_IF(kInt8, tokens, "k32.s32.s8.s8", "", "+r");                                                            \
@@ -110,7 +110,7 @@ struct Wgmma;
       WGMMA_IF(kE5m2ByE4m3, tokens, "k32.f32.e5m2.e4m3", ", 1, 1", "+r");                                            \
       WGMMA_IF(kE5m2, tokens, "k32.f32.e5m2.e5m2", ", 1, 1", "+r");                                                  \
     }                                                                                                                \
-    static HUMMING_DEVICE void run_from_shared(uint32_t* sums, uint64_t a, uint64_t b, int add) {                    \
+    static HUMMING_DEVICE void run_ss(uint32_t* acc, uint64_t a, uint64_t b, int add) {                    \
       int unused[3] = {};                                                                                            \
       asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #tokens                  \
                    "k32.f32.e4m3.e4m3 {" NAMES##tokens "}, %3, %4, p, 1, 1;}"                                        \

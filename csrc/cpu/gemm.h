@@ -2,7 +2,7 @@
 // unless one dynamic scale covers all of them. It rotates and quantizes x, unless x.quantized says that this is done.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "common/parallel.h"
 #include "gemm/problem.h"
 
 namespace humming {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "cpu/parallel.h"
+#include "common/parallel.h"
 #include "quant/input.h"
 
 namespace humming {

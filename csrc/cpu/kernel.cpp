@@ -1,4 +1,4 @@
-// Decodes a strip of a slot into an fp32 panel that stays in L1, then multiplies every token by that panel.
+// Decodes a strip of a packed tile into an fp32 panel that stays in L1, then multiplies every token by that panel.
 //
 // A vector runs across row pairs, so a strip is one vector of even rows and one of odd rows. Each output is then a
 // plain sum along k in its own element, and nothing is ever added across a vector or across tokens. Marlin's layout has
@@ -16,7 +16,7 @@
 namespace humming {
 namespace {
 
-// kTileTokens tokens take two registers of sums each.
+// kTileTokens tokens take two accumulator registers each.
 #if defined(__AVX512F__)
 constexpr int kWidth = 16, kTileTokens = 12;
 #elif defined(__AVX2__)
@@ -26,7 +26,7 @@ constexpr int kWidth = 4, kTileTokens = 8;
 #else
 constexpr int kWidth = 4, kTileTokens = 5;
 #endif
-constexpr int kStrips = kRowPairs / kWidth, kMaxGroups = kStepK / 16;
+constexpr int kStrips = kRowPairs / kWidth, kMaxGroups = kBlockK / 16;
 
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
@@ -93,9 +93,9 @@ void load_byte_scales(const Format& format, const uint8_t* records, Words (&pair
   }
 }
 
-void decode_groups(const Format& format, const uint32_t* slot, int first_pair, StripGroups& groups) {
-  const SlotLayout layout = slot_layout(format);
-  const auto* bytes = reinterpret_cast<const uint8_t*>(slot);
+void decode_groups(const Format& format, const uint32_t* packed, int first_pair, StripGroups& groups) {
+  const TileLayout layout = tile_layout(format);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(packed);
   const int row = 2 * first_pair;
   Words scale_pairs[kMaxGroups];
   if (layout.scale_bytes == 1) {
@@ -133,33 +133,33 @@ void decode_groups(const Format& format, const uint32_t* slot, int first_pair, S
   }
 }
 
-// Loads the piece that starts at a lane's word `first_word`, for the four lanes of each of the strip's row pairs.
-template <int kBits, bool kBytes, int kPieceWords>
-void load_piece(const uint32_t* slot, int first_pair, int first_word, Words (&lanes)[4][2 * kBits]) {
-  constexpr int kRecord = 4 * kPieceWords;
+// Loads the vector that starts at a lane's word `first_word`, for the four lanes of each of the strip's row pairs.
+template <int kBits, bool kBytes, int kVectorWords>
+void load_vector(const uint32_t* packed, int first_pair, int first_word, Words (&lanes)[4][2 * kBits]) {
+  constexpr int kRecord = 4 * kVectorWords;
   Words vectors[kRecord];
   HUMMING_UNROLL
   for (int at = 0; at < kRecord; ++at) {
     const unsigned pair = first_pair + at * kWidth / kRecord;
-    vectors[at] =
-        load<Words>(slot + code_word_index(kBytes, kBits, pair / 8, pair % 8 * 4, first_word) + at * kWidth % kRecord);
+    vectors[at] = load<Words>(packed + code_word_index(kBytes, kBits, pair / 8, pair % 8 * 4, first_word) +
+                              at * kWidth % kRecord);
   }
   transpose(vectors);
   HUMMING_UNROLL
-  for (int at = 0; at < kRecord; ++at) lanes[at / kPieceWords][first_word + at % kPieceWords] = vectors[at];
+  for (int at = 0; at < kRecord; ++at) lanes[at / kVectorWords][first_word + at % kVectorWords] = vectors[at];
 }
 
 template <int kBits, bool kFloat, bool kBytes>
-__attribute__((flatten)) void decode_strip(const Format& format, const uint32_t* slot, int first_pair,
+__attribute__((flatten)) void decode_strip(const Format& format, const uint32_t* packed, int first_pair,
                                            const StripGroups& groups, Strip* __restrict panel) {
   Words lanes[4][2 * kBits];
-  constexpr int kPiece = kBytes && kBits == 8 ? 1 : 4;
-  for (int word = 0; word + kPiece <= 2 * kBits; word += kPiece)
-    load_piece<kBits, kBytes, kPiece>(slot, first_pair, word, lanes);
-  if constexpr (kBits % 2) load_piece<kBits, kBytes, 2>(slot, first_pair, 2 * kBits - 2, lanes);
+  constexpr int kVectorWords = kBytes && kBits == 8 ? 1 : 4;
+  for (int word = 0; word + kVectorWords <= 2 * kBits; word += kVectorWords)
+    load_vector<kBits, kBytes, kVectorWords>(packed, first_pair, word, lanes);
+  if constexpr (kBits % 2) load_vector<kBits, kBytes, 2>(packed, first_pair, 2 * kBits - 2, lanes);
 
   const Minifloat minifloat{format.exponent_bits, kBits - 1 - format.exponent_bits};
-  const int group_shift = __builtin_ctz(slot_layout(format).group);
+  const int group_shift = __builtin_ctz(tile_layout(format).group);
   const Coding coding = has_codings(kBytes, kBits) ? coding_of(format) : Coding::kHalves;
   for (int half = 0; half < 2; ++half) {
     for (int t = 0; t < 4; ++t) {
@@ -180,25 +180,23 @@ __attribute__((flatten)) void decode_strip(const Format& format, const uint32_t*
   }
 }
 
-void decode_packed(const PackedWeight& weight, int row_block, int step, int first_pair, Strip* panel) {
+void decode_packed(const PackedWeight& weight, int row_block, int k_block, int first_pair, Strip* panel) {
   const Format& format = weight.format;
-  const int64_t index = int64_t{row_block} * weight.shape.k_steps + step;
-  const uint32_t* slot = weight.slots + index * (slot_layout(format).bytes() / 4);
+  const int64_t index = int64_t{row_block} * weight.shape.k_blocks + k_block;
+  const uint32_t* packed = weight.tiles + index * (tile_layout(format).bytes() / 4);
   StripGroups groups;
-  decode_groups(format, slot, first_pair, groups);
+  decode_groups(format, packed, first_pair, groups);
   with_code_layout(format, [&](auto bits, auto bytes) {
     constexpr int kBits = decltype(bits)::value;
     constexpr bool kBytes = decltype(bytes)::value;
     (format.is_float() ? decode_strip<kBits, kBits >= 3, kBytes>
-                       : decode_strip<kBits, false, kBytes>)(format, slot, first_pair, groups, panel);
+                       : decode_strip<kBits, false, kBytes>)(format, packed, first_pair, groups, panel);
   });
 }
 
 // ---- Decoding Marlin's layout ---------------------------------------------------------------------------------
 
-HUMMING_HOST_DEVICE constexpr int marlin_row(int pair, int later) {
-  return pair % 4 * kTileRows + pair / 4 + 8 * later;
-}
+HUMMING_HOST_DEVICE constexpr int marlin_row(int pair, int later) { return pair % 4 * kMmaRows + pair / 4 + 8 * later; }
 
 // A strip's values in one line of a plane. Those of its later rows lie 16 bits up; other bits are unspecified.
 template <int kBits>
@@ -251,14 +249,14 @@ void load_marlin_zeros(const PackedWeight& weight, int row_block, int first_pair
 }
 
 template <int kBits, bool kFloat>
-__attribute__((flatten)) void decode_marlin(const PackedWeight& weight, int row_block, int step, int first_pair,
+__attribute__((flatten)) void decode_marlin(const PackedWeight& weight, int row_block, int k_block, int first_pair,
                                             Strip* __restrict panel) {
-  constexpr int kPairWords = kBits / 4, kLines = kStepK / kLineColumns;
+  constexpr int kPairWords = kBits / 4, kLines = kBlockK / kLineColumns;
   constexpr Minifloat kMinifloat = kBits == 4 ? Minifloat{2, 1} : Minifloat{4, 3};
-  const int first_column = step * kStepK, lines = weight.shape.k - first_column < kStepK ? kLines / 2 : kLines;
+  const int first_column = k_block * kBlockK, lines = weight.shape.k - first_column < kBlockK ? kLines / 2 : kLines;
   Words lanes[kLines][4][kPairWords];
   for (int line = 0; line < lines; ++line) {
-    const uint32_t* words = weight.slots + (int64_t{step} * kLines + line) * weight.shape.n * kBits / 2 +
+    const uint32_t* words = weight.tiles + (int64_t{k_block} * kLines + line) * weight.shape.n * kBits / 2 +
                             marlin_code_place(kBits, row_block * kBlockRows + first_pair / 4, 0).word;
     HUMMING_UNROLL
     for (int at = 0; at < kWidth; ++at) {  // the four tiles of lane 4g + t lie together
@@ -267,7 +265,7 @@ __attribute__((flatten)) void decode_marlin(const PackedWeight& weight, int row_
     }
   }
 
-  const int group_size = weight.format.group_size ? weight.format.group_size : kStepK;
+  const int group_size = weight.format.group_size ? weight.format.group_size : kBlockK;
   const Floats middle = Floats{} + float(1 << (kBits - 1));
   Strip scales = {Floats{} + 1, Floats{} + 1}, zeros = {middle, middle};
   for (int line = 0; line < lines; ++line) {
@@ -308,32 +306,33 @@ float marlin_factor(const PackedWeight& weight, int row) {
 
 // ---- Multiplying ----------------------------------------------------------------------------------------------
 
-// Each step is summed on its own before it joins the total, which keeps the rounding error of a long K small.
+// Each k-block is summed on its own before it joins the accumulator, which keeps the rounding error of a long K small.
 template <int kTokens>
-__attribute__((noinline)) void multiply_tile(const Strip* panel, const float* x, Strip* totals) {
-  Strip sums[kTokens] = {};
+__attribute__((noinline)) void multiply_tile(const Strip* panel, const float* x, Strip* acc) {
+  Strip partial[kTokens] = {};
 #pragma GCC unroll 2
-  for (int column = 0; column < kStepK; ++column) {
+  for (int column = 0; column < kBlockK; ++column) {
     const Floats even = panel[column][0], odd = panel[column][1];
     HUMMING_UNROLL
     for (int token = 0; token < kTokens; ++token) {
-      sums[token][0] += even * x[token * kStepK + column];
-      sums[token][1] += odd * x[token * kStepK + column];
+      partial[token][0] += even * x[token * kBlockK + column];
+      partial[token][1] += odd * x[token * kBlockK + column];
     }
   }
   HUMMING_UNROLL
-  for (int at = 0; at < 2 * kTokens; ++at) totals[at / 2][at % 2] += sums[at / 2][at % 2];
+  for (int at = 0; at < 2 * kTokens; ++at) acc[at / 2][at % 2] += partial[at / 2][at % 2];
 }
 
-using BlockTotals = Strip[kStrips][kChunkTokens];
+using BlockAccumulator = Strip[kStrips][kChunkTokens];
 
 template <FloatType kDtype>
-void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int first_row, const BlockTotals& totals) {
+void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int first_row, const BlockAccumulator& acc) {
   const int rows_left = problem.weight.shape.n - first_row, rows = rows_left < kBlockRows ? rows_left : kBlockRows;
   const PackedWeight& weight = problem.weight;
   const bool is_marlin = weight.format.is_marlin();
   float factors[kBlockRows], bias[kBlockRows] = {};
-  for (int row = 0, at = first_row; row < kBlockRows; ++row, ++at) {
+  for (int row = 0; row < kBlockRows; ++row) {
+    const int at = first_row + row;
     factors[row] = is_marlin ? marlin_factor(weight, at) : weight.tables[kFactor * weight.shape.padded_n() + at];
     if (problem.bias && row < rows)
       bias[row] = load_float(kDtype, problem.bias, is_marlin ? marlin_channel_place(at) : at);
@@ -343,8 +342,8 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
     const auto gather = [&](auto row_of) {
       for (int strip = 0; strip < kStrips; ++strip) {
         for (int pair = 0; pair < kWidth; ++pair) {
-          sums[row_of(strip * kWidth + pair, 0)] = totals[strip][token][0][pair];
-          sums[row_of(strip * kWidth + pair, 1)] = totals[strip][token][1][pair];
+          sums[row_of(strip * kWidth + pair, 0)] = acc[strip][token][0][pair];
+          sums[row_of(strip * kWidth + pair, 1)] = acc[strip][token][1][pair];
         }
       }
     };
@@ -375,24 +374,24 @@ void multiply_block(const GemmProblem& problem, const TokenChunk& chunk, int row
   if (format.is_marlin() && format.bits == 8)
     decode = format.is_float() ? decode_marlin<8, true> : decode_marlin<8, false>;
 
-  BlockTotals totals;
-  for (auto& strip : totals) memset(strip, 0, chunk.count * sizeof(Strip));
-  for (int step = 0; step < problem.weight.shape.k_steps; ++step) {
-    const float* x = chunk.x + int64_t{step} * chunk.count * kStepK;
+  BlockAccumulator acc;
+  for (auto& strip : acc) memset(strip, 0, chunk.count * sizeof(Strip));
+  for (int k_block = 0; k_block < problem.weight.shape.k_blocks; ++k_block) {
+    const float* x = chunk.x + int64_t{k_block} * chunk.count * kBlockK;
     for (int strip = 0; strip < kStrips; ++strip) {
-      Strip panel[kStepK];
-      decode(problem.weight, row_block, step, strip * kWidth, panel);
+      Strip panel[kBlockK];
+      decode(problem.weight, row_block, k_block, strip * kWidth, panel);
       for (int token = 0; token < chunk.count; token += kTileTokens) {
         with_constant<kTileTokens>(
             chunk.count - token < kTileTokens ? chunk.count - token : kTileTokens, [&](auto tokens) {
-              multiply_tile<decltype(tokens)::value>(panel, x + token * kStepK, totals[strip] + token);
+              multiply_tile<decltype(tokens)::value>(panel, x + token * kBlockK, acc[strip] + token);
             });
       }
     }
   }
   const auto write =
       format.dtype == FloatType::kFloat16 ? write_outputs<FloatType::kFloat16> : write_outputs<FloatType::kBfloat16>;
-  write(problem, chunk, row_block * kBlockRows, totals);
+  write(problem, chunk, row_block * kBlockRows, acc);
 }
 
 // Scales of groups are applied here. A scale of the whole token waits for its sums, which are then often exact.
@@ -419,7 +418,7 @@ void widen_codes(const GemmProblem& problem, const TokenChunk& chunk, int token)
       values *= scales.data[row * scales.row_stride + first / input.group_size() * scales.group_stride];
     }
     const Words bits = bit_cast<Words>(values) & present;
-    memcpy(chunk.x + (int64_t{first / kStepK} * chunk.count + token) * kStepK + first % kStepK, &bits, sizeof(bits));
+    memcpy(chunk.x + (int64_t{first / kBlockK} * chunk.count + token) * kBlockK + first % kBlockK, &bits, sizeof(bits));
   }
 }
 
@@ -427,19 +426,19 @@ void widen_token(const GemmProblem& problem, const TokenChunk& chunk, int token)
   const PackedWeight& weight = problem.weight;
   if (weight.format.input.is_quantized()) return widen_codes(problem, chunk, token);
   const uint16_t* source = static_cast<const uint16_t*>(problem.x.data) + (chunk.first + token) * problem.x.stride;
-  for (int step = 0; step < weight.shape.k_steps; ++step) {
-    const uint16_t* halves = source + step * kStepK;
-    uint16_t gathered[kStepK];
-    if (weight.order || (step + 1) * kStepK > weight.shape.k) {
-      for (int at = 0; at < kStepK; ++at) {
-        const int place = step * kStepK + at;
+  for (int k_block = 0; k_block < weight.shape.k_blocks; ++k_block) {
+    const uint16_t* halves = source + k_block * kBlockK;
+    uint16_t gathered[kBlockK];
+    if (weight.order || (k_block + 1) * kBlockK > weight.shape.k) {
+      for (int at = 0; at < kBlockK; ++at) {
+        const int place = k_block * kBlockK + at;
         const int column = weight.order && place < weight.order_length() ? weight.order[place] : place;
         gathered[at] = column >= 0 && column < weight.shape.k ? source[column] : 0;
       }
       halves = gathered;
     }
-    float* x = chunk.x + (int64_t{step} * chunk.count + token) * kStepK;
-    for (int at = 0; at < kStepK; at += kWidth) {
+    float* x = chunk.x + (int64_t{k_block} * chunk.count + token) * kBlockK;
+    for (int at = 0; at < kBlockK; at += kWidth) {
       const Floats values =
           decode_half<Floats>(weight.format.dtype, __builtin_convertvector(load<Shorts>(halves + at), Words));
       memcpy(x + at, &values, sizeof(values));

@@ -7,7 +7,7 @@ namespace humming {
 
 constexpr int kChunkTokens = 192;  // tokens that share one decoding of a weight
 
-// Some consecutive tokens, with their activations as fp32 [k step][token][kStepK], in packed column order.
+// Some consecutive tokens, with their activations as fp32 [k-block][token][kBlockK], in packed column order.
 struct TokenChunk {
   int first, count;
   float* x;

@@ -1,7 +1,7 @@
 // The mixture of experts on the CPU: one expert after another, each shared among the threads.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "common/parallel.h"
 #include "moe/problem.h"
 
 namespace humming {

@@ -1,5 +1,6 @@
-// Under 8-bit activations: from the tensor cores' sums over one span of columns to the running fp32 totals. This
-// applies the span's scales exactly, and keeps FP8 sums short, which the tensor cores add with only 14 bits.
+// Promotion, under 8-bit activations: the tensor cores' partial accumulator of one promotion interval is scaled and
+// added to the fp32 accumulator. This applies group scales exactly. It also keeps FP8 sums short, which matters
+// because Hopper's tensor cores add them with only 14 bits.
 #pragma once
 
 #include <algorithm>
@@ -9,66 +10,67 @@
 
 namespace humming {
 
-// What scales a span has besides the weights'. Where a pair of rows has equal ones, a quarter of the work is saved.
-enum class SpanScales { kRows, kRowsAndTokens, kPairsAndTokens, kFindOut };
+// The scales that change with each interval. If a lane's two rows have equal ones, a quarter of the work is saved.
+enum class IntervalScales { kRows, kRowsAndTokens, kPairsAndTokens, kAtRunTime };
 
-HUMMING_DEVICE SpanScales span_scales(const GemmParams& p) {
-  return !p.x_groups            ? SpanScales::kRows
-         : p.codec.equal_scales ? SpanScales::kPairsAndTokens
-                                : SpanScales::kRowsAndTokens;
+HUMMING_DEVICE IntervalScales interval_scales(const ActivationParams& x, const CodecParams& codec) {
+  if (!x.groups) return IntervalScales::kRows;
+  return codec.equal_scales ? IntervalScales::kPairsAndTokens : IntervalScales::kRowsAndTokens;
 }
 
-// For kSums of a lane, from the tile's token `first` on. The constructor can run while the tensor cores still work, and
-// prepares the factors of as many octets (see epilogue.cuh) as there are registers for.
-template <int kSums, SpanScales kScales = SpanScales::kFindOut, int kEarlyOctets = 0>
+// Promotes kValues of a lane, from the tile's token `first` on. The constructor can run while the tensor cores still
+// work. It prepares the factors of kEarlyFragments accumulator fragments, or as many as there are registers for.
+template <int kValues, IntervalScales kScales = IntervalScales::kAtRunTime, int kEarlyFragments = 0>
 class Promotion {
  public:
-  // `step_scales` is this k step's place in the ring of activation scales.
-  template <class Reader>
-  HUMMING_DEVICE Promotion(const GemmParams& p, const Reader& reader, uint32_t step_scales, int tile_tokens, int first)
-      : p_(p), scales_(reader.scales()), integers_(reader.gives_integers()), first_(first) {
-    const int group = reader.column() * p.x_groups / kStepK;
-    x_scales_ = step_scales + (group * tile_tokens + first + ptx::lane_index() % 4 * 2) * sizeof(float);
+  // `stage_scales` is this k-block's place in the pipeline of activation scales.
+  template <class Dequantizer>
+  HUMMING_DEVICE Promotion(const ActivationParams& x, const Dequantizer& dequantizer, uint32_t stage_scales,
+                           int block_m, int first)
+      : x_(x), scales_(dequantizer.scales()), integers_(dequantizer.gives_integers()), first_(first) {
+    const int group = dequantizer.column() * x.groups / kBlockK;
+    x_scales_ = stage_scales + (group * block_m + first + ptx::lane_index() % 4 * 2) * sizeof(float);
 #pragma unroll
-    for (int octet = 0; octet < kEarly; ++octet) early_[octet] = token_factors(octet);
+    for (int fragment = 0; fragment < kEarly; ++fragment) early_[fragment] = token_factors(fragment);
   }
 
-  HUMMING_DEVICE void add(float* totals, const uint32_t (&part)[kSums]) const {
-    float sums[kSums];
+  HUMMING_DEVICE void add(float* acc, const uint32_t (&partial)[kValues]) const {
+    float values[kValues];
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(part[i]);
+    for (int i = 0; i < kValues; ++i) values[i] = __uint_as_float(partial[i]);
     if (integers_) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] = int(part[i]);
+      for (int i = 0; i < kValues; ++i) values[i] = int(partial[i]);
     }
-    totals += first_ / 2;
-    if (kScales == SpanScales::kFindOut ? !p_.x_groups : kScales == SpanScales::kRows) {
+    acc += first_ / 2;
+    if (kScales == IntervalScales::kAtRunTime ? !x_.groups : kScales == IntervalScales::kRows) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) totals[i] = fmaf(sums[i], i / 2 % 2 ? scales_.y : scales_.x, totals[i]);
+      for (int i = 0; i < kValues; ++i) acc[i] = fmaf(values[i], i / 2 % 2 ? scales_.y : scales_.x, acc[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kSums; i += 4) {
+      for (int i = 0; i < kValues; i += 4) {
         const float2 x = i / 4 < kEarly ? early_[i / 4 < kEarly ? i / 4 : 0] : token_factors(i / 4);
         const float2 rows = kPairs ? float2{1, 1} : scales_;
         const float factors[] = {x.x * rows.x, x.y * rows.x, x.x * rows.y, x.y * rows.y};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) totals[i + j] = fmaf(sums[i + j], factors[j], totals[i + j]);
+        for (int j = 0; j < 4; ++j) acc[i + j] = fmaf(values[i + j], factors[j], acc[i + j]);
       }
     }
   }
 
  private:
-  static constexpr bool kPairs = kScales == SpanScales::kPairsAndTokens;
-  static constexpr int kEarly = kPairs || kScales == SpanScales::kRowsAndTokens ? std::min(kEarlyOctets, kSums / 4) : 0;
+  static constexpr bool kPairs = kScales == IntervalScales::kPairsAndTokens;
+  static constexpr bool kHasTokenScales = kPairs || kScales == IntervalScales::kRowsAndTokens;
+  static constexpr int kEarly = kHasTokenScales ? std::min(kEarlyFragments, kValues / 4) : 0;
 
-  HUMMING_DEVICE float2 token_factors(int octet) const {
+  HUMMING_DEVICE float2 token_factors(int fragment) const {
     uint32_t words[2];
-    ptx::load_shared<2>(words, x_scales_ + 8 * octet * sizeof(float));
+    ptx::load_shared<2>(words, x_scales_ + 8 * fragment * sizeof(float));
     const float scale = kPairs ? scales_.x : 1;
     return {__uint_as_float(words[0]) * scale, __uint_as_float(words[1]) * scale};
   }
 
-  const GemmParams& p_;
+  const ActivationParams& x_;
   const float2 scales_;
   const bool integers_;
   const int first_;

@@ -1,4 +1,4 @@
-// Which part of a dense product a block, and a team in it, works on. moe/scheduler.cuh has the other scheduler.
+// Which part of a dense product a CTA, and a warp in it, works on. moe/scheduler.cuh has the scheduler for experts.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -6,73 +6,95 @@
 
 namespace humming {
 
-struct Team {
-  int row_group, k_group;
+// A consumer's place in its CTA.
+struct Consumer {
+  int row_block, k_slice;
 
-  HUMMING_DEVICE Team(const GemmParams& p, int index, bool has_k_groups) {
-    k_group = !has_k_groups ? 0 : index * p.row_groups_reciprocal >> 8;
-    row_group = index - k_group * p.row_groups;
+  HUMMING_DEVICE Consumer(const TileParams& tile, int index, bool can_slice_k) {
+    k_slice = !can_slice_k ? 0 : index * tile.row_blocks_reciprocal >> 8;
+    row_block = index - k_slice * tile.row_blocks;
   }
 
-  // A stage of weights is [row group][k group] slots.
-  HUMMING_DEVICE int slot_at(const GemmParams& p) const {
-    return (row_group * p.k_groups + k_group) * p.codec.slot_bytes;
+  // A stage of weights is [row block][k slice] packed tiles.
+  HUMMING_DEVICE int packed_tile_at(const GemmParams& p) const {
+    return (row_block * p.tile.k_slices + k_slice) * p.weight.codec.tile_bytes;
   }
 };
 
-enum class Walker { kWarp, kLane };
+// One of the four MMA tiles of 16 rows that make up a consumer's accumulator.
+struct WarpTile : Consumer {
+  uint32_t mma_tile;
 
-// A walk over a block's tiles.
+  template <class Tile>
+  HUMMING_DEVICE int first_row(const Tile& tile) const {
+    return (tile.first_row_block() + row_block) * kBlockRows + int(mma_tile) * kMmaRows;
+  }
+};
+
+// A scheduler that a whole warp runs can keep its values in uniform registers.
+enum class Caller { kWarp, kOneLane };
+
+// Iterates over a CTA's tiles. Every warp role runs its own copy.
 template <bool kPersistent>
 class DenseScheduler {
  public:
-  using Params = GemmParams;
+  static constexpr bool kHasRoutes = false;
 
-  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p, Walker walker = Walker::kWarp)
-      : p_(p), walker_(walker), index_(min(int(blockIdx.x), p.workers - 1)) {
+  HUMMING_DEVICE explicit DenseScheduler(const GemmParams& p, Caller caller = Caller::kWarp)
+      : p_(p), schedule_(p.schedule), caller_(caller), index_(min(int(blockIdx.x), schedule_.ctas - 1)) {
     locate();
   }
 
-  HUMMING_DEVICE bool has_tile() const { return index_ >= 0; }
+  HUMMING_DEVICE bool is_valid() const { return index_ >= 0; }
 
   HUMMING_DEVICE void advance() {
-    index_ = kPersistent && index_ + p_.workers < p_.row_tiles * p_.token_tiles ? index_ + p_.workers : -1;
-    if (has_tile()) locate();
+    const int next = index_ + schedule_.ctas;
+    index_ = kPersistent && next < schedule_.n_tiles * schedule_.m_tiles ? next : -1;
+    if (is_valid()) locate();
   }
 
-  HUMMING_DEVICE int first_step() const { return p_.split > 1 ? blockIdx.y * p_.steps_per_split : 0; }
-  HUMMING_DEVICE int end_step() const { return min(first_step() + p_.steps_per_split, p_.k_steps); }
+  HUMMING_DEVICE int split_index() const { return schedule_.splits > 1 ? blockIdx.y : 0; }
+  HUMMING_DEVICE int first_k_block() const { return schedule_.splits > 1 ? blockIdx.y * schedule_.split_k_blocks : 0; }
+  HUMMING_DEVICE int end_k_block() const { return min(first_k_block() + schedule_.split_k_blocks, p_.weight.k_blocks); }
 
   HUMMING_DEVICE int expert() const { return 0; }
-  HUMMING_DEVICE int first_block() const { return first_block_; }  // of 64 rows
+  HUMMING_DEVICE int first_row_block() const { return first_row_block_; }
   HUMMING_DEVICE int first_token() const { return first_token_; }
-  HUMMING_DEVICE int tokens() const { return p_.tile_tokens; }
+  HUMMING_DEVICE int tokens() const { return p_.tile.tokens; }
   HUMMING_DEVICE int scale_row(int token) const { return first_token_ + token; }
-  HUMMING_DEVICE bool reads_weights_once() const { return p_.token_tiles == 1; }
+  HUMMING_DEVICE bool reads_weights_once() const { return schedule_.m_tiles == 1; }
 
-  HUMMING_DEVICE const float* tables() const { return p_.tables; }
-  HUMMING_DEVICE const uint16_t* bias() const { return p_.bias; }
+  // Some outputs are computed twice, to the same bits: the last M tile overlaps the one before it, and surplus CTAs
+  // repeat a tile. Each output has exactly one owner. This tile owns its tokens from the returned one on.
+  HUMMING_DEVICE int first_owned_token() const {
+    return int(blockIdx.x) < schedule_.ctas ? round_up(first_token_, tokens()) : first_token_ + tokens();
+  }
 
  private:
-  // Tiles run down all the rows for one band of tokens after another, so that the band's activations stay in L2.
+  // Tiles run down all the rows for one rasterization group after another, so that its activations stay in L2.
   HUMMING_DEVICE void locate() {
     const uint32_t index = index_;
-    int row_tile = index, token_tile = 0;
-    if (p_.token_tiles > 1) {
-      const uint32_t band_start = index / (p_.band * p_.row_tiles) * p_.band;
-      const uint32_t within = index - band_start * p_.row_tiles, width = min(p_.band, p_.token_tiles - band_start);
-      row_tile = within / width;
-      token_tile = band_start + within % width;
+    int n_tile = index, m_tile = 0;
+    if (schedule_.m_tiles > 1) {
+      const uint32_t group_start = index / (schedule_.raster_group * schedule_.n_tiles) * schedule_.raster_group;
+      const uint32_t within = index - group_start * schedule_.n_tiles;
+      const uint32_t width = min(schedule_.raster_group, schedule_.m_tiles - group_start);
+      n_tile = within / width;
+      m_tile = group_start + within % width;
     }
-    if (p_.multicast > 1) row_tile = row_tile * p_.multicast + blockIdx.y;
-    first_block_ = row_tile * p_.row_groups, first_token_ = min(token_tile * p_.tile_tokens, p_.m - p_.tile_tokens);
-    if (kPersistent && walker_ == Walker::kWarp)
-      first_block_ = ptx::uniform(first_block_), first_token_ = ptx::uniform(first_token_);
+    if (p_.tile.multicast > 1) n_tile = n_tile * p_.tile.multicast + blockIdx.y;
+    first_row_block_ = n_tile * p_.tile.row_blocks;
+    first_token_ = min(m_tile * tokens(), p_.x.m - tokens());
+    if (kPersistent && caller_ == Caller::kWarp) {
+      first_row_block_ = ptx::uniform(first_row_block_);
+      first_token_ = ptx::uniform(first_token_);
+    }
   }
 
   const GemmParams& p_;
-  const Walker walker_;
-  int index_, first_block_, first_token_;
+  const ScheduleParams& schedule_;
+  const Caller caller_;
+  int index_, first_row_block_, first_token_;
 };
 
 }  // namespace humming

@@ -1,124 +1,162 @@
-// From a warp's sums to the rows of its tokens' routes, through the activation function.
+// The experts' stages of the epilogue: a functor with the activation function, and a store that scatters to the rows of
+// the tokens' routes. Both work on 16 tokens at a time, of which a lane holds four.
 #pragma once
 
-#include "gemm/epilogue.cuh"
+#include "gemm/epilogue/epilogue.cuh"
 #include "moe/scheduler.cuh"
 
 namespace humming {
 
-template <class Source, class Tiles, int kTokens>
-class ExpertWriter {
-  using Reader = typename Source::Reader;
+constexpr int kStoreTokens = 16, kLaneTokens = kStoreTokens / 4;
 
+// Applies the scales of rows and tokens, the bias, the activation function and the route's weight. Under a gated
+// function, a lane's two rows are a gate and its up row, and make one output.
+template <class WeightLoader>
+class ScaleBiasActivation {
  public:
-  HUMMING_DEVICE ExpertWriter(const ExpertParams& p, const Tiles& tiles, int first_row)
-      : p_(p), tiles_(tiles), terms_(p, tiles, first_row) {}
-
-  HUMMING_DEVICE void convert(const typename Reader::Sum (&sums)[kTokens / 2], float (&values)[kTokens / 2]) {
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) factors_[odd] = terms_.factor(odd), biases_[odd] = terms_.bias(odd);
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) values[i] = as_float(sums[i]);
-    terms_.pair_rows(values);
+  template <class Params, class Tile>
+  static HUMMING_DEVICE void prefetch(const Params& p, const Tile& tile, const WarpTile& warp) {
+    WeightLoader::RowTerms::prefetch(p, tile.expert(), warp.first_row(tile));
   }
 
-  // The two usual cases have unrolled code of their own. All others share a loop, or every activation function would
-  // be compiled for every sum.
-  HUMMING_DEVICE void store(const float (&sums)[kTokens / 2]) const {
-    if (terms_.row >= p_.n) return;
-    if (p_.epilogue == ExpertEpilogue::kAny) {
-#pragma unroll 1
-      for (int first = 0; first < tiles_.tokens(); first += kChunkTokens) {
-        float chunk[2 * kCount];
-        with_index<kTokens / kChunkTokens>(first / kChunkTokens, [&](auto index) {
-#pragma unroll
-          for (int i = 0; i < 2 * kCount; ++i) chunk[i] = sums[2 * kCount * index.value + i];
-        });
-        store_any(scale(chunk, first, true));
-      }
-    } else {
-      with_index<2>(int(p_.epilogue), [&](auto kind) {
-#pragma unroll
-        for (int first = 0; first < kTokens; first += kChunkTokens) {
-          const bool checks = first == kChunkTokens || (first > 0 && first % 32 == 0);  // later ones go in pairs
-          if (checks && first >= tiles_.tokens()) return;
-          const Chunk chunk = scale(sums + first / 2, first, false);
-          ExpertEpilogue(kind.value) == ExpertEpilogue::kPairs ? store_pairs(chunk) : store_gated_silu(chunk);
-        }
-      });
-    }
+  template <class Params, class Tile>
+  HUMMING_DEVICE ScaleBiasActivation(const Params& p, const Tile& tile, const WarpTile& warp)
+      : p_(p), terms_(p, tile.expert(), warp.first_row(tile)) {}
+
+  // The two usual cases have unrolled code of their own. All others share a loop, because otherwise every activation
+  // function would be compiled for every value.
+  template <class Body>
+  HUMMING_DEVICE void with_function(Body body) const {
+    const Terms terms{p_,
+                      {terms_.factor(0), terms_.factor(1)},
+                      {terms_.offset(0), terms_.offset(1)},
+                      {terms_.bias(0), terms_.bias(1)}};
+    if (p_.epilogue == ExpertEpilogue::kAny) return body(Function<ExpertEpilogue::kAny>{terms});
+    with_index<2>(int(p_.epilogue), [&](auto kind) { body(Function<ExpertEpilogue(kind.value)>{terms}); });
   }
 
  private:
-  static constexpr int kChunkTokens = 16, kCount = kChunkTokens / 4;  // of a chunk, and of a lane in it
-
-  struct Chunk {
-    int routes[kCount];
-    float weights[kCount];  // of the outputs
-    float even[kCount], odd[kCount];
+  struct Terms {
+    const ExpertParams& p;
+    float factors[2], offsets[2], biases[2];
   };
 
-  HUMMING_DEVICE Chunk scale(const float* sums, int first, bool may_weigh_input) const {
-    Chunk chunk;
-    const bool weighs_input = may_weigh_input && p_.weight_on_input;
+  template <ExpertEpilogue kKind>
+  struct Function : Terms {
+    static constexpr bool kUnrolled = kKind != ExpertEpilogue::kAny;
+
+    // Hands the outputs of a lane's `row` and the next to store.put(column, route, one or two outputs).
+    template <class Store>
+    HUMMING_DEVICE void operator()(const TokenEntry* tokens, const float* sums, int row, const Store& store) const {
+      const bool weighs_input = kKind == ExpertEpilogue::kAny && this->p.weight_on_input;
+      float even[kLaneTokens], odd[kLaneTokens], weights[kLaneTokens];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const TokenEntry token =
-          tiles_.template entry<Reader::kBytes>(first + i / 2 * 8 + ptx::lane_index() % 4 * 2 + i % 2);
-      chunk.routes[i] = token.route, chunk.weights[i] = weighs_input ? 1 : token.weight;
-      const float factor = token.scale * (weighs_input ? token.weight : 1);
-      const auto finish = [&](int odd) {
-        const float sum = sums[i / 2 * 4 + i % 2 + 2 * odd];
-        if (!Reader::kBytes) return fmaf(sum, factors_[odd] * factor, biases_[odd]);
-        return fmaf(fmaf(sum, factors_[odd], terms_.offset(odd)), factor, biases_[odd]);
-      };
-      chunk.even[i] = finish(0), chunk.odd[i] = finish(1);
-    }
-    return chunk;
-  }
-
-  HUMMING_DEVICE uint32_t round(float low, float high) const { return round_pair(Reader::dtype(p_.codec), low, high); }
-
-  template <class Value>
-  HUMMING_DEVICE void store_at(int column, int route, Value value) const {
-    ptx::store_global_if(route >= 0, ptx::row_address(p_.y + column, route, p_.y_stride * sizeof(uint16_t)), value);
-  }
-
-  HUMMING_DEVICE void store_pairs(const Chunk& chunk) const {
+      for (int i = 0; i < kLaneTokens; ++i) {
+        const float factor = tokens[i].scale * (weighs_input ? tokens[i].weight : 1);
+        weights[i] = weighs_input ? 1 : tokens[i].weight;
+        even[i] = scale(sums[i / 2 * 4 + i % 2], 0, factor);
+        odd[i] = scale(sums[i / 2 * 4 + i % 2 + 2], 1, factor);
+      }
+      if constexpr (kKind == ExpertEpilogue::kPairs) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      store_at(terms_.row, chunk.routes[i], round(chunk.even[i] * chunk.weights[i], chunk.odd[i] * chunk.weights[i]));
-    }
-  }
-
-  HUMMING_DEVICE void store_gated_silu(Chunk chunk) const {
-    activate({ActivationKind::kSilu}, chunk.even, chunk.odd);
+        for (int i = 0; i < kLaneTokens; ++i)
+          store.put(row, tokens[i].route, even[i] * weights[i], odd[i] * weights[i]);
+      } else if constexpr (kKind == ExpertEpilogue::kGatedSilu) {
+        activate({ActivationKind::kSilu}, even, odd);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) store_at(terms_.row / 2, chunk.routes[i], uint16_t(round(chunk.even[i], 0)));
-  }
-
-  // A lane's rows are a gate and its up row, or two outputs.
-  HUMMING_DEVICE void store_any(const Chunk& chunk) const {
-    const bool gated = p_.activation.gating != Gating::kNone;
-    const int outputs = gated || terms_.row + 1 == p_.n ? 1 : 2;
+        for (int i = 0; i < kLaneTokens; ++i) store.put(row / 2, tokens[i].route, even[i]);
+      } else {
+        const bool gated = this->p.activation.gating != Gating::kNone;
+        const int outputs = gated || row + 1 == this->p.weight.n ? 1 : 2;
 #pragma unroll 1
-    for (int odd = 0; odd < outputs; ++odd) {
-      float a[kCount], b[kCount];
+        for (int second = 0; second < outputs; ++second) {
+          float a[kLaneTokens], b[kLaneTokens];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) a[i] = odd ? chunk.odd[i] : chunk.even[i], b[i] = gated ? chunk.odd[i] : 1;
-      activate(p_.activation, a, b);
+          for (int i = 0; i < kLaneTokens; ++i) {
+            a[i] = second ? odd[i] : even[i];
+            b[i] = gated ? odd[i] : 1;
+          }
+          activate(this->p.activation, a, b);
+          const int column = gated ? row / 2 : row + second;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        store_at(gated ? terms_.row / 2 : terms_.row + odd, chunk.routes[i],
-                 uint16_t(round(a[i] * chunk.weights[i], 0)));
+          for (int i = 0; i < kLaneTokens; ++i) store.put(column, tokens[i].route, a[i] * weights[i]);
+        }
+      }
+    }
+
+    HUMMING_DEVICE float scale(float sum, int odd, float token_factor) const {
+      if (!WeightLoader::Dequantizer::kIsA8) return fmaf(sum, this->factors[odd] * token_factor, this->biases[odd]);
+      return fmaf(fmaf(sum, this->factors[odd], this->offsets[odd]), token_factor, this->biases[odd]);
+    }
+  };
+
+  const ExpertParams& p_;
+  const typename WeightLoader::RowTerms terms_;
+};
+
+template <class WeightLoader, class Scheduler>
+class ScatterStore {
+ public:
+  HUMMING_DEVICE ScatterStore(const GemmParams& p, const Scheduler& tile, const WarpTile& warp)
+      : y_(p.y), weight_(p.weight), tile_(tile), row_(WeightLoader::lane_row(warp.first_row(tile))) {}
+
+  template <class Function, int kValues>
+  HUMMING_DEVICE void write(const Function& function, const float (&sums)[kValues]) const {
+    if (row_ >= weight_.n) return;
+    if constexpr (Function::kUnrolled) {
+#pragma unroll
+      for (int first = 0; first < 2 * kValues; first += kStoreTokens) {
+        const bool checks = first == kStoreTokens || (first > 0 && first % 32 == 0);  // Later rounds go in pairs.
+        if (checks && first >= tile_.tokens()) return;
+        write_tokens(function, sums + first / 2, first);
+      }
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < tile_.tokens(); first += kStoreTokens) {
+        float chosen[2 * kLaneTokens];
+        with_index<2 * kValues / kStoreTokens>(first / kStoreTokens, [&](auto index) {
+#pragma unroll
+          for (int i = 0; i < 2 * kLaneTokens; ++i) chosen[i] = sums[2 * kLaneTokens * index.value + i];
+        });
+        write_tokens(function, chosen, first);
       }
     }
   }
 
-  const ExpertParams& p_;
-  const Tiles& tiles_;
-  const typename Source::RowTerms terms_;
-  float factors_[2], biases_[2];
+  HUMMING_DEVICE void put(int column, int route, float low, float high) const {
+    store(column, route, round(low, high));
+  }
+  HUMMING_DEVICE void put(int column, int route, float value) const { store(column, route, uint16_t(round(value, 0))); }
+
+ private:
+  template <class Function>
+  HUMMING_DEVICE void write_tokens(const Function& function, const float* sums, int first) const {
+    TokenEntry tokens[kLaneTokens];
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const int token = first + i / 2 * 8 + ptx::lane_index() % 4 * 2 + i % 2;
+      tokens[i] = tile_.template entry<WeightLoader::Dequantizer::kIsA8>(token);
+    }
+    function(tokens, sums, row_, *this);
+  }
+
+  HUMMING_DEVICE uint32_t round(float low, float high) const {
+    return round_pair(WeightLoader::Dequantizer::dtype(weight_.codec), low, high);
+  }
+
+  template <class Bits>
+  HUMMING_DEVICE void store(int column, int route, Bits bits) const {
+    ptx::store_global_if(route >= 0, ptx::row_address(y_.data + column, route, y_.stride * sizeof(uint16_t)), bits);
+  }
+
+  const OutputParams& y_;
+  const WeightParams& weight_;
+  const Scheduler& tile_;
+  const int row_;
 };
+
+template <class WeightLoader, class Scheduler, int kBlockM>
+using GroupedEpilogue = Epilogue<NoScale<WeightLoader, kBlockM>, NoReduction, ScaleBiasActivation<WeightLoader>,
+                                 ScatterStore<WeightLoader, Scheduler>>;
 
 }  // namespace humming

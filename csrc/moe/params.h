@@ -61,12 +61,11 @@ enum class ExpertEpilogue : uint8_t {
 
 struct ExpertParams : GemmParams {
   Routing routing;
-  uint32_t table_words;   // from one expert's tables to the next one's
-  Divisor top_k;          // route i has the scales of row i / top_k
-  bool per_route;         // and reads row i of x, or else that row
-  const float* weights;   // of the routes, or null
-  bool weight_on_input;   // they multiply the product, and not the bias
-  Activation activation;  // a gated one makes one output of each pair of rows
+  Divisor top_k;               // Route i has the scales of row i / top_k.
+  bool per_route;              // Route i reads row i of x, and not row i / top_k.
+  const float* route_weights;  // or null
+  bool weight_on_input;        // The route weights multiply the product, but not the bias.
+  Activation activation;       // A gated one makes one output of each pair of rows.
   ExpertEpilogue epilogue;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "moe/routing.cuh"
-#include "quant/piece.cuh"
+#include "quant/vector.cuh"
 
 namespace humming {
 
@@ -44,10 +44,11 @@ HUMMING_DEVICE uint32_t write_running_sums(ExpertTable sums, Value value) {
 // Cuts an expert's tokens into equal tiles, as far as that keeps them multiples of 16.
 HUMMING_DEVICE void list_tiles(const TileList& list, uint32_t at, int expert, int first, int count) {
   const int tiles = ceil_div(count, list.most_tokens);
-  for (int left = tiles; left > 0 && at < uint32_t(list.room); --left, ++at) {
+  for (int left = tiles; left > 0 && at < uint32_t(list.room); --left) {
     const int size = min(count, min(round_up(ceil_div(count, left), 16), list.most_tokens));
-    list.tiles[at] = {expert, first, size, tiles == 1};
-    first += size, count -= size;
+    list.tiles[at++] = {expert, first, size, tiles == 1};
+    first += size;
+    count -= size;
   }
 }
 
@@ -59,17 +60,17 @@ struct SortParams {
   TileList lists[2];  // for the two products. They are one list if their tiles are alike.
 };
 
-// Sorts the routes by expert. Every block counts all of them, which spares a second launch, and places its own share.
+// Sorts the routes by expert. Every CTA counts all of them, which spares a second launch, and places its own share.
 // The order within an expert varies from run to run, but no token's result depends on its place.
 __global__ void __launch_bounds__(kRoutingThreads) sort_routes(const __grid_constant__ SortParams p) {
   const int experts = p.router.experts, share = ceil_div(p.route_count, gridDim.x);
   const int begin = blockIdx.x * share, end = min(begin + share, p.route_count);
   const ExpertTable before{0, experts}, others{1, experts}, starts{2, experts};
-  const ExpertTable first_tiles = before;  // in block 0, which has no routes before it
+  const ExpertTable first_tiles = before;  // in CTA 0, which has no routes before it
   for (int i = threadIdx.x; i < 2 * experts; i += blockDim.x) ptx::store_shared(before.at(i), 0u);
   __syncthreads();
-  ptx::start_next_kernel();
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_trigger();
+  ptx::pdl_wait();
 
   constexpr int kTogether = 8;
   for (int first = threadIdx.x; first < p.route_count; first += kTogether * blockDim.x) {
@@ -115,11 +116,11 @@ struct GroupParams {
   TileList list;
 };
 
-// Lists the tiles of the grouped forms, in one block.
+// Lists the tiles of the grouped forms, in one CTA.
 __global__ void __launch_bounds__(kRoutingThreads) list_groups(const GroupParams p) {
   const ExpertTable starts{0, p.experts}, counts{1, p.experts}, first_tiles{2, p.experts};
-  ptx::start_next_kernel();
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_trigger();
+  ptx::pdl_wait();
   const auto clamped = [&](int index, int64_t most) {
     return int(min(max(load_integer(p.layout, index), int64_t{0}), most));
   };
@@ -149,7 +150,7 @@ struct MarkParams {
 
 // Writes the expert of each route that is in a tile. An earlier launch clears the table.
 __global__ void __launch_bounds__(kSumThreads) mark_routes(const MarkParams p) {
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
   if (p.clears) {
     for (int route = blockIdx.x * kSumThreads + threadIdx.x; route < p.routing.route_count;
          route += gridDim.x * kSumThreads) {
@@ -167,54 +168,54 @@ __global__ void __launch_bounds__(kSumThreads) mark_routes(const MarkParams p) {
 }
 
 struct SumParams {
-  const uint4* terms;  // [route][pieces]
+  const uint4* terms;  // [route][vectors]
   RouterIds router;
-  int top_k, n, pieces;
+  int top_k, n, vectors;
   FloatType dtype;
   uint16_t* y;
   int64_t y_stride;
   bool aligned;  // y's rows begin at multiples of 16 bytes
 };
 
-// Adds each token's slots in order. A thread takes one piece of one token.
+// Adds each token's slots in order. A thread takes one vector of one token.
 __global__ void __launch_bounds__(kSumThreads) add_slots(const SumParams p) {
   constexpr int kTogether = 8;
-  const int piece = blockIdx.y * kSumThreads + threadIdx.x;
+  const int vector = blockIdx.y * kSumThreads + threadIdx.x;
   const int64_t token = blockIdx.x;
-  float totals[kPieceValues] = {};
-  ptx::start_next_kernel();
+  float acc[kVectorValues] = {};
+  ptx::pdl_trigger();
   for (int first = 0; first < p.top_k; first += kTogether) {
     int experts[kTogether];  // the router's ids are settled, so they are read before the wait
     find_experts(p.router, token * p.top_k + first, 1, (token + 1) * p.top_k, experts);
-    ptx::wait_for_previous_kernel();
+    ptx::pdl_wait();
     uint4 terms[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      terms[i] = experts[i] >= 0 && piece < p.pieces
-                     ? __ldcg(p.terms + (token * p.top_k + first + i) * p.pieces + piece)
+      terms[i] = experts[i] >= 0 && vector < p.vectors
+                     ? __ldcg(p.terms + (token * p.top_k + first + i) * p.vectors + vector)
                      : uint4{};
     }
     with_index<2>(int(p.dtype), [&](auto type) {
 #pragma unroll
       for (const uint4& term : terms) {
-        float values[kPieceValues];
-        widen_piece(FloatType(type.value), term, values);
+        float values[kVectorValues];
+        widen_vector(FloatType(type.value), term, values);
 #pragma unroll
-        for (int i = 0; i < kPieceValues; ++i) totals[i] += values[i];
+        for (int i = 0; i < kVectorValues; ++i) acc[i] += values[i];
       }
     });
   }
 
   uint32_t words[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = round_pair(p.dtype, totals[2 * i], totals[2 * i + 1]);
-  uint16_t* to = p.y + token * p.y_stride + piece * kPieceValues;
-  const int count = p.n - piece * kPieceValues;
-  if (p.aligned && count >= kPieceValues) {
+  for (int i = 0; i < 4; ++i) words[i] = round_pair(p.dtype, acc[2 * i], acc[2 * i + 1]);
+  uint16_t* to = p.y + token * p.y_stride + vector * kVectorValues;
+  const int count = p.n - vector * kVectorValues;
+  if (p.aligned && count >= kVectorValues) {
     *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
   } else {
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) {
+    for (int i = 0; i < kVectorValues; ++i) {
       if (i < count) to[i] = words[i / 2] >> i % 2 * 16;
     }
   }

@@ -20,8 +20,8 @@ struct ExpertWeights {
 
   PackedWeight operator[](int64_t expert) const {
     if (first.format.is_marlin()) return marlin_expert(first, expert);
-    const int64_t slots = expert * first.shape.row_blocks() * first.shape.k_steps;
-    return {first.format, first.shape, first.slots + slots * (slot_layout(first.format).bytes() / 4),
+    const int64_t tiles = expert * first.shape.row_blocks() * first.shape.k_blocks;
+    return {first.format, first.shape, first.tiles + tiles * (tile_layout(first.format).bytes() / 4),
             first.tables + expert * table_words, first.order ? first.order + expert * table_words : nullptr};
   }
 };

@@ -6,7 +6,7 @@
 
 namespace humming {
 
-// Routing data may be read before the wait for the previous kernel, and so is never taken from L1.
+// Routing data may be read before the PDL wait, and so is never taken from L1.
 HUMMING_DEVICE int64_t load_integer(Integers from, int64_t index) {
   return from.wide ? __ldcg(static_cast<const int64_t*>(from.data) + index)
                    : __ldcg(static_cast<const int32_t*>(from.data) + index);

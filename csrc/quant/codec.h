@@ -1,17 +1,19 @@
-// How a kernel turns a format's slots into MMA operands: the choices it is compiled for, and its run-time constants.
+// How a kernel turns a format's packed tiles into MMA operands: the choices it is compiled for, and its run-time
+// constants.
 //
 // Every 16-bit codec starts from one fact. A small integer q in the low bits of a 16-bit float already means q * u,
 // where u is the smallest subnormal; and a minifloat's fields, moved into place, mean its value times a power of two.
 // One multiplication by the group's scale, which the packer has raised as far as it goes, brings either into range. The
-// power of two that remains is taken out of the fp32 sums.
+// power of two that remains is taken out of the fp32 accumulators.
 //
 // Under 8-bit activations a scaled weight would not fit its byte, so codecs give the bare codes, exactly. The kernel
-// adds up one span of columns at a time, and *promotes* that sum: scales it, and adds it to the total in fp32.
+// multiplies one interval of columns at a time. It then *promotes* that partial accumulator, which means that it scales
+// it and adds it to the fp32 accumulator.
 #pragma once
 
 #include <cmath>
 
-#include "common/operands.h"
+#include "common/types.h"
 #include "quant/layout.h"
 
 namespace humming {
@@ -28,18 +30,28 @@ enum class CodecKind : uint8_t {
   kInt4AsE4m3,   // small integers are e4m3's lowest codes
   kInt4AsInt8,   // in the top of its byte
   kFoldedMxfp4,  // a table of eight e4m3 numbers, which has the group's scale in it
-  kAnyBytes,     // chooses its operands at run time
+  kAnyA8,        // chooses its operands at run time
 };
+
+struct CodecKindProperties {
+  const char* name;
+  bool is_a8;
+};
+
+constexpr CodecKindProperties kCodecKinds[] = {
+    {"symmetric", false},      {"affine", false},       {"minifloat", false}, {"NVFP4", false},
+    {"MXFP4", false},          {"e4m3", true},          {"int8", true},       {"integer-to-e4m3", true},
+    {"integer-to-int8", true}, {"MXFP4-to-e4m3", true}, {"any-to-byte", true}};
 
 struct CodecSpec {
   CodecKind kind;
   int bits;
-  int span;  // columns between two fetches of a scale. The format's groups may be wider.
+  int group;  // columns between two fetches of a scale. The format's groups may be wider.
   Layout layout;
 
-  constexpr bool gives_bytes() const { return kind >= CodecKind::kE4m3; }
-  constexpr bool promotes() const { return gives_bytes() && kind != CodecKind::kInt8; }
-  constexpr int step_bytes() const { return gives_bytes() ? kStepK : 2 * kStepK; }  // of one token
+  constexpr bool is_a8() const { return kCodecKinds[int(kind)].is_a8; }
+  constexpr bool promotes() const { return is_a8() && kind != CodecKind::kInt8; }
+  constexpr int k_block_bytes() const { return is_a8() ? kBlockK : 2 * kBlockK; }  // of one token
 
   // Without a power of two for each row, MXFP4's scales need bfloat16's range.
   constexpr bool has_type(FloatType dtype) const {
@@ -47,19 +59,19 @@ struct CodecSpec {
   }
 
   constexpr bool reads(const Format& format) const {
-    const SlotLayout slot = slot_layout(format);
-    if (format.bits != bits || format.input.is_quantized() != gives_bytes() || format.layout != layout) return false;
-    if (format.is_marlin() && format.zero_point == ZeroPoint::kFloat && span == kStepK) return false;
-    if (gives_bytes()) {
-      if (span_of(format) < span) return false;
-      if (slot.coding == Coding::kFolded) return kind == CodecKind::kFoldedMxfp4;
-      if (slot.coding == Coding::kSmallFloats) return kind == CodecKind::kInt4AsE4m3;
-      if (slot.coding == Coding::kSigned) return kind == (bits == 8 ? CodecKind::kInt8 : CodecKind::kInt4AsInt8);
+    const TileLayout packed = tile_layout(format);
+    if (format.bits != bits || format.input.is_quantized() != is_a8() || format.layout != layout) return false;
+    if (format.is_marlin() && format.zero_point == ZeroPoint::kFloat && group == kBlockK) return false;
+    if (is_a8()) {
+      if (promotion_interval(format) < group) return false;
+      if (packed.coding == Coding::kFolded) return kind == CodecKind::kFoldedMxfp4;
+      if (packed.coding == Coding::kSmallFloats) return kind == CodecKind::kInt4AsE4m3;
+      if (packed.coding == Coding::kSigned) return kind == (bits == 8 ? CodecKind::kInt8 : CodecKind::kInt4AsInt8);
       const bool both_e4m3 = format.exponent_bits == 4 && format.input.type == InputType::kE4m3;
-      return kind == CodecKind::kAnyBytes || (kind == CodecKind::kE4m3 && both_e4m3);
+      return kind == CodecKind::kAnyA8 || (kind == CodecKind::kE4m3 && both_e4m3);
     }
-    if (slot.group < span) return false;
-    if (slot.scale_bytes == 1) return kind == (slot.group == 16 ? CodecKind::kNvfp4 : CodecKind::kMxfp4);
+    if (packed.group < group) return false;
+    if (packed.scale_bytes == 1) return kind == (packed.group == 16 ? CodecKind::kNvfp4 : CodecKind::kMxfp4);
     if (format.is_float()) return kind == CodecKind::kMinifloat;
     return kind == CodecKind::kAffine || (kind == CodecKind::kSymmetric && format.zero_point == ZeroPoint::kNone);
   }
@@ -80,7 +92,7 @@ HUMMING_HOST_DEVICE constexpr int log2_lift(FloatType dtype) { return dtype == F
 constexpr uint32_t kPairSigns = 0x80008000;
 
 struct CodecParams {
-  int slot_bytes;
+  int tile_bytes;
   int group_shift;  // log2 of the stored groups' width
   // A missing table is still loaded from, at offset 0, and a byte permutation picks the default in its place.
   int scales_at, scale_stride;
@@ -97,7 +109,7 @@ struct CodecParams {
   uint32_t scale_selectors[2];  // make fp32 of the even and the odd row's scale
   bool half_scales;             // they are fp16, and need a conversion as well
   bool equal_scales;            // in both rows of a pair
-  int log2_span, passes;        // a step takes a pass for each span, and another if zero points leave a remainder
+  int log2_interval, passes;    // A k-block takes a pass for each interval, and another for a zero point's remainder.
   bool has_remainder;
 
   // For Marlin's layout; see marlin_codec.h.
@@ -106,8 +118,8 @@ struct CodecParams {
 
 constexpr uint32_t kLoaded = 0x3210, kDefault = 0x7654;  // selectors
 
-inline void add_byte_params(CodecParams& p, const Format& format, CodecKind kind) {
-  const int scale_bytes = format.folded ? 0 : slot_layout(format).scale_bytes;
+inline void add_a8_params(CodecParams& p, const Format& format, CodecKind kind) {
+  const int scale_bytes = format.folded ? 0 : tile_layout(format).scale_bytes;
   const bool e5m2_weights = format.exponent_bits == 5;
   p.operands = format.input.type == InputType::kInt8   ? Operands::kInt8
                : format.input.type == InputType::kE4m3 ? (e5m2_weights ? Operands::kE5m2ByE4m3 : Operands::kE4m3)
@@ -119,35 +131,38 @@ inline void add_byte_params(CodecParams& p, const Format& format, CodecKind kind
   p.has_remainder =
       format.zero_point == ZeroPoint::kFloat || (format.zero_point != ZeroPoint::kNone && format.bits == 8);
   p.equal_scales = (scale_bytes == 0 || format.group_size_n % 2 == 0) && !p.has_remainder;
-  p.log2_span = __builtin_ctz(span_of(format));
-  p.passes = kStepK / span_of(format) << p.has_remainder;
+  p.log2_interval = __builtin_ctz(promotion_interval(format));
+  p.passes = kBlockK / promotion_interval(format) << p.has_remainder;
 
   int log2_gain = kind == CodecKind::kInt4AsE4m3 ? 8 : kind == CodecKind::kInt4AsInt8 ? -4 : format.folded ? 5 : 0;
-  if (kind == CodecKind::kAnyBytes && format.is_float() && format.bits < 8) {
+  if (kind == CodecKind::kAnyA8 && format.is_float() && format.bits < 8) {
     p.float_multiplier = 1u << (3 - (format.bits - 1 - format.exponent_bits));
     log2_gain = 8 - (1 << (format.exponent_bits - 1));
-  } else if (kind == CodecKind::kAnyBytes && !format.is_float() && format.input.is_fp8()) {
+  } else if (kind == CodecKind::kAnyA8 && !format.is_float() && format.input.is_fp8()) {
     log2_gain = 9;
   }
   p.row_gain[0] = p.row_gain[1] = std::ldexp(1.0f, log2_gain);
 }
 
 inline CodecParams codec_params(const Format& format, CodecKind kind) {
-  const SlotLayout slot = slot_layout(format);
+  const TileLayout packed = tile_layout(format);
   const FloatType dtype = format.dtype;
-  CodecParams p{.slot_bytes = slot.bytes(), .group_shift = __builtin_ctz(slot.group), .dtype = dtype};
-  p.scales_at = slot.scale_bytes ? slot.scales_at() : 0;
-  p.scale_stride = kBlockRows * slot.scale_bytes;
-  p.zeros_at = slot.zero_bytes ? slot.zeros_at() : 0;
-  p.zero_stride = kBlockRows * slot.zero_bytes;
-  if (format.input.is_quantized()) return add_byte_params(p, format, kind), p;
+  CodecParams p{.tile_bytes = packed.bytes(), .group_shift = __builtin_ctz(packed.group), .dtype = dtype};
+  p.scales_at = packed.scale_bytes ? packed.scales_at() : 0;
+  p.scale_stride = kBlockRows * packed.scale_bytes;
+  p.zeros_at = packed.zero_bytes ? packed.zeros_at() : 0;
+  p.zero_stride = kBlockRows * packed.zero_bytes;
+  if (format.input.is_quantized()) {
+    add_a8_params(p, format, kind);
+    return p;
+  }
 
-  p.scale_selector = slot.scale_bytes ? kLoaded : kDefault;
+  p.scale_selector = packed.scale_bytes ? kLoaded : kDefault;
   p.default_scale = power_of_two_pair(dtype, scale_exponent(format));
 
   const bool float_zero = format.zero_point == ZeroPoint::kFloat;
-  p.zero_selectors[0] = slot.zero_bytes == 1 ? 0x5150 : float_zero ? kLoaded : kDefault;
-  p.zero_selectors[1] = slot.zero_bytes == 1 ? 0x5352 : p.zero_selectors[0];
+  p.zero_selectors[0] = packed.zero_bytes == 1 ? 0x5150 : float_zero ? kLoaded : kDefault;
+  p.zero_selectors[1] = packed.zero_bytes == 1 ? 0x5352 : p.zero_selectors[0];
   p.default_zero = 0x10001u << (format.bits - 1);
   p.zero_factor = kPairSigns | power_of_two_pair(dtype, log2_lift(dtype) + (float_zero ? log2_subnormal(dtype) : 0));
 

@@ -3,7 +3,7 @@
 namespace humming {
 
 Format Format::decode(int64_t code) {
-  HUMMING_REQUIRE(code >= 0 && code >> 56 == 0, "format must be a code of 56 bits, got ", code);
+  HUMMING_REQUIRE(code >= 0 && code >> 58 == 0, "format must be a code of 58 bits, got ", code);
   int64_t rest = code;
   const auto take = [&rest](int width) {
     const int field = rest & ((1 << width) - 1);
@@ -12,8 +12,8 @@ Format Format::decode(int64_t code) {
   };
   const int bits = take(4), exponent_bits = take(3), dtype = take(1), scale_type = take(3), zero_point = take(2);
   const int second_scale = take(2), reordered = take(1), group_size = take(14) * 16, group_size_n = take(14);
-  const int input_type = take(2), input_scale = take(3), power_of_two = take(1), input_zero_point = take(1);
-  const int log2_hadamard = take(4), folded = take(1);
+  const int low_input_type = take(2), input_scale = take(3), power_of_two = take(1), input_zero_point = take(1);
+  const int log2_hadamard = take(4), folded = take(1), input_type = low_input_type | take(2) << 2;
   const InputFormat input{InputType(input_type), InputScale(input_scale), power_of_two != 0, input_zero_point != 0,
                           log2_hadamard};
 
@@ -31,6 +31,7 @@ Format Format::decode(int64_t code) {
     REQUIRE_FIELD(fits_float16 || dtype == 1, dtype, "1 (bfloat16): these weights exceed the range of float16");
   }
 
+  REQUIRE_FIELD(input_type < std::ssize(kInputTypes), input_type, "0 to 3 (16 bits, int8, e4m3, e5m2)");
   REQUIRE_FIELD(input_scale <= 5, input_scale, "0 to 5 (token, tensor, static, groups of 32, 64 or 128)");
   REQUIRE_FIELD(input.is_quantized() || input_scale == 0, input_scale, "0 for 16-bit activations");
   REQUIRE_FIELD(!reordered || !input.group_size(), input_scale, "0 to 2 (token, tensor, static) with a column order");
@@ -84,9 +85,8 @@ std::string Format::describe() const {
   if (input.log2_hadamard) text += concat(", rotated in blocks of ", 1 << input.log2_hadamard);
   if (!input.is_quantized()) return text;
 
-  constexpr const char* kInputNames[] = {"", "int8", "float8e4m3", "float8e5m2"};
   constexpr const char* kScaleNames[] = {"a scale per token", "one dynamic scale", "a static scale"};
-  return concat(text, ", ", kInputNames[int(input.type)], " activations with ",
+  return concat(text, ", ", kInputTypes[int(input.type)].name, " activations with ",
                 input.group_size() ? concat("groups of ", input.group_size()) : kScaleNames[int(input.scale)],
                 input.power_of_two ? " (powers of two)" : "", input.zero_point ? " and a zero point" : "");
 }

@@ -4,10 +4,10 @@
 #include <compare>
 
 #include "common/base.h"
+#include "common/types.h"
 
 namespace humming {
 
-enum class FloatType : uint8_t { kFloat16, kBfloat16, kFloat32, kE4m3, kE8m0 };
 enum class ZeroPoint : uint8_t { kNone, kInteger, kFloat };
 enum class SecondScale : uint8_t { kNone, kTensor, kChannel };
 enum class Layout : uint8_t { kPacked, kMarlin, kMarlinUneven /* each column names its group */ };
@@ -18,15 +18,8 @@ constexpr int64_t kMaxFeatures = int64_t{1} << 24;  // N and K
 constexpr int kMaxInt8Columns = (1 << 17) - 128;  // K under int8 activations, whose sums must fit in 32 bits
 constexpr int kMaxLog2Hadamard = 9;
 
-enum class InputType : uint8_t { kHalf /* the format's dtype */, kInt8, kE4m3, kE5m2 };
-enum class InputScale : uint8_t {
-  kToken,
-  kTensor,
-  kStatic,
-  kGroup32,
-  kGroup64,
-  kGroup128
-};  // dynamic, but for kStatic
+// All scales but kStatic are computed from the activations in each call.
+enum class InputScale : uint8_t { kToken, kTensor, kStatic, kGroup32, kGroup64, kGroup128 };
 
 // What happens to activations before the product: they are rotated, then rounded to (code - zero) * scale.
 struct InputFormat {
@@ -37,8 +30,8 @@ struct InputFormat {
   int log2_hadamard;  // each 2^this columns are multiplied by the orthonormal Sylvester matrix; 0 for none
 
   HUMMING_HOST_DEVICE constexpr bool is_quantized() const { return type != InputType::kHalf; }
-  HUMMING_HOST_DEVICE constexpr bool is_fp8() const { return type >= InputType::kE4m3; }
-  HUMMING_HOST_DEVICE constexpr int element_bytes() const { return is_quantized() ? 1 : 2; }
+  constexpr bool is_fp8() const { return kInputTypes[int(type)].is_fp8; }
+  constexpr int element_bytes() const { return kInputTypes[int(type)].bits / 8; }
   HUMMING_HOST_DEVICE constexpr int group_size() const {  // or 0
     return scale < InputScale::kGroup32 ? 0 : 32 << (int(scale) - int(InputScale::kGroup32));
   }
@@ -71,8 +64,9 @@ struct Format {
 
   // Fields from bit 0 up, with their widths: bits 4, exponent_bits 3, dtype 1, scale_type 3, zero_point 2,
   // second_scale 2, reordered 1, group_size / 16 in 14, group_size_n 14; then the input's type 2, scale 3,
-  // power_of_two 1, zero_point 1, log2_hadamard 4; then folded 1. humming/config.py writes the same.
-  // Throws std::invalid_argument, naming the field, for a code that is no supported format.
+  // power_of_two 1, zero_point 1, log2_hadamard 4; then folded 1; then the high 2 bits of the input's type.
+  // humming/config.py writes the same. Throws std::invalid_argument, naming the field, for a code that is no supported
+  // format.
   static Format decode(int64_t code);
 
   std::string describe() const;  // for messages: "int4, groups of 128, zero points, bfloat16"

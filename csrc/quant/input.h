@@ -1,13 +1,12 @@
 // Activations on their way into a product: an activation function, a rotation and rounding to 8 bits, in that order.
 #pragma once
 
-#include "common/scratch.h"
 #include "quant/activation.h"
 #include "quant/numbers.h"
 
 namespace humming {
 
-// A thread of quantize_rows on Hopper. The planner leaves room for them beside a GEMM's blocks.
+// A thread of quantize_rows on Hopper. The planner leaves room for them beside a GEMM's CTAs.
 constexpr int kPlainValues = 32, kPlainRegisters = 40;
 
 // fp32 [rows, groups]. A stride is 0 where one scale serves all rows, or a whole row.
@@ -23,6 +22,12 @@ struct Inputs {
   bool quantized;      // they are already rotated and of the format's 8-bit type; otherwise they are of its dtype
   InputScales scales;  // if they are quantized, or the scale is static
   const int32_t* zero_point;  // one value, if the format has it
+};
+
+// Which rows of a mixture's input are in use, and by whom. Route i reads row i / top_k.
+struct RowUse {
+  const int32_t* experts;  // of each route, negative if it has none. If null, every row is in use.
+  int top_k;
 };
 
 // One pass over 16-bit rows. Everything between its load and its store is in fp32.
@@ -66,7 +71,5 @@ HUMMING_HOST_DEVICE uint32_t input_code(InputType type, float scaled, int zero_p
 HUMMING_HOST_DEVICE float hadamard_factor(int log2_size) {
   return (log2_size % 2 ? 0.70710678f : 1) * bit_cast<float>(uint32_t(127 - log2_size / 2) << 23);
 }
-
-void process_inputs_cuda(const InputPass& pass, int device, void* stream, const AllocateScratch& allocate);
 
 }  // namespace humming

@@ -2,20 +2,18 @@
 // weights while they wait and work.
 #pragma once
 
-#include "quant/piece.cuh"
-#include "quant/prepare.h"
-
+#include "quant/vector.cuh"
 namespace humming {
 
-constexpr int kThreadValues = 2 * kPieceValues, kMostInputThreads = 512;
+constexpr int kThreadValues = 2 * kVectorValues, kMostInputThreads = 512;
 constexpr int kMostPlainThreads = 1024;
-static_assert(kPlainValues == 4 * kPieceValues);
+static_assert(kPlainValues == 4 * kVectorValues);
 constexpr int kStagingThreads = 256;
 
 struct InputParams : InputPass {
   RowUse use;
   bool aligned_source, aligned_result;  // their rows begin at multiples of 16 bytes
-  // A scale for the whole tensor takes two launches. The first only measures, and leaves a magnitude for each block.
+  // A scale for the whole tensor takes two launches. The first only measures, and leaves a magnitude for each CTA.
   bool measures;
   uint32_t* magnitudes;
   int magnitude_count;
@@ -27,8 +25,8 @@ HUMMING_DEVICE void load_values(const InputParams& p, const uint16_t* from, int 
                                 float (&values)[kThreadValues]) {
   if (aligned && count >= kThreadValues) {
     const uint4 first = *reinterpret_cast<const uint4*>(from), second = reinterpret_cast<const uint4*>(from)[1];
-    widen_piece(p.dtype, first, values);
-    widen_piece(p.dtype, second, values + kPieceValues);
+    widen_vector(p.dtype, first, values);
+    widen_vector(p.dtype, second, values + kVectorValues);
   } else {
 #pragma unroll
     for (int i = 0; i < kThreadValues; ++i) values[i] = i < count ? widen(p.dtype, from[i]) : 0;
@@ -45,11 +43,14 @@ HUMMING_DEVICE void load_activated(const InputParams& p, const uint16_t* row, in
       load_values(p, row + 2 * column + i * kThreadValues, 2 * count - i * kThreadValues, p.aligned_source, halves[i]);
     }
 #pragma unroll
-    for (int i = 0; i < kThreadValues; ++i) a[i] = halves[i / 8][i % 8 * 2], b[i] = halves[i / 8][i % 8 * 2 + 1];
+    for (int i = 0; i < kThreadValues; ++i) {
+      a[i] = halves[i / 8][i % 8 * 2];
+      b[i] = halves[i / 8][i % 8 * 2 + 1];
+    }
   } else {
     load_values(p, row + column, count, p.aligned_source, a);
     if (p.activation.gating == Gating::kSplit) {
-      load_values(p, row + p.columns + column, count, p.aligned_source && p.columns % kPieceValues == 0, b);
+      load_values(p, row + p.columns + column, count, p.aligned_source && p.columns % kVectorValues == 0, b);
     } else {
 #pragma unroll
       for (float& value : b) value = 1;
@@ -68,7 +69,8 @@ HUMMING_DEVICE void rotate(int log2_size, float (&values)[kThreadValues]) {
     for (int low = 0; low < kThreadValues; ++low) {
       if (low >> stage & 1) continue;
       const float first = values[low], second = values[low + (1 << stage)];
-      values[low] = first + second, values[low + (1 << stage)] = first - second;
+      values[low] = first + second;
+      values[low + (1 << stage)] = first - second;
     }
   }
   for (int distance = 1; kThreadValues * distance < 1 << log2_size; distance *= 2) {
@@ -96,7 +98,7 @@ HUMMING_DEVICE void store_elements(Element* to, int count, bool aligned, const u
   }
 }
 
-HUMMING_DEVICE uint32_t largest_in_block(uint32_t value) {
+HUMMING_DEVICE uint32_t largest_in_cta(uint32_t value) {
   value = largest_among(value, 32);
   if (ptx::lane_index() == 0) ptx::store_shared(ptx::shared_base() + threadIdx.x / 32 * 4, value);
   __syncthreads();
@@ -134,18 +136,18 @@ HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int colum
   store_elements(to, p.padded_columns - column, p.aligned_result, words);
 }
 
-// A block takes a row at a time, in chunks of kThreadValues a thread.
+// A CTA takes a row at a time, in chunks of kThreadValues a thread.
 __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid_constant__ InputParams p) {
-  ptx::start_next_kernel();
+  ptx::pdl_trigger();
   const int chunk_values = blockDim.x * kThreadValues, chunks = p.chunks;
   const bool quantizes = p.format.is_quantized(), per_token = quantizes && p.format.scale == InputScale::kToken;
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
 
   float scale = quantizes && p.format.scale == InputScale::kStatic ? *p.x.scales.data : 0;
   uint32_t largest = 0;
   if (p.magnitudes && !p.measures) {
     for (int i = threadIdx.x; i < p.magnitude_count; i += blockDim.x) largest = max(largest, p.magnitudes[i]);
-    scale = dynamic_scale(p.format, largest_in_block(largest));
+    scale = dynamic_scale(p.format, largest_in_cta(largest));
     if (blockIdx.x + threadIdx.x == 0) *const_cast<float*>(p.scales.data) = scale;
   }
 
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
       if ((per_token || p.measures) && turn <= 0) {
         largest = max(largest, largest_bits(values));
         if (turn < 0 || p.measures) continue;
-        scale = dynamic_scale(p.format, largest_in_block(largest));
+        scale = dynamic_scale(p.format, largest_in_cta(largest));
       }
       if (quantizes) {
         store_quantized(p, row, column, scale, values);
@@ -177,35 +179,35 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
   }
 
   if (p.measures) {
-    largest = largest_in_block(largest);
+    largest = largest_in_cta(largest);
     if (threadIdx.x == 0) p.magnitudes[blockIdx.x] = largest;
   }
 }
 
-// The usual case of that, in a third of the instructions: aligned rows that a block holds at once, and nothing to do
-// but round them, by scales that no other row affects. With so few registers it fits beside two GEMM blocks.
+// The usual case of that, in a third of the instructions: aligned rows that a CTA holds at once, and nothing to do
+// but round them, by scales that no other row affects. With so few registers it fits beside two CTAs of a GEMM.
 __global__ void __maxnreg__(ptx::kArch >= 90 ? kPlainRegisters : 64)
     quantize_rows(const __grid_constant__ InputParams p) {
-  ptx::start_next_kernel();
+  ptx::pdl_trigger();
   const int column = threadIdx.x * kPlainValues, group_lanes = p.format.group_size() / kPlainValues;
   const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : column == 0;
   const int group = group_lanes ? threadIdx.x >> (int(p.format.scale) - int(InputScale::kGroup32)) : 0;
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
   for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
     if (!is_in_use(p, row)) continue;
     const auto from =
         reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(p.x.data) + row * p.x.stride + column);
-    uint4 pieces[4] = {};
+    uint4 vectors[4] = {};
     if (column < p.columns) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pieces[i] = from[i];
+      for (int i = 0; i < 4; ++i) vectors[i] = from[i];
     }
     float scale;
     if (p.format.scale == InputScale::kStatic) {
       scale = *p.x.scales.data;
     } else {
-      const uint32_t largest = largest_bits(p.dtype, pieces);
-      scale = dynamic_scale(p.format, group_lanes ? largest_among(largest, group_lanes) : largest_in_block(largest));
+      const uint32_t largest = largest_bits(p.dtype, vectors);
+      scale = dynamic_scale(p.format, group_lanes ? largest_among(largest, group_lanes) : largest_in_cta(largest));
       float* to = const_cast<float*>(p.scales.data) + row * p.scales.row_stride + group * p.scales.group_stride;
       if (writes_scale && column < p.padded_columns) *to = scale;
     }
@@ -217,7 +219,8 @@ __global__ void __maxnreg__(ptx::kArch >= 90 ? kPlainRegisters : 64)
       float values[kPlainValues / 2];
       with_index<2>(int(p.dtype), [&](auto type) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) widen_piece(FloatType(type.value), pieces[2 * half + i], values + i * kPieceValues);
+        for (int i = 0; i < 2; ++i)
+          widen_vector(FloatType(type.value), vectors[2 * half + i], values + i * kVectorValues);
       });
       uint32_t words[4];
       round_values(p.format.type, values, scale, 0, words);
@@ -240,8 +243,8 @@ struct StagingParams {
 template <class Element>
 __global__ void __launch_bounds__(kStagingThreads) stage_inputs(const StagingParams p) {
   constexpr int kPerWord = 4 / sizeof(Element);
-  ptx::start_next_kernel();
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_trigger();
+  ptx::pdl_wait();
   const int word_index = blockIdx.x * kStagingThreads + threadIdx.x;
   if (word_index >= p.row_words) return;
 #pragma unroll 4

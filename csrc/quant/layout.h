@@ -1,6 +1,6 @@
-// The packed layout, shared by both kernel families and the CPU. It is never stored, so it is free to change.
+// The packed layout, shared by all kernels and the CPU. It is never stored, so it is free to change.
 //
-// `weight` is int32 [row blocks][k steps][slot words]. A slot holds all that 64 rows x 128 columns need:
+// `weight` is int32 [row blocks][k-blocks][packed tile words]. A packed tile holds all that 64 rows x 128 columns need:
 //
 //   | codes: 4 tiles of 16 rows | group scales, if any | zero points, if any |
 //
@@ -15,9 +15,9 @@
 
 namespace humming {
 
-constexpr int kBlockRows = 64;  // rows of a slot
-constexpr int kTileRows = 16;   // rows of an MMA
-constexpr int kStepK = 128;     // columns of a slot
+constexpr int kBlockRows = 64;  // rows of a packed tile
+constexpr int kMmaRows = 16;    // rows of an MMA
+constexpr int kBlockK = 128;    // columns of a packed tile
 constexpr int kHalfK = 64;      // columns of the `bits` words that a lane expands at once
 constexpr int kRowPairs = kBlockRows / 2;
 
@@ -28,35 +28,35 @@ enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kWeightSum, k
 
 // ---- Codes ----------------------------------------------------------------------------------------------------
 
-// Codes are decoded from fields of 1, 2, 4 or 8 bits. Half a step of one lane is that many expanded words.
+// Codes are decoded from fields of 1, 2, 4 or 8 bits. Half a k-block of one lane is that many expanded words.
 HUMMING_HOST_DEVICE constexpr int field_bits(int bits) { return bits <= 2 ? bits : bits <= 4 ? 4 : 8; }
 
 struct FieldPlace {
   int word, shift;
 };
 
-// Where a lane keeps row `odd` of its pair at columns 8 * octet + 2t (octet 0 to 7). The next column is 16 bits
+// Where a lane keeps row `odd` of its pair at columns 8 * i + 2t (i from 0 to 7). The next column is 16 bits
 // higher, so one mask gives one MMA register. Fields under a byte leave the high nibbles to the odd row.
-HUMMING_HOST_DEVICE constexpr FieldPlace field_place(int field, int octet, int odd) {
-  if (field == 8) return {octet, 8 * odd};
-  const int per_nibble = 4 / field, at = octet % (2 * per_nibble);
-  return {octet / (2 * per_nibble), at / per_nibble * 8 + 4 * odd + at % per_nibble * field};
+HUMMING_HOST_DEVICE constexpr FieldPlace field_place(int field, int i, int odd) {
+  if (field == 8) return {i, 8 * odd};
+  const int per_nibble = 4 / field, at = i % (2 * per_nibble);
+  return {i / (2 * per_nibble), at / per_nibble * 8 + 4 * odd + at % per_nibble * field};
 }
 
-// The same under 8-bit activations, at columns 16 * quad + 4t (quad 0 to 3). Each next column is 8 bits higher.
-HUMMING_HOST_DEVICE constexpr FieldPlace byte_field_place(int field, int quad, int odd) {
-  if (field == 8) return {2 * quad + odd, 0};
+// The same under 8-bit activations, at columns 16 * i + 4t (i from 0 to 3). Each next column is 8 bits higher.
+HUMMING_HOST_DEVICE constexpr FieldPlace a8_field_place(int field, int i, int odd) {
+  if (field == 8) return {2 * i + odd, 0};
   const int per_nibble = 4 / field;
-  return {quad / per_nibble, 4 * odd + quad % per_nibble * field};
+  return {i / per_nibble, 4 * odd + i % per_nibble * field};
 }
 
-// Both of those by column of the half step: the lane t that holds it, and where.
+// Both of those by column of the half k-block: the lane t that holds it, and where.
 struct CodePlace {
   int t, word, shift;
 };
 
 HUMMING_HOST_DEVICE constexpr CodePlace code_place(bool bytes, int field, int column, int odd) {
-  const FieldPlace first = bytes ? byte_field_place(field, column / 16, odd) : field_place(field, column / 8, odd);
+  const FieldPlace first = bytes ? a8_field_place(field, column / 16, odd) : field_place(field, column / 8, odd);
   return {column / (bytes ? 4 : 2) % 4, first.word, first.shift + (bytes ? column % 4 * 8 : column % 2 * 16)};
 }
 
@@ -65,12 +65,12 @@ HUMMING_HOST_DEVICE constexpr int lane_column(bool bytes, int t, int index) {
   return bytes ? index / 4 * 16 + 4 * t + index % 4 : index / 2 * 8 + 2 * t + index % 2;
 }
 
-// How codes are spelled in a stored word. Popular formats of 4 or 8 bits have codings that save instructions.
+// How codes are spelled in a stored word. Specialized formats of 4 or 8 bits have codings that save instructions.
 enum class Coding : uint8_t {
   kHalves,       // as they are, by field_place
   kE2m1ForFp16,  // the same fields, scattered as scatter_of says
   kE2m1ForBf16,
-  kBytes,        // as they are, by byte_field_place, like all that follow
+  kBytes,        // as they are, by a8_field_place, like all that follow
   kSigned,       // two's complement
   kSmallFloats,  // 2 * magnitude + 1 if negative, where a negative number's magnitude is stored less one
   kFolded,       // e2m1 signs stay; the even row's magnitudes move to nibbles 0 to 3, the odd row's to 4 to 7
@@ -197,15 +197,15 @@ HUMMING_HOST_DEVICE constexpr void fold_words(Word (&words)[field_bits(kBits)]) 
       [&](int expanded, int stored, int shift, uint32_t mask) { words[stored] |= (words[expanded] & mask) << shift; });
 }
 
-// The index in a slot of a lane's stored word (half * bits + 0, 1, ...). Lanes lie side by side in pieces of
+// The index in a packed tile of a lane's stored word (half * bits + 0, 1, ...). Lanes lie side by side in vectors of
 // 16 bytes, and a last one of 8 for odd widths, so that a warp's loads never conflict.
 //
 // Whole bytes lie as [tile][even or odd rows][16 columns] matrices of 8 rows instead, which ldmatrix and wgmma can
 // read.
 HUMMING_HOST_DEVICE constexpr int code_word_index(bool bytes, int bits, int tile, int lane, int word) {
   if (bytes && bits == 8) return tile * 512 + word % 2 * 256 + word / 2 * 32 + lane;
-  const int piece_words = word < bits / 2 * 4 ? 4 : 2;
-  return tile * 64 * bits + word / 4 * 128 + lane * piece_words + word % 4;
+  const int vector_words = word < bits / 2 * 4 ? 4 : 2;
+  return tile * 64 * bits + word / 4 * 128 + lane * vector_words + word % 4;
 }
 
 // ---- Scales and zero points -----------------------------------------------------------------------------------
@@ -232,28 +232,30 @@ HUMMING_HOST_DEVICE constexpr ByteScale byte_scale(FloatType dtype, FloatType sc
   return dtype == FloatType::kBfloat16 && scale_type == FloatType::kE4m3 ? ByteScale{4, 0x7000} : ByteScale{7, 0};
 }
 
-// Under 8-bit activations group scales multiply fp32 sums, so they are stored exactly, in this type, and the base is 1.
+// Under 8-bit activations group scales multiply fp32 accumulators, so they are stored exactly, in this type, and the
+// base is 1.
 HUMMING_HOST_DEVICE constexpr FloatType exact_scale_type(FloatType scale_type) {
   return scale_type <= FloatType::kFloat32 ? scale_type : FloatType::kBfloat16;
 }
 
-// A folded scale is one byte, log2(scale / base) modulo 256. Unless its group is all zeros that is 0 to kFoldSpan, the
+// A folded scale is one byte, log2(scale / base) modulo 256. Unless its group is all zeros that is 0 to kFoldRange, the
 // room that e4m3's normal numbers leave around e2m1's.
-constexpr int kFoldSpan = 11;
+constexpr int kFoldRange = 11;
 
-struct SlotLayout {
+struct TileLayout {
   int bits;
   int group;        // columns per stored scale: 16, 32, 64 or 128. Other group sizes repeat their scales.
   int scale_bytes;  // 0 (the row factor has it all), 1, 2 or 4
   int zero_bytes;   // 0, 1 (an integer) or 2 (a float of the 16-bit type)
   Coding coding;
 
-  HUMMING_HOST_DEVICE constexpr int groups() const { return kStepK / group; }
-  HUMMING_HOST_DEVICE constexpr int scales_at() const { return kBlockRows * kStepK / 8 * bits; }
+  HUMMING_HOST_DEVICE constexpr int groups() const { return kBlockK / group; }
+  HUMMING_HOST_DEVICE constexpr int scales_at() const { return kBlockRows * kBlockK / 8 * bits; }
   HUMMING_HOST_DEVICE constexpr int zeros_at() const { return scales_at() + groups() * kBlockRows * scale_bytes; }
   HUMMING_HOST_DEVICE constexpr int bytes() const { return zeros_at() + groups() * kBlockRows * zero_bytes; }
 
-  // Byte offsets in the slot. Tables are [group][row], but one-byte scales are [pair][group][odd]: one load a step.
+  // Byte offsets in the packed tile. Tables are [group][row], but one-byte scales are [pair][group][odd]: one load a
+  // k-block.
   HUMMING_HOST_DEVICE constexpr int scale_at(int row, int group_index) const {
     if (scale_bytes == 1) return scales_at() + (row / 2 * groups() + group_index) * 2 + row % 2;
     return scales_at() + (group_index * kBlockRows + row) * scale_bytes;
@@ -264,8 +266,8 @@ struct SlotLayout {
 };
 
 // Under 8-bit activations: the columns that tensor cores can add up before a scale of either operand changes.
-HUMMING_HOST_DEVICE constexpr int span_of(const Format& format) {
-  const int size = (format.folded ? 0 : format.group_size) | format.input.group_size() | kStepK;
+HUMMING_HOST_DEVICE constexpr int promotion_interval(const Format& format) {
+  const int size = (format.folded ? 0 : format.group_size) | format.input.group_size() | kBlockK;
   return size & -size;
 }
 
@@ -281,15 +283,16 @@ HUMMING_HOST_DEVICE constexpr Coding coding_of(const Format& format) {
     return format.dtype == FloatType::kFloat16 ? Coding::kE2m1ForFp16 : Coding::kE2m1ForBf16;
   }
   if (format.folded) return Coding::kFolded;
-  if (format.is_float() || format.zero_point != ZeroPoint::kNone || span_of(format) < kStepK) return Coding::kBytes;
+  if (format.is_float() || format.zero_point != ZeroPoint::kNone || promotion_interval(format) < kBlockK)
+    return Coding::kBytes;
   if (format.input.type == InputType::kE4m3 && format.bits == 4) return Coding::kSmallFloats;
   const bool ungrouped = format.group_size == 0 && format.input.group_size() == 0;
   const bool is_signed = format.input.type == InputType::kInt8 && (format.bits == 4 || (format.bits == 8 && ungrouped));
   return is_signed ? Coding::kSigned : Coding::kBytes;
 }
 
-HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
-  const int size = format.group_size | kStepK;
+HUMMING_HOST_DEVICE constexpr TileLayout tile_layout(const Format& format) {
+  const int size = format.group_size | kBlockK;
   int scale_bytes = is_nvfp4_or_mxfp4(format) ? 1 : 2;
   if (format.input.is_quantized()) scale_bytes = format.folded ? 1 : format.scale_type == FloatType::kFloat32 ? 4 : 2;
   return {format.bits, size & -size, format.group_size ? scale_bytes : 0, int(format.zero_point), coding_of(format)};
@@ -300,11 +303,11 @@ HUMMING_HOST_DEVICE constexpr SlotLayout slot_layout(const Format& format) {
 // Padding holds the plain code 0, scale 0 and row factor 0, and meets activations of zero.
 struct PackedShape {
   int n, k;
-  int k_steps;  // ceil(k / 128), or as many as the column order fills
+  int k_blocks;  // ceil(k / 128), or as many as the column order fills
 
   HUMMING_HOST_DEVICE constexpr int row_blocks() const { return ceil_div(n, kBlockRows); }
   HUMMING_HOST_DEVICE constexpr int padded_n() const { return row_blocks() * kBlockRows; }
-  HUMMING_HOST_DEVICE constexpr int padded_k() const { return k_steps * kStepK; }
+  HUMMING_HOST_DEVICE constexpr int padded_k() const { return k_blocks * kBlockK; }
 };
 
 // What a weight in Marlin's layout (marlin.h) has beside its codes. Its n and k are multiples of 64. The format's
@@ -320,7 +323,7 @@ struct MarlinTensors {
 struct PackedWeight {
   Format format;
   PackedShape shape;
-  const uint32_t* slots;  // or Marlin's codes; 16-byte aligned
+  const uint32_t* tiles;  // or Marlin's codes; 16-byte aligned
   const float* tables;    // [kRowTables][padded_n], 16-byte aligned; null in Marlin's layout
   const int32_t* order;   // if reordered, else null. An entry outside [0, k) is padding.
   MarlinTensors marlin;

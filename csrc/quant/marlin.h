@@ -16,12 +16,12 @@ constexpr int kLineColumns = 16;
 
 // Where a value of `width` bits lies in a line: in which word, and how far up.
 HUMMING_HOST_DEVICE constexpr FieldPlace marlin_group_place(int width, int row) {
-  const int pair = row / kBlockRows * kRowPairs + row % 8 * 4 + row % kBlockRows / kTileRows;
+  const int pair = row / kBlockRows * kRowPairs + row % 8 * 4 + row % kBlockRows / kMmaRows;
   return {pair * width / 16, pair * width % 16 + row / 8 % 2 * 16};
 }
 
 HUMMING_HOST_DEVICE constexpr FieldPlace marlin_code_place(int bits, int row, int column) {
-  const int at = row / kBlockRows * 128 + (row % 8 * 4 + column % 8 / 2) * 4 + row % kBlockRows / kTileRows;
+  const int at = row / kBlockRows * 128 + (row % 8 * 4 + column % 8 / 2) * 4 + row % kBlockRows / kMmaRows;
   const int later = row / 8 % 2, shift = column / 8 % 2 * bits + column % 2 * 16;
   return bits == 4 ? FieldPlace{at, shift + 8 * later} : FieldPlace{2 * at + later, shift};
 }
@@ -51,7 +51,7 @@ inline PackedWeight marlin_expert(PackedWeight weight, int64_t expert) {
     return data ? static_cast<const char*>(data) + expert * bits / 8 : nullptr;
   };
   const int64_t n = weight.shape.n;
-  weight.slots += expert * n * weight.shape.k * format.bits / 32;
+  weight.tiles += expert * n * weight.shape.k * format.bits / 32;
   rest.scales = skip(rest.scales, n * rest.groups * marlin_scale_width(format));
   rest.zeros = skip(rest.zeros, n * rest.groups * marlin_zero_width(format));
   rest.global_scale = skip(rest.global_scale, rest.global_type == FloatType::kFloat32 ? 32 : 16);

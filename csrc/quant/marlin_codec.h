@@ -25,7 +25,7 @@ constexpr bool marlin_takes_one_fma(FloatType dtype, CodecKind kind, bool uneven
 inline CodecParams marlin_codec_params(const Format& format, CodecKind kind) {
   const FloatType dtype = format.dtype;
   CodecParams p = codec_params(format, kind);
-  p.slot_bytes = slot_layout(format).scales_at();  // a stage has all its teams' codes first
+  p.tile_bytes = tile_layout(format).scales_at();  // A stage has the codes of all its consumers first.
   p.zero_stride = format.group_size ? kBlockRows * marlin_zero_width(format) / 8 : 0;
   p.magic = marlin_magic(dtype);
   p.zero_masks[0] = format.zero_point == ZeroPoint::kInteger ? 0x10001u * ((1 << format.bits) - 1) : 0;

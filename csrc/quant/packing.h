@@ -1,7 +1,7 @@
 // Moves a weight between its standard tensors and the packed layout, on the CPU or on the current CUDA device.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "common/parallel.h"
 #include "quant/layout.h"
 
 #ifdef __CUDACC__
@@ -92,7 +92,7 @@ constexpr const char* kRebuildHint =
 template <class Job>
 void run_on_cpu(const Job& job, ParallelFor parallel_for);
 
-// A Repack has finished on return, unless the stream is capturing: GEMMs fetch weights before their dependency wait.
+// A Repack has finished on return, unless the stream is capturing: GEMMs fetch weights before their PDL wait.
 template <class Job>
 void run_on_cuda(const Job& job, void* stream);
 

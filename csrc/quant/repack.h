@@ -67,18 +67,21 @@ struct PackRowTables : RepackPass {
       lowest = exponent < lowest ? exponent : lowest;
       highest = exponent > highest ? exponent : highest;
     }
-    return lowest == kNan ? 1 : highest - lowest <= kFoldSpan ? decode_e8m0(lowest) : 0;
+    return lowest == kNan ? 1 : highest - lowest <= kFoldRange ? decode_e8m0(lowest) : 0;
   }
 
   // Of integer weights, without the second scale. Every product is exact or fused, so all devices give the same bits.
   HUMMING_HOST_DEVICE double weight_sum(int row) const {
     const Format& format = result.format;
-    const int span = slot_layout(format).group;
+    const int width = tile_layout(format).group;
     double total = 0;
-    for (int column = 0; column < standard.columns; column += span) {
+    for (int column = 0; column < standard.columns; column += width) {
       const int group = format.group_size ? column / format.group_size : 0;
       int sum = 0, count = 0;
-      for_each_code(row, column, span, [&](uint32_t code) { sum += code, ++count; });
+      for_each_code(row, column, width, [&](uint32_t code) {
+        sum += code;
+        ++count;
+      });
       const double zero = zero_value(format, format.zero_point == ZeroPoint::kNone ? 0 : source_zero(row, group));
       total = fma(sum - count * zero, double{source_scale(row, group)}, total);
     }
@@ -114,17 +117,17 @@ struct PackRowTables : RepackPass {
   }
 };
 
-// The items of the passes that fill slots: a row pair of one slot.
-struct SlotPair {
-  uint32_t* slot;
+// The items of the passes that fill packed tiles: a row pair of one packed tile.
+struct TilePair {
+  uint32_t* packed;
   int pair;
   int row, column;  // the first of each, in the whole weight
 
-  HUMMING_HOST_DEVICE SlotPair(const PackedWeight& weight, int64_t item) : pair(int(item % kRowPairs)) {
+  HUMMING_HOST_DEVICE TilePair(const PackedWeight& weight, int64_t item) : pair(int(item % kRowPairs)) {
     const int64_t index = item / kRowPairs;
-    slot = const_cast<uint32_t*>(weight.slots) + index * (slot_layout(weight.format).bytes() / 4);
-    row = int(index / weight.shape.k_steps) * kBlockRows + 2 * pair;
-    column = int(index % weight.shape.k_steps) * kStepK;
+    packed = const_cast<uint32_t*>(weight.tiles) + index * (tile_layout(weight.format).bytes() / 4);
+    row = int(index / weight.shape.k_blocks) * kBlockRows + 2 * pair;
+    column = int(index % weight.shape.k_blocks) * kBlockK;
   }
 };
 
@@ -153,12 +156,12 @@ struct PackGroups : RepackPass {
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
     const Format& format = result.format;
-    const SlotLayout layout = slot_layout(format);
-    const SlotPair place(result, item);
+    const TileLayout layout = tile_layout(format);
+    const TilePair place(result, item);
     const auto store = [&](int at, int bytes, uint32_t value) {
-      if (bytes == 1) reinterpret_cast<uint8_t*>(place.slot)[at] = value;
-      if (bytes == 2) reinterpret_cast<uint16_t*>(place.slot)[at / 2] = value;
-      if (bytes == 4) place.slot[at / 4] = value;
+      if (bytes == 1) reinterpret_cast<uint8_t*>(place.packed)[at] = value;
+      if (bytes == 2) reinterpret_cast<uint16_t*>(place.packed)[at / 2] = value;
+      if (bytes == 4) place.packed[at / 4] = value;
     };
     for (int odd = 0; odd < 2; ++odd) {
       const int row = place.row + odd;
@@ -185,7 +188,7 @@ struct CodePass : RepackPass {
   // One-byte scales have no sign, so an e2m1 code takes that of its NVFP4 scale. Gives a bit for each of the four
   // groups from `column` on.
   HUMMING_OUT_OF_LINE uint32_t negative_groups(int row, int column) const {
-    if (result.format.scale_type != FloatType::kE4m3 || slot_layout(result.format).scale_bytes != 1) return 0;
+    if (result.format.scale_type != FloatType::kE4m3 || tile_layout(result.format).scale_bytes != 1) return 0;
     uint32_t flips = 0;
     for (int i = 0; i < 4 && column / 16 + i < standard.groups; ++i) {
       flips |= bit_cast<uint32_t>(source_scale(row, column / 16 + i)) >> 31 << i;
@@ -234,7 +237,7 @@ struct PackCodes : CodePass {
   }
 
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
-    const SlotPair place(result, item);
+    const TilePair place(result, item);
     const Coding coding = has_codings(kBytes, kBits) ? coding_of(result.format) : Coding::kHalves;
     for (int half = 0; half < 2; ++half) {
       uint32_t lanes[4][kField] = {};
@@ -255,7 +258,7 @@ struct PackCodes : CodePass {
         fold_words<kBits>(lanes[t]);
         HUMMING_UNROLL
         for (int word = 0; word < kBits; ++word) {
-          place.slot[code_word_index(kBytes, kBits, place.pair / 8, place.pair % 8 * 4 + t, half * kBits + word)] =
+          place.packed[code_word_index(kBytes, kBits, place.pair / 8, place.pair % 8 * 4 + t, half * kBits + word)] =
               encode_word(coding, kBits, lanes[t][word]);
         }
       }
@@ -268,12 +271,12 @@ template <class ForEach>
 void run_passes(const Repack& job, ForEach for_each) {
   const PackedShape& shape = job.result.shape;
   const RepackPass pass{job, standard_shape(job.result.format, shape)};
-  const int64_t slot_pairs = int64_t{shape.row_blocks()} * shape.k_steps * kRowPairs;
+  const int64_t tile_pairs = int64_t{shape.row_blocks()} * shape.k_blocks * kRowPairs;
   if (job.result.order) for_each(shape.padded_k(), CopyOrder{pass});
   for_each(shape.padded_n(), PackRowTables{pass});
-  for_each(slot_pairs, PackGroups{pass});
+  for_each(tile_pairs, PackGroups{pass});
   with_code_layout(job.result.format, [&](auto bits, auto bytes) {
-    for_each(slot_pairs, PackCodes<decltype(bits)::value, decltype(bytes)::value>{{pass}});
+    for_each(tile_pairs, PackCodes<decltype(bits)::value, decltype(bytes)::value>{{pass}});
   });
 }
 

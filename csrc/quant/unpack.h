@@ -8,24 +8,25 @@ namespace humming {
 
 // Reads a packed weight by row and packed column.
 struct PackedSource : PackedWeight {
-  SlotLayout layout;
+  TileLayout layout;
 
-  explicit PackedSource(const PackedWeight& weight) : PackedWeight(weight), layout(slot_layout(weight.format)) {}
+  explicit PackedSource(const PackedWeight& weight) : PackedWeight(weight), layout(tile_layout(weight.format)) {}
 
-  HUMMING_HOST_DEVICE const uint32_t* slot(int row, int column) const {
-    return slots + (int64_t{row / kBlockRows} * shape.k_steps + column / kStepK) * (layout.bytes() / 4);
+  HUMMING_HOST_DEVICE const uint32_t* packed(int row, int column) const {
+    return tiles + (int64_t{row / kBlockRows} * shape.k_blocks + column / kBlockK) * (layout.bytes() / 4);
   }
   HUMMING_HOST_DEVICE float table(RowTable which, int row) const { return tables[which * shape.padded_n() + row]; }
-  HUMMING_HOST_DEVICE uint32_t load(const uint32_t* slot, int at, int bytes) const {
-    if (bytes == 4) return slot[at / 4];
-    return bytes == 1 ? reinterpret_cast<const uint8_t*>(slot)[at] : reinterpret_cast<const uint16_t*>(slot)[at / 2];
+  HUMMING_HOST_DEVICE uint32_t load(const uint32_t* packed, int at, int bytes) const {
+    if (bytes == 4) return packed[at / 4];
+    return bytes == 1 ? reinterpret_cast<const uint8_t*>(packed)[at]
+                      : reinterpret_cast<const uint16_t*>(packed)[at / 2];
   }
 
   // Without the second scale.
   HUMMING_HOST_DEVICE float scale(int row, int column) const {
     if (layout.scale_bytes == 0) return table(kBase, row);
-    const int at = layout.scale_at(row % kBlockRows, column % kStepK / layout.group);
-    uint32_t bits = load(slot(row, column), at, layout.scale_bytes);
+    const int at = layout.scale_at(row % kBlockRows, column % kBlockK / layout.group);
+    uint32_t bits = load(packed(row, column), at, layout.scale_bytes);
     if (format.folded) return decode_e8m0(bits + encode_e8m0(table(kBase, row)));
     if (layout.scale_bytes == 4) return bit_cast<float>(bits);
     if (format.input.is_quantized()) return decode_half(exact_scale_type(format.scale_type), bits);
@@ -34,26 +35,28 @@ struct PackedSource : PackedWeight {
   }
 
   HUMMING_HOST_DEVICE uint32_t zero_bits(int row, int column) const {
-    return load(slot(row, column), layout.zero_at(row % kBlockRows, column % kStepK / layout.group), layout.zero_bytes);
+    return load(packed(row, column), layout.zero_at(row % kBlockRows, column % kBlockK / layout.group),
+                layout.zero_bytes);
   }
 
   HUMMING_HOST_DEVICE float zero(int row, int column) const {
     return zero_value(format, layout.zero_bytes ? zero_bits(row, column) : 0);
   }
 
-  // The 16 codes that lane `t` holds of a row, in the half step around `column`.
+  // The 16 codes that lane `t` holds of a row, in the half k-block around `column`.
   template <int kBits, bool kBytes>
   struct LaneCodes {
     uint32_t words[field_bits(kBits)] = {};
     int odd;
 
     HUMMING_HOST_DEVICE LaneCodes(const PackedSource& weight, int row, int column, int t) : odd(row % 2) {
-      const uint32_t* slot = weight.slot(row, column);
-      const int tile = row % kBlockRows / kTileRows, lane = row % kTileRows / 2 * 4 + t, half = column / kHalfK % 2;
+      const uint32_t* packed = weight.packed(row, column);
+      const int tile = row % kBlockRows / kMmaRows, lane = row % kMmaRows / 2 * 4 + t, half = column / kHalfK % 2;
       const Coding coding = has_codings(kBytes, kBits) ? weight.layout.coding : Coding::kHalves;
       HUMMING_UNROLL
       for (int word = 0; word < kBits; ++word) {
-        words[word] = decode_word(coding, kBits, slot[code_word_index(kBytes, kBits, tile, lane, half * kBits + word)]);
+        words[word] =
+            decode_word(coding, kBits, packed[code_word_index(kBytes, kBits, tile, lane, half * kBits + word)]);
       }
       expand_words<kBits>(words);
     }
@@ -194,11 +197,11 @@ struct DequantizePass {
   }
 };
 
-// Item: one lane's share of a row's half step, so that a warp's stores lie close together.
+// Item: one lane's share of a row's half k-block, so that a warp's stores lie close together.
 template <int kBits, bool kBytes>
 struct DequantizeCodes : DequantizePass {
   HUMMING_HOST_DEVICE void operator()(int64_t item) const {
-    const int lanes = source.shape.k_steps * 8, row = int(item / lanes), t = int(item % 4);
+    const int lanes = source.shape.k_blocks * 8, row = int(item / lanes), t = int(item % 4);
     const int first = int(item % lanes) / 4 * kHalfK;
     const PackedSource::LaneCodes<kBits, kBytes> lane(source, row, first, t);
     uint64_t codes[2] = {};
@@ -212,8 +215,8 @@ template <class ForEach>
 void run_passes(const Dequantize& job, ForEach for_each) {
   const PackedShape& shape = job.source.shape;
   with_code_layout(job.source.format, [&](auto bits, auto bytes) {
-    for_each(int64_t{shape.n} * shape.k_steps * 8, DequantizeCodes<decltype(bits)::value, decltype(bytes)::value>{
-                                                       {PackedSource(job.source), job.result, job.result_type}});
+    for_each(int64_t{shape.n} * shape.k_blocks * 8, DequantizeCodes<decltype(bits)::value, decltype(bytes)::value>{
+                                                        {PackedSource(job.source), job.result, job.result_type}});
   });
 }
 

@@ -20,8 +20,9 @@ target_link_options(humming_emulator INTERFACE -fsanitize=address)  # it asks th
 target_link_libraries(humming_emulator PUBLIC humming_format)
 
 humming_test(codec humming_emulator)
-target_sources(codec_test PRIVATE read_slot.cpp)
-set_tests_properties(codec PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)  # that check needs to trace processes
+target_sources(codec_test PRIVATE read_tile.cpp)
+humming_test(scheduler humming_emulator humming_planner)
+set_tests_properties(codec scheduler PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)  # that check needs to trace processes
 humming_test(layout humming_format)
 humming_test(planner humming_planner)
 if(HUMMING_BENCHMARKS)

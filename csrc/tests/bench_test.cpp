@@ -85,10 +85,10 @@ TEST(Operands, AGraphRotatesThrough200MiBOfWeights) {
   constexpr int kWeightBytes = 4096 * 4096 / 2 + 4096 * 32 * 2;
   ASSERT_EQ(staged.jobs.size(), 25);
   for (int at = 1; at < 25; ++at) {
-    const uint32_t *slots = std::get<GemmProblem>(staged.jobs[at]).weight.slots,
-                   *previous = std::get<GemmProblem>(staged.jobs[at - 1]).weight.slots;
-    ASSERT_GE(slots, previous + kWeightBytes / 4);
-    ASSERT_EQ(memcmp(slots, previous, kWeightBytes), 0);
+    const uint32_t *tiles = std::get<GemmProblem>(staged.jobs[at]).weight.tiles,
+                   *previous = std::get<GemmProblem>(staged.jobs[at - 1]).weight.tiles;
+    ASSERT_GE(tiles, previous + kWeightBytes / 4);
+    ASSERT_EQ(memcmp(tiles, previous, kWeightBytes), 0);
   }
   EXPECT_NEAR(staged.bytes, kWeightBytes + 2 * 2 * (4096 + 4096), 16);
   EXPECT_EQ(staged.flops, 2 * 2 * 4096 * 4096);
@@ -113,7 +113,10 @@ struct FaultyDevice : CpuDevice {
   std::function<void(uint16_t* result, size_t count)> damage;
   bool has_run = false;
 
-  void run(const Job& job) override { CpuDevice::run(job), has_run = true; }
+  void run(const Job& job) override {
+    CpuDevice::run(job);
+    has_run = true;
+  }
   void copy(void* to, const void* from, size_t bytes) override {
     CpuDevice::copy(to, from, bytes);
     if (std::exchange(has_run, false)) damage(static_cast<uint16_t*>(to), bytes / 2);

@@ -1,8 +1,8 @@
 // Compares the MMA operands of every codec of the packed layout with the weights in float64.
 #include <gtest/gtest.h>
 
-#include "gemm/instances.h"
-#include "read_slot.h"
+#include "instances/table.h"
+#include "read_tile.h"
 #include "reference.h"
 
 namespace humming {
@@ -10,7 +10,7 @@ namespace {
 
 constexpr FloatType kHalf = FloatType::kFloat16, kBrain = FloatType::kBfloat16;
 
-// Every type of weight, zero point and activation, in every width of group that a slot stores.
+// Every type of weight, zero point and activation, in every width of group that a packed tile stores.
 std::vector<Format> all_formats() {
   std::vector<Format> formats;
   for (const FloatType dtype : {kHalf, kBrain}) {
@@ -36,7 +36,9 @@ std::vector<Format> all_formats() {
       for (const InputScale scale : {InputScale::kToken, InputScale::kGroup32}) {
         if (type != InputType::kE4m3) break;
         Format& format = add(4, 2, 32);
-        format.scale_type = FloatType::kE8m0, format.folded = true, format.input.scale = scale;
+        format.scale_type = FloatType::kE8m0;
+        format.folded = true;
+        format.input.scale = scale;
       }
     }
   }
@@ -51,16 +53,16 @@ TEST_P(Codec, GivesEachWeightOfEveryFormatThatItReads) {
     if (codec_of(format) != GetParam()) continue;
     SCOPED_TRACE(emulator::current_case = format.describe());
     ++formats;
-    const Layer layer(format, kBlockRows, kStepK);
-    const std::vector<double> values = read_slot(GetParam(), format, layer.slots);
+    const Layer layer(format, kBlockRows, kBlockK);
+    const std::vector<double> values = read_tile(GetParam(), format, layer.tiles);
     // One rounding to the 16-bit type, or two with a float zero point. Bytes are exact, and their scales fp32.
     const double unit = format.input.is_quantized() ? 0x1p-24 : format.dtype == kHalf ? 0x1p-11 : 0x1p-8;
     const double rounding = (format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit) : unit) + 0x1p-24;
-    for (int at = 0; at < kBlockRows * kStepK; ++at) {
-      const int row = at / kStepK;
+    for (int at = 0; at < kBlockRows * kBlockK; ++at) {
+      const int row = at / kBlockK;
       ASSERT_NEAR(values[at] * layer.tables[kFactor * kBlockRows + row], layer.values[at],
                   std::abs(layer.values[at]) * rounding + layer.slack[row])
-          << "row " << row << ", column " << at % kStepK;
+          << "row " << row << ", column " << at % kBlockK;
     }
   }
   EXPECT_GT(formats, 0) << "all_formats() has none for this row of kCodecs";

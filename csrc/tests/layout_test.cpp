@@ -19,38 +19,38 @@ Format make_format(int bits, int exponent_bits, int group_size, FloatType scale_
   return {bits, exponent_bits, kBrain, scale_type, zero, SecondScale::kNone, false, group_size, 1};
 }
 
-TEST(Layout, SlotsHaveNoSpareByte) {
-  EXPECT_EQ(slot_layout(make_format(4, 0, 128)).bytes(), 4096 + 64 * 2);
-  EXPECT_EQ(slot_layout(make_format(3, 0, 64, kBrain, ZeroPoint::kInteger)).bytes(), 3072 + 128 * (2 + 1));
-  EXPECT_EQ(slot_layout(make_format(5, 0, 32, kBrain, ZeroPoint::kFloat)).bytes(), 5120 + 256 * (2 + 2));
-  EXPECT_EQ(slot_layout(make_format(8, 4, 0, FloatType::kFloat32)).bytes(), 8192);
-  EXPECT_EQ(slot_layout(make_format(4, 2, 16, FloatType::kE4m3)).bytes(), 4096 + 512);
-  EXPECT_EQ(slot_layout(make_format(4, 2, 32, FloatType::kE8m0)).bytes(), 4096 + 256);
+TEST(Layout, PackedTilesHaveNoSpareByte) {
+  EXPECT_EQ(tile_layout(make_format(4, 0, 128)).bytes(), 4096 + 64 * 2);
+  EXPECT_EQ(tile_layout(make_format(3, 0, 64, kBrain, ZeroPoint::kInteger)).bytes(), 3072 + 128 * (2 + 1));
+  EXPECT_EQ(tile_layout(make_format(5, 0, 32, kBrain, ZeroPoint::kFloat)).bytes(), 5120 + 256 * (2 + 2));
+  EXPECT_EQ(tile_layout(make_format(8, 4, 0, FloatType::kFloat32)).bytes(), 8192);
+  EXPECT_EQ(tile_layout(make_format(4, 2, 16, FloatType::kE4m3)).bytes(), 4096 + 512);
+  EXPECT_EQ(tile_layout(make_format(4, 2, 32, FloatType::kE8m0)).bytes(), 4096 + 256);
 }
 
 TEST(Layout, OtherGroupSizesRepeatTheirScales) {
-  EXPECT_EQ(slot_layout(make_format(4, 0, 48)).group, 16);
-  EXPECT_EQ(slot_layout(make_format(4, 0, 192)).group, 64);
-  EXPECT_EQ(slot_layout(make_format(4, 0, 1024)).group, 128);
+  EXPECT_EQ(tile_layout(make_format(4, 0, 48)).group, 16);
+  EXPECT_EQ(tile_layout(make_format(4, 0, 192)).group, 64);
+  EXPECT_EQ(tile_layout(make_format(4, 0, 1024)).group, 128);
 }
 
 TEST(Layout, AnInt4WordIsTheOperandOfOneMma) {
   constexpr int kColumnOfNibble[] = {0, 0, 8, 8, 1, 1, 9, 9};  // plus 2t; the even row comes first
   std::mt19937 random;
-  std::vector<uint32_t> codes(64 * 16), slot(1024);
+  std::vector<uint32_t> codes(64 * 16), packed(1024);
   for (uint32_t& word : codes) word = random();
   std::vector<float> scales(64, 1), tables(kRowTables * 64);
   const Repack job{{{codes.data(), 16, 1}, {scales.data(), 1, 1}},
-                   {make_format(4, 0, 0, FloatType::kFloat32), {64, 128, 1}, slot.data(), tables.data()}};
+                   {make_format(4, 0, 0, FloatType::kFloat32), {64, 128, 1}, packed.data(), tables.data()}};
   run_passes(job, [](int64_t count, const auto& pass) {
     for (int64_t item = 0; item < count; ++item) pass(item);
   });
 
-  for (int at = 0; at < 1024; ++at) {  // [tile][half of the step][lane][MMA]
+  for (int at = 0; at < 1024; ++at) {  // [tile][half of the k-block][lane][MMA]
     const int tile = at / 256, lane = at / 4 % 32, mma = at / 128 % 2 * 4 + at % 4;
     for (int nibble = 0; nibble < 8; ++nibble) {
       const int row = 16 * tile + lane / 4 * 2 + nibble % 2, column = 16 * mma + lane % 4 * 2 + kColumnOfNibble[nibble];
-      ASSERT_EQ(slot[at] >> 4 * nibble & 15, codes[row * 16 + column / 8] >> column % 8 * 4 & 15)
+      ASSERT_EQ(packed[at] >> 4 * nibble & 15, codes[row * 16 + column / 8] >> column % 8 * 4 & 15)
           << "word " << at << ", nibble " << nibble;
     }
   }
@@ -132,18 +132,18 @@ TEST(Layout, CodingsSpellWhatTheyPromise) {
   }
 }
 
-TEST(Layout, ScalesAndZeroPointsFillTheRestOfASlot) {
+TEST(Layout, ScalesAndZeroPointsFillTheRestOfAPackedTile) {
   for (const int group : {16, 32, 64, 128}) {
     for (const int scale_bytes : {1, 2, 4}) {
       for (const int zero_bytes : {0, 1, 2}) {
-        const SlotLayout slot{3, group, scale_bytes, zero_bytes};
-        std::vector<int> uses(slot.bytes() - 3072);
+        const TileLayout packed{3, group, scale_bytes, zero_bytes};
+        std::vector<int> uses(packed.bytes() - 3072);
         for (int at = 0; at < 64 * 128 / group; ++at) {
-          for (int byte = 0; byte < scale_bytes; ++byte) ++uses.at(slot.scale_at(at % 64, at / 64) + byte - 3072);
-          for (int byte = 0; byte < zero_bytes; ++byte) ++uses.at(slot.zero_at(at % 64, at / 64) + byte - 3072);
+          for (int byte = 0; byte < scale_bytes; ++byte) ++uses.at(packed.scale_at(at % 64, at / 64) + byte - 3072);
+          for (int byte = 0; byte < zero_bytes; ++byte) ++uses.at(packed.zero_at(at % 64, at / 64) + byte - 3072);
         }
         ASSERT_EQ(uses, std::vector(uses.size(), 1));
-        ASSERT_EQ(slot.bytes() % 16, 0) << "bulk copies move whole 16 bytes";
+        ASSERT_EQ(packed.bytes() % 16, 0) << "bulk copies move whole 16 bytes";
       }
     }
   }

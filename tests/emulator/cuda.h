@@ -18,8 +18,12 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, int, int rank, void* da
   bool legal = rank <= 4 && reinterpret_cast<uintptr_t>(data) % 16 == 0 && box[0] == sizes[0] && box[0] % 4 == 0;
   for (int i = 0; legal && i < rank; ++i) {
     legal &= sizes[i] > 0 && sizes[i] <= 1ull << 32 && box[i] > 0 && box[i] <= 256 && steps[i] == 1;
-    map->sizes[i] = sizes[i], map->box[i] = box[i];
-    if (i > 0) map->strides[i - 1] = strides[i - 1], legal &= strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40;
+    map->sizes[i] = sizes[i];
+    map->box[i] = box[i];
+    if (i > 0) {
+      map->strides[i - 1] = strides[i - 1];
+      legal &= strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40;
+    }
   }
   legal &= map->box[3] == 1 && (!map->swizzled || box[0] == 32);
   return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

@@ -2,8 +2,8 @@
 // Usage: driver formats|plans|experts [seed]. It prints a line for each case that passes.
 #include <iostream>
 
-#include "gemm/gemm.h"
-#include "gemm/plan.h"
+#include "launch/launch.h"
+#include "planner/plan.h"
 #include "reference.h"
 
 namespace humming {
@@ -36,11 +36,12 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) 
 
 // Runs one of the legal plans that agree with the request, if there is any.
 void check_random_plan(const Format& format, int m, int n, int k, int tile, const Plan& request, bool one_hot) {
-  n = legal_n(format, n), k = legal_k(format, k);
+  n = legal_n(format, n);
+  k = legal_k(format, k);
   Activations x(format, m, k, one_hot);
   const bool aligned = x.x.offset % 8 == 0 && k % 8 == 0 && (m == 1 || x.x.stride % 8 == 0);
-  const GemmShape shape{format, m, ceil_div(n, kBlockRows), steps_of(format, k),
-                        aligned && blocks_can_quantize(format)};
+  const GemmShape shape{format, m, ceil_div(n, kBlockRows), k_blocks_of(format, k),
+                        aligned && ctas_can_quantize(format)};
   std::vector<Launch> launches = legal_launches(shape, emulator::kDevice, request);
   std::erase_if(launches, [&](const Launch& launch) { return launch.tile != tile; });
   if (!launches.empty()) check_product(Layer(format, n, k), x, m, launches[below(launches.size())].plan);
@@ -50,17 +51,17 @@ void check_random_plan(const Format& format, int m, int n, int k, int tile, cons
 void for_each_tile(const Format& format, auto visit) {
   if (format.input.is_fp8() && !emulator::kDevice.has_fp8()) return;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].for_experts() || !emulator::find_kernel(codec_of(format), tile, format.dtype)) continue;
-    visit(tile, Plan{.family = int(kTiles[tile].family), .tokens = kTiles[tile].tokens});
+    if (kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, format.dtype)) continue;
+    visit(tile, Plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m});
   }
 }
 
-// Every type of weight and of zero point, in every width of group that a slot stores.
+// Every type of weight and of zero point, in every width of group that a packed tile stores.
 std::vector<Format> formats_under(InputType type, FloatType dtype) {
   std::vector<Format> formats;
   const bool fp8 = type >= InputType::kE4m3;
   const auto add = [&](int bits, int exponent_bits, int group, ZeroPoint zero = ZeroPoint::kNone) -> Format& {
-    const bool plain = zero == ZeroPoint::kNone && group % kStepK == 0;  // which the popular codecs take
+    const bool plain = zero == ZeroPoint::kNone && group % kBlockK == 0;  // which the specialized codecs take
     Format& format = formats.emplace_back(make_format(bits, exponent_bits, dtype, group, zero));
     if (type != InputType::kHalf) format.input = random_input(type, !plain || group, plain);
     if (type != InputType::kHalf && below(3) == 0) format.scale_type = FloatType::kFloat32;
@@ -82,7 +83,8 @@ std::vector<Format> formats_under(InputType type, FloatType dtype) {
   for (InputScale scale : {InputScale::kToken, InputScale::kGroup32, InputScale::kGroup128}) {
     if (type != InputType::kE4m3) break;
     Format& format = formats.emplace_back(formats.back());
-    format.folded = true, format.input = {type, scale};
+    format.folded = true;
+    format.input = {type, scale};
   }
   return formats;
 }
@@ -92,59 +94,63 @@ void check_formats(const std::vector<Format>& formats) {
     int previous_family = 0;
     for_each_tile(format, [&](int tile, Plan request) {
       if (std::exchange(previous_family, request.family) == request.family) return;
-      request.row_groups = request.k_groups = request.split = 1;
-      check_random_plan(format, kStepK, kBlockRows, kStepK, tile, request, true);
-      request.row_groups = request.k_groups = 0;
+      request.row_blocks = request.k_slices = request.splits = 1;
+      check_random_plan(format, kBlockK, kBlockRows, kBlockK, tile, request, true);
+      request.row_blocks = request.k_slices = 0;
       check_random_plan(format, 1 + below(16), 65 + below(16), one_of({272, 320}), tile, request, false);
     });
   }
 }
 
-// Every tile, with every way of cutting up a product. Shallow rings wrap around even when K is short.
+// Every tile, with every way of cutting up a product. Shallow pipelines wrap around even when K is short.
 void check_plans(Format format) {
-  const Plan cuts[] = {{.k_groups = 1, .split = 1, .multicast = 1},
-                       {.k_groups = 2, .split = 1},
-                       {.k_groups = 3},
-                       {.k_groups = 1, .split = 2},
-                       {.split = 3},
+  const Plan cuts[] = {{.k_slices = 1, .splits = 1, .multicast = 1},
+                       {.k_slices = 2, .splits = 1},
+                       {.k_slices = 3},
+                       {.k_slices = 1, .splits = 2},
+                       {.splits = 3},
                        {.multicast = 2},
                        {}};
   for_each_tile(format, [&](int index, const Plan& tile) {
     for (Plan request : cuts) {
-      request.family = tile.family, request.tokens = tile.tokens;
-      for (int m : {1, 2 + below(tile.tokens - 1), tile.tokens * one_of({1, 1, 2}) + 1 + below(tile.tokens)}) {
+      request.family = tile.family;
+      request.block_m = tile.block_m;
+      for (int m : {1, 2 + below(tile.block_m - 1), tile.block_m * one_of({1, 1, 2}) + 1 + below(tile.block_m)}) {
         format.reordered = below(6) == 0;
         request.weight_stages = request.x_stages = one_of({0, 2, emulator::kDevice.arch < 80 ? 0 : 3});
-        const int k = request.split == 3 ? one_of({640, 704, 1001}) : one_of({40, 64, 192, 384, 448, 601, 896});
+        const int k = request.splits == 3 ? one_of({640, 704, 1001}) : one_of({40, 64, 192, 384, 448, 601, 896});
         const int n = one_of({1, 62, 129, 200, 331});
         if (format.input.is_quantized()) {
           format.input =
-              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kStepK);
+              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kBlockK);
         }
         format.input.log2_hadamard = k % 64 == 0 && !format.is_marlin() && below(6) == 0 ? 1 + below(6) : 0;
-        check_random_plan(format, m, n, request.split == 2 ? k + kStepK : k, index, request, false);
+        check_random_plan(format, m, n, request.splits == 2 ? k + kBlockK : k, index, request, false);
       }
     }
     // More tiles of tokens than one band of the scheduler holds, and rows longer than a block quantizes at once.
     Plan request = tile;
-    request.row_groups = request.k_groups = 1;
-    if (tile.tokens == 16) check_random_plan(format, 35 * 16 - 3, 66, 64, index, request, false);
-    if (tile.tokens <= 16 && format.input.is_quantized()) check_random_plan(format, 2, 3, 17408, index, request, false);
+    request.row_blocks = request.k_slices = 1;
+    if (tile.block_m == 16) check_random_plan(format, 35 * 16 - 3, 66, 64, index, request, false);
+    if (tile.block_m <= 16 && format.input.is_quantized())
+      check_random_plan(format, 2, 3, 17408, index, request, false);
   });
 }
 
-// Every upright tile, with each kind of scale. Outputs of whole row blocks can leave through a tensor map.
-void check_upright_plans() {
+// Every SS tile, with each kind of scale. Outputs of whole row blocks can leave through a tensor map.
+void check_ss_plans() {
   Format format = make_format(8, 4, FloatType::kFloat16, 0, ZeroPoint::kNone, {InputType::kE4m3});
   for_each_tile(format, [&](int index, Plan request) {
-    if (Family(request.family) != Family::kUpright) return;
+    if (Family(request.family) != Family::kSs) return;
     for (int round = 0; round < 12; ++round) {
-      format.group_size = one_of({0, 128, 256}), format.group_size_n = format.group_size ? one_of({64, 128}) : 1;
+      format.group_size = one_of({0, 128, 256});
+      format.group_size_n = format.group_size ? one_of({64, 128}) : 1;
       format.scale_type = below(2) ? FloatType::kFloat16 : FloatType::kFloat32;
       format.input = random_input(InputType::kE4m3, true, true);
-      request.split = round % 4 == 3 ? 2 + below(2) : 1, request.multicast = round % 4 == 2 ? 2 : 1;
+      request.splits = round % 4 == 3 ? 2 + below(2) : 1;
+      request.multicast = round % 4 == 2 ? 2 : 1;
       request.weight_stages = request.x_stages = one_of({0, 2});
-      check_random_plan(format, 1 + below(2 * request.tokens + 9), one_of({64, 320, 320, 448, 201}),
+      check_random_plan(format, 1 + below(2 * request.block_m + 9), one_of({64, 320, 320, 448, 201}),
                         one_of({128, 384, 601}), index, request, false);
     }
   });
@@ -161,9 +167,11 @@ int main(int count, char** arguments) {
   if (suite == "formats") {
     const FloatType other = emulator::kDevice.arch < 80 ? kHalf : kBrain;
     for (FloatType dtype : {kHalf, kBrain}) {
-      check_formats(formats_under(InputType::kHalf, dtype)), check_formats(marlin_formats(dtype));
+      check_formats(formats_under(InputType::kHalf, dtype));
+      check_formats(marlin_formats(dtype));
     }
-    check_formats(formats_under(InputType::kInt8, other)), check_formats(formats_under(InputType::kE4m3, kHalf));
+    check_formats(formats_under(InputType::kInt8, other));
+    check_formats(formats_under(InputType::kE4m3, kHalf));
     check_formats(formats_under(InputType::kE5m2, other));
   } else if (suite == "plans") {
     for (FloatType dtype : {kHalf, kBrain}) {
@@ -175,8 +183,10 @@ int main(int count, char** arguments) {
     check_plans(make_format(4, 0, kHalf, 32, ZeroPoint::kFloat,
                             {emulator::kDevice.has_fp8() ? InputType::kE4m3 : InputType::kInt8}));
     const std::vector<Format> marlin = marlin_formats(kHalf);
-    check_plans(marlin[0]), check_plans(marlin[7]), check_plans(marlin[10]);
-    check_upright_plans();
+    check_plans(marlin[0]);
+    check_plans(marlin[7]);
+    check_plans(marlin[10]);
+    check_ss_plans();
   } else {
     emulator::require(suite == "experts", "usage: driver formats|plans|experts [seed]");
     check_experts();

@@ -1,8 +1,8 @@
 // The driver's cases for expert products and for the fused layer.
 #include <iostream>
 
-#include "gemm/plan.h"
-#include "moe/moe.h"
+#include "launch/launch.h"
+#include "planner/plan.h"
 #include "reference.h"
 
 namespace humming {
@@ -12,7 +12,7 @@ constexpr FloatType kDtype = FloatType::kFloat16;
 
 struct Experts {
   std::vector<Layer> layers;
-  std::vector<uint32_t> slots;
+  std::vector<uint32_t> tiles;
   std::vector<float> tables;  // each expert's, then its column order
   std::vector<uint16_t> bias;
   MarlinWeight marlin;
@@ -21,7 +21,7 @@ struct Experts {
     for (int expert = 0; expert < count; ++expert) {
       const Layer& layer = layers.emplace_back(format, n, k);
       marlin.append(layer.marlin);
-      slots.insert(slots.end(), layer.slots.begin(), layer.slots.end());
+      tiles.insert(tiles.end(), layer.tiles.begin(), layer.tiles.end());
       tables.insert(tables.end(), layer.tables.begin(), layer.tables.end());
       for (int32_t column : layer.order) tables.push_back(bit_cast<float>(column));
     }
@@ -30,7 +30,8 @@ struct Experts {
 
   ExpertWeights packed() const {
     PackedWeight first = layers[0].packed();
-    first.slots = slots.data(), first.tables = tables.data();
+    first.tiles = tiles.data();
+    first.tables = tables.data();
     if (first.format.is_marlin()) first = marlin.packed(first.format, first.shape);
     if (first.order) first.order = reinterpret_cast<const int32_t*>(tables.data() + layers[0].tables.size());
     return {first, int(layers.size()), int64_t(tables.size() / layers.size()), bias.empty() ? nullptr : bias.data()};
@@ -73,7 +74,10 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
   const int most = plan.tokens * 3 / 2;
   std::vector<int> owners;
   std::vector<int64_t> layout;
-  if (form == ExpertForm::kContiguous) owners.assign(3, -1), layout.push_back(3);
+  if (form == ExpertForm::kContiguous) {
+    owners.assign(3, -1);
+    layout.push_back(3);
+  }
   for (int expert = 0; expert < count; ++expert) {
     const int tokens = expert == 1 ? 0 : 1 + below(most);
     owners.insert(owners.end(), tokens, expert);
@@ -93,7 +97,8 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
     block_experts.resize(sorted.size() / block_size, expert);
   }
   const int32_t used_length = sorted.size();
-  sorted.resize(used_length + block_size, 0), block_experts.push_back(0);
+  sorted.resize(used_length + block_size, 0);
+  block_experts.push_back(0);
 
   const Experts experts(format, count, n, k);
   const std::vector<float> weights = random_weights(below(2) * routes);
@@ -218,14 +223,14 @@ void check_experts() {
                         make_format(4, 0, kDtype, 128, ZeroPoint::kNone, {InputType::kInt8}),
                         make_format(4, 0, kDtype, 32, ZeroPoint::kInteger, {narrow_type})}) {
     for (int tile = 0; tile < kTileCount; ++tile) {
-      if (!kTiles[tile].for_experts() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      if (!kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
       for (int turn = 0; turn < 12; ++turn) {
         format.reordered = below(5) == 0;
         if (format.input.is_quantized()) {
           format.input =
-              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kStepK);
+              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kBlockK);
         }
-        Plan plan{.family = int(kTiles[tile].family), .tokens = kTiles[tile].tokens, .row_groups = 1 + below(2)};
+        Plan plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .row_blocks = 1 + below(2)};
         plan.weight_stages = plan.x_stages = one_of({0, 2});
         if (turn < 9) {
           check_expert_product(format, ExpertForm(turn % 3), plan);
@@ -237,10 +242,10 @@ void check_experts() {
   }
   for (const Format& format : marlin_formats(kDtype)) {
     for (int tile = 0; tile < kTileCount; ++tile) {
-      if (!kTiles[tile].for_experts() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      if (!kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
       check_expert_product(
           format, ExpertForm::kIndexed,
-          {.family = int(kTiles[tile].family), .tokens = kTiles[tile].tokens, .row_groups = 1 + below(2)});
+          {.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .row_blocks = 1 + below(2)});
     }
   }
 }

@@ -1,32 +1,30 @@
 // The library's launcher and kernels, unmodified, for EMULATED_ARCH and the first EMULATED_CODECS rows of kCodecs.
-#include "gemm/dispatch.cu"
-#include "gemm/gemm.cu"
-#include "moe/moe.cu"
-#include "quant/input.cu"
+#include "instances/kernels.cuh"
 
-// The library's own lookup would instantiate every kernel.
-#define codec_kernel every_codec_kernel
-#include "gemm/instances.cuh"
-#undef codec_kernel
+#include "launch/dispatch.cu"
+#include "launch/gemm.cu"
+#include "launch/inputs.cu"
+#include "launch/moe.cu"
 
 namespace humming {
 namespace {
 
 // Codecs and tiles are independent, so to save compile time only a few codecs get every tile.
 constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
-  const auto& [spec, suite] = kCodecs[codec];
-  const TileEntry& entry = kTiles[tile];
+  const auto& [spec, set] = kCodecs[codec];
+  const TileConfig& entry = kTiles[tile];
   if (codec >= EMULATED_CODECS || (entry.family != Family::kMma && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
   const bool every_tile =
-      (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.span == kStepK) || spec.kind == CodecKind::kInt8 ||
-      spec.kind == CodecKind::kInt4AsInt8 || entry.family == Family::kUpright ||
-      (spec.bits == 4 && (spec.kind == CodecKind::kAnyBytes || (suite != kPopular && spec.kind == CodecKind::kAffine)));
+      (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.group == kBlockK) ||
+      spec.kind == CodecKind::kInt8 || spec.kind == CodecKind::kInt4AsInt8 || entry.family == Family::kSs ||
+      (spec.bits == 4 &&
+       (spec.kind == CodecKind::kAnyA8 || (set != kSpecializedA16 && spec.kind == CodecKind::kAffine)));
   const bool first_of_family =
-      tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].suite != entry.suite;
-  const bool has_global_scale = suite == kGeneralMarlin && spec.kind == CodecKind::kNvfp4;
-  return (first_of_family && !entry.for_experts()) ||
-         (has_global_scale && entry.for_experts() && dtype == FloatType::kFloat16) ||
+      tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].set != entry.set;
+  const bool has_global_scale = set == kGenericMarlin && spec.kind == CodecKind::kNvfp4;
+  return (first_of_family && !entry.is_grouped()) ||
+         (has_global_scale && entry.is_grouped() && dtype == FloatType::kFloat16) ||
          (every_tile && dtype == FloatType::kFloat16);
 }
 
@@ -40,14 +38,15 @@ const void* emulated_kernel() {
 
 }  // namespace
 
-template <int kCodec>
-const void* codec_kernel(int tile, FloatType dtype) {
-  return emulator::find_kernel(kCodec, tile, dtype);
+// The library's own lookup would instantiate every kernel.
+template <int kShard>
+const void* find_kernel_in_shard(int codec, int tile, FloatType dtype) {
+  return emulator::find_kernel(codec, tile, dtype);
 }
 
 }  // namespace humming
 
-// Few SMs, so that persistent blocks take several tiles even of a small product.
+// Few SMs, so that persistent CTAs take several tiles even of a small product.
 const humming::DeviceProfile emulator::kDevice{EMULATED_ARCH, 2,
                                                (EMULATED_ARCH < 80   ? 64
                                                 : EMULATED_ARCH < 90 ? 164

@@ -33,9 +33,13 @@ struct TransactionBarrier {
 
   void count(int arrived, int more_bytes) {
     require(missing >= arrived, "more arrivals than an mbarrier expects");
-    missing -= arrived, bytes += more_bytes;
+    missing -= arrived;
+    bytes += more_bytes;
     require(std::abs(bytes) < 1 << 20, "an mbarrier's byte count is out of range");
-    if (missing == 0 && bytes == 0) missing = arrivals, parity ^= 1;
+    if (missing == 0 && bytes == 0) {
+      missing = arrivals;
+      parity ^= 1;
+    }
   }
 };
 
@@ -129,7 +133,8 @@ void run_threads_forever() {
     kernel_body();
     require(self->copies.issued.empty() && self->wgmmas.issued.empty() && self->stores.issued.empty(),
             "a thread exits with operations in flight");
-    self->exited = true, --cluster_live;
+    self->exited = true;
+    --cluster_live;
     if (--self->block->live == 0) {
       for (const auto& [address, barrier] : self->block->barriers) {
         require(barrier.in_flight.empty(), "a block exits while something is on its way to it");
@@ -151,7 +156,8 @@ __attribute__((noipa)) void add_fiber() {
 
 void wait_until(const char* what, std::function<bool()> condition) {
   if (condition()) return;
-  self->waiting_for = what, self->may_go_on = std::move(condition);
+  self->waiting_for = what;
+  self->may_go_on = std::move(condition);
   switch_fiber(*self->fiber, scheduler);
   self->waiting_for = nullptr;
 }
@@ -182,7 +188,9 @@ void as_warp(const LaneOperands& operands, Work work) {
 bool run_warp(Thread* lanes) {
   bool moved = false;
   for (Thread* thread = lanes; thread < lanes + 32; ++thread) {
-    self = thread, threadIdx.x = thread->index, blockIdx = thread->block->index;
+    self = thread;
+    threadIdx.x = thread->index;
+    blockIdx = thread->block->index;
     if (thread->exited || (thread->waiting_for && !thread->may_go_on())) continue;
     switch_fiber(scheduler, *thread->fiber);
     moved = true;
@@ -250,13 +258,16 @@ TransactionBarrier& barrier_at(uint32_t address) {
   return found->second;
 }
 
-TransactionBarrier& own_barrier(uint32_t address) { return shared(address, 8, 8), barrier_at(address); }
+TransactionBarrier& own_barrier(uint32_t address) {
+  shared(address, 8, 8);
+  return barrier_at(address);
+}
 
 uint32_t swizzle_128(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
 // Calls visit(offset in shared memory, global address) for each 16 bytes of a box that lie inside the tensor.
 template <class Visit>
-void for_each_piece(uint32_t box_at, const CUtensorMap& map, int y, int z, int w, Visit visit) {
+void for_each_vector(uint32_t box_at, const CUtensorMap& map, int y, int z, int w, Visit visit) {
   require(box_at % 128 == 0, "a box is misaligned in shared memory");
   const uint32_t line = 4 * map.box[0];
   for (uint32_t at = 0; at < line * map.box[1] * map.box[2]; at += 16) {
@@ -271,7 +282,7 @@ void for_each_piece(uint32_t box_at, const CUtensorMap& map, int y, int z, int w
 void read_line(uint64_t descriptor, int line, uint32_t* words) {
   require(descriptor >> 62 <= 1 && (descriptor >> 49 & 7) == 0, "this swizzle is not emulated");
   const auto field = [&](int at) { return uint32_t(descriptor >> at & 0x3fff) << 4; };
-  const uint32_t eight = in_block(field(0), self->block->rank) + line / 8 * field(32);
+  const uint32_t eight = in_cta(field(0), self->block->rank) + line / 8 * field(32);
   for (int half : {0, 1}) {
     const uint32_t at =
         descriptor >> 62 ? swizzle_128(eight + line % 8 * 128 + 16 * half) : eight + line % 8 * 16 + half * field(16);
@@ -299,7 +310,8 @@ const std::vector<float> kHalves = [] {
 const auto kBytes = [] {
   std::array<std::array<float, 256>, 3> values;
   for (int byte = 0; byte < 256; ++byte) {
-    values[0][byte] = int8_t(byte), values[1][byte] = minifloat_value(8, 4, byte),
+    values[0][byte] = int8_t(byte);
+    values[1][byte] = minifloat_value(8, 4, byte);
     values[2][byte] = minifloat_value(8, 5, byte);
   }
   return values;
@@ -393,7 +405,10 @@ void launch(dim3 blocks, int threads, int shared_bytes, int size, bool dependent
   require(blocks.x > 0 && blocks.y > 0 && blocks.y < 65536 && blocks.z == 1, "illegal grid");
   require(size <= (kDevice.has_clusters() ? 8 : 1) && blocks.y % size == 0, "illegal cluster");
   require(shared_bytes <= kDevice.shared_bytes - kDevice.reserved_shared_bytes, "too much shared memory");
-  gridDim = blocks, blockDim = dim3(threads), threadIdx = dim3(0, 0, 0), kernel_body = std::move(kernel);
+  gridDim = blocks;
+  blockDim = dim3(threads);
+  threadIdx = dim3(0, 0, 0);
+  kernel_body = std::move(kernel);
   for (unsigned y = 0; y < blocks.y; y += size) {
     for (unsigned x = 0; x < blocks.x; ++x) {
       cluster.assign(size, {});
@@ -423,11 +438,11 @@ void sync_named(int barrier, int threads) {
   meet("a named barrier", self->block->named[barrier], threads);
 }
 
-void wait_for_previous_kernel() { self->follows_previous_kernel = true; }
-void require_previous_kernel_done() { require(self->follows_previous_kernel, "the previous kernel may still run"); }
+void pdl_wait() { self->follows_previous_kernel = true; }
+void require_pdl_wait() { require(self->follows_previous_kernel, "the previous kernel may still run"); }
 
 uint32_t shared_base() { return self->block->rank << kRankShift | kSharedStart; }
-uint32_t in_block(uint32_t address, int rank) { return rank << kRankShift | address % (1 << kRankShift); }
+uint32_t in_cta(uint32_t address, int rank) { return rank << kRankShift | address % (1 << kRankShift); }
 
 char* shared(uint32_t address, int bytes, int alignment) {
   require(int(address >> kRankShift) == self->block->rank, "shared memory out of bounds");
@@ -441,9 +456,9 @@ void copy_async(uint32_t to, const void* from, int bytes, bool zeros) {
   self->copies.issue(copy);
 }
 
-void commit_copies() { ++self->copies.committed; }
+void cp_async_commit() { ++self->copies.committed; }
 
-void wait_for_copies(int pending) {
+void cp_async_wait(int pending) {
   self->copies.retire(pending, [](const Copy& copy) { copy.land(); });
 }
 
@@ -460,7 +475,7 @@ void arrive_remote(uint32_t address) {
   barrier.in_flight.push_back([&barrier] { barrier.count(1, 0); });
 }
 
-void arrive_after_copies(uint32_t address) {
+void cp_async_arrive(uint32_t address) {
   TransactionBarrier& barrier = own_barrier(address);
   barrier.in_flight.push_back([&barrier, copies = std::exchange(self->copies.issued, {})] {
     for (const auto& [group, copy] : copies) copy.land();
@@ -491,28 +506,28 @@ void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_addr
   memset(destination, kNan, bytes);
 }
 
-void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier) {
-  require_previous_kernel_done();
+void tma_load(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier) {
+  require_pdl_wait();
   std::vector<char> image(4 * map.box[0] * map.box[1] * map.box[2]);
-  for_each_piece(to, map, y, z, w, [&](uint32_t at, const char* from) { memcpy(&image[at], from, 16); });
+  for_each_vector(to, map, y, z, w, [&](uint32_t at, const char* from) { memcpy(&image[at], from, 16); });
   write_async(to, image.data(), image.size(), barrier);
 }
 
-void store_box(const CUtensorMap& map, int y, int z, uint32_t from) {
-  require_previous_kernel_done();
+void tma_store(const CUtensorMap& map, int y, int z, uint32_t from) {
+  require_pdl_wait();
   self->stores.issue([=] {
-    for_each_piece(from, map, y, z, 0,
-                   [&](uint32_t at, const char* to) { memcpy(const_cast<char*>(to), shared(from + at, 16, 16), 16); });
+    for_each_vector(from, map, y, z, 0,
+                    [&](uint32_t at, const char* to) { memcpy(const_cast<char*>(to), shared(from + at, 16, 16), 16); });
   });
 }
 
-void commit_stores() { ++self->stores.committed; }
+void tma_store_commit() { ++self->stores.committed; }
 
-void wait_until_stores_have_read() {
+void tma_store_wait() {
   self->stores.retire(0, [](const auto& store) { store(); });
 }
 
-void load_matrices(uint32_t* to, int count, uint32_t from) {
+void ldmatrix(uint32_t* to, int count, uint32_t from) {
   as_warp({.address = from}, [count](Warp& warp) {
     for (int row = 0; row < 8 * count; ++row) {
       const char* data = shared(warp.lanes[row].address, 16, 16);
@@ -535,7 +550,10 @@ void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_
   self->wgmmas.issue({sums, a, nullptr, b_descriptor, tokens, type, add, a_descriptor});
 }
 
-void wgmma_commit() { sync_warp(), ++self->wgmmas.committed; }
+void wgmma_commit() {
+  sync_warp();
+  ++self->wgmmas.committed;
+}
 
 // A warp's 16 rows depend on no other warp of the warpgroup.
 void wgmma_wait(int pending) {

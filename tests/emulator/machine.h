@@ -9,7 +9,7 @@
 #include <functional>
 
 #include "common/device.h"
-#include "common/operands.h"
+#include "common/types.h"
 #include "quant/format.h"
 
 struct dim3 {
@@ -57,34 +57,34 @@ uint32_t shuffle(uint32_t value, int source_lane);
 void sync_block();
 void sync_named(int barrier, int threads);
 void sync_cluster();
-void wait_for_previous_kernel();
-void require_previous_kernel_done();
+void pdl_wait();
+void require_pdl_wait();
 
 // ---- Shared memory. An address has its block's rank in the top byte.
 
 uint32_t shared_base();
-uint32_t in_block(uint32_t address, int rank);
+uint32_t in_cta(uint32_t address, int rank);
 char* shared(uint32_t address, int bytes, int alignment);  // of this block only
 
 void copy_async(uint32_t to, const void* from, int bytes, bool zeros);
-void commit_copies();
-void wait_for_copies(int pending);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 void init_barrier(uint32_t barrier, int arrivals);
 void arrive(uint32_t barrier, int expected_bytes);
 void arrive_remote(uint32_t barrier);
-void arrive_after_copies(uint32_t barrier);
+void cp_async_arrive(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
 bool is_phase_done(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
-void copy_box(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
-void store_box(const CUtensorMap& map, int y, int z, uint32_t from);
-void commit_stores();
-void wait_until_stores_have_read();
+void tma_load(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
+void tma_store(const CUtensorMap& map, int y, int z, uint32_t from);
+void tma_store_commit();
+void tma_store_wait();
 
 // ---- Tensor cores
 
-void load_matrices(uint32_t* to, int count, uint32_t from);
+void ldmatrix(uint32_t* to, int count, uint32_t from);
 void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b);
 // A is in the registers `a`, or else has a descriptor.
 void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_descriptor, uint64_t b_descriptor,

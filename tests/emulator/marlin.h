@@ -21,7 +21,10 @@ struct MarlinWeight {
   MarlinWeight(const Format& format, int n, int k, std::vector<double>& values, std::vector<double>& slack) {
     const bool uneven = format.layout == Layout::kMarlinUneven, half = format.dtype == FloatType::kFloat16;
     groups = uneven ? 5 : format.group_size ? k / format.group_size : 1;
-    for (int i = 0; i < k; ++i) order.push_back(i), group_index.push_back(uneven ? below(groups) : i / (k / groups));
+    for (int i = 0; i < k; ++i) {
+      order.push_back(i);
+      group_index.push_back(uneven ? below(groups) : i / (k / groups));
+    }
     if (format.reordered) std::ranges::shuffle(order, generator);
     const std::vector<double> scale = random_scales(format, n), zero = random_zeros(format, n);
 
@@ -45,7 +48,10 @@ struct MarlinWeight {
 
   void append(const MarlinWeight& next) {
     const auto join = [](auto& to, const auto& from) { to.insert(to.end(), from.begin(), from.end()); };
-    join(codes, next.codes), join(zeros, next.zeros), join(scales, next.scales), join(global, next.global);
+    join(codes, next.codes);
+    join(zeros, next.zeros);
+    join(scales, next.scales);
+    join(global, next.global);
     groups = next.groups;
   }
 
@@ -74,7 +80,8 @@ struct MarlinWeight {
       const double excess = !format.is_float() ? 1 : half ? 0x1p8 : 0x1p120;
       const double scale = below(16) ? between(1, 2) / one_of({1, 1, 2, -2, 64}) / (1 << format.bits) : 0;
       const uint16_t stored = narrow(format.dtype, scale * excess);
-      scales.push_back(stored), scales.push_back(stored >> 8);
+      scales.push_back(stored);
+      scales.push_back(stored >> 8);
       const bool grouped = format.group_size || format.layout == Layout::kMarlinUneven;
       plain[grouped ? grouped_source(at) : channel_source(at)] = widen(format.dtype, stored) / excess;
     }

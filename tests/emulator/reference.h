@@ -4,6 +4,7 @@
 #include <deque>
 #include <utility>
 
+#include "launch/launch.h"
 #include "marlin.h"
 #include "quant/input.h"
 #include "quant/repack.h"
@@ -12,8 +13,8 @@ namespace humming {
 
 constexpr uint16_t kUnwritten = 0xffff;  // a NaN in both types
 
-inline int steps_of(const Format& format, int k) {
-  return ceil_div(k, kStepK) + (format.reordered && !format.is_marlin());
+inline int k_blocks_of(const Format& format, int k) {
+  return ceil_div(k, kBlockK) + (format.reordered && !format.is_marlin());
 }
 
 // The next sizes that the format's layout allows.
@@ -26,7 +27,7 @@ inline int legal_k(const Format& format, int k) {
 struct Layer {
   Format format;
   PackedShape shape;
-  std::vector<uint32_t> slots;
+  std::vector<uint32_t> tiles;
   std::vector<float> tables;
   std::vector<int32_t> order;
   std::vector<double> values;  // [n][k]
@@ -35,7 +36,7 @@ struct Layer {
 
   PackedWeight packed() const {
     if (format.is_marlin()) return marlin.packed(format, shape);
-    return {format, shape, slots.data(), tables.data(), format.reordered ? order.data() : nullptr};
+    return {format, shape, tiles.data(), tables.data(), format.reordered ? order.data() : nullptr};
   }
 
   // The row whose bias lies at this place, or the other way round.
@@ -55,7 +56,7 @@ struct Layer {
   }
 
   Layer(const Format& format, int n, int k)
-      : format(format), shape{n, k, steps_of(format, k)}, values(n * k), slack(n) {
+      : format(format), shape{n, k, k_blocks_of(format, k)}, values(n * k), slack(n) {
     if (format.is_marlin()) {
       marlin = {format, n, k, values, slack};
       return;
@@ -104,7 +105,7 @@ struct Layer {
       }
     }
 
-    slots.resize(shape.row_blocks() * shape.k_steps * slot_layout(format).bytes() / 4);
+    tiles.resize(shape.row_blocks() * shape.k_blocks * tile_layout(format).bytes() / 4);
     tables.resize(kRowTables * shape.padded_n());
     order.resize(shape.padded_k());
     const StandardWeight tensors{{codes.data(), standard.code_words, 1},
@@ -211,7 +212,7 @@ struct Activations {
     return result;
   }
 
-  // What fp32 sums see of a zero point before it is taken out.
+  // What fp32 accumulators see of a zero point before it is taken out.
   double offset() const { return 2.0 * std::abs(zero_point) * static_scale; }
 };
 
@@ -260,7 +261,8 @@ inline std::vector<Format> marlin_formats(FloatType dtype) {
   std::vector<Format> formats;
   const auto add = [&](int bits, int exponent_bits, int group, ZeroPoint zero = ZeroPoint::kNone) -> Format& {
     Format& format = formats.emplace_back(make_format(bits, exponent_bits, dtype, group, zero));
-    return format.layout = Layout::kMarlin, format;
+    format.layout = Layout::kMarlin;
+    return format;
   };
   for (int bits : {4, 8}) {
     for (int group : {128, 64, 32, 0}) {

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from humming import _planner
+from humming.planner import FAMILIES
+
 EMULATOR = Path(__file__).parent
 SOURCE = Path(__file__).parents[2] / "csrc"
-KINDS = re.findall(r"{{CodecKind::(\w+).*?(Uneven)?}", (SOURCE / "gemm/instances.h").read_text())
-FP8_KINDS = {"kE4m3", "kInt4AsE4m3", "kFoldedMxfp4"}
+KERNELS = _planner.kernels()
 ONLY_ON_HOPPER = ["family=2.*multicast=2", "family=3.*multicast=2", "family=3.*split=2"]
 SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
 
@@ -33,7 +35,12 @@ def compile_object(file, folder, *flags, source=SOURCE):
 def build(tmp_path_factory):
     """Gives a function that builds the driver with the kernels of one architecture."""
     common = tmp_path_factory.mktemp("emulator")
-    files = [EMULATOR / "driver.cpp", EMULATOR / "experts.cpp", SOURCE / "quant/format.cpp", *SOURCE.glob("gemm/*.cpp")]
+    files = [
+        EMULATOR / "driver.cpp",
+        EMULATOR / "experts.cpp",
+        SOURCE / "quant/format.cpp",
+        *SOURCE.glob("planner/*.cpp"),
+    ]
     with ThreadPoolExecutor(2) as pool:
         machine = pool.submit(compile_object, EMULATOR / "machine.cpp", common, "-O3", "-fcf-protection=none")
         objects = [*pool.map(lambda file: compile_object(file, common, "-O1"), files), machine.result()]
@@ -61,21 +68,18 @@ def passed_cases(driver, suite):
 
 @pytest.mark.parametrize("arch", [75, 89, 90])
 def test_kernels_compute_the_product(build, tmp_path, arch):
-    driver = build(tmp_path, arch, len(KINDS))
+    driver = build(tmp_path, arch, KERNELS[-1]["codec"] + 1)
     families = "12" if arch == 90 else "1"
     with ThreadPoolExecutor(2) as pool:
         formats, plans, experts = pool.map(lambda suite: passed_cases(driver, suite), ["formats", "plans", "experts"])
 
-    expected = {
-        (str(index), family)
-        for index, (kind, uneven) in enumerate(KINDS)
-        for family in ("1" if uneven else families)
-        if arch >= 89 or kind not in FP8_KINDS
-    }
-    if arch == 90:
-        expected.add((str(KINDS.index(("kE4m3", ""))), "3"))
-    if arch < 80:  # Marlin's MXFP4 needs bfloat16
-        expected.remove((str(max(index for index, (kind, _) in enumerate(KINDS) if kind == "kMxfp4")), "1"))
+    def can_run(kernel):
+        needs_bfloat16 = kernel["kind"] == "MXFP4" and kernel["layout"]
+        needs_fp8 = kernel["kind"].endswith("e4m3")
+        is_for_arch = kernel["family"] == "mma.sync" or arch == 90
+        return is_for_arch and arch >= (89 if needs_fp8 else 80 if needs_bfloat16 else 75)
+
+    expected = {(str(kernel["codec"]), str(FAMILIES.index(kernel["family"]))) for kernel in filter(can_run, KERNELS)}
     assert set(re.findall(r"codec (\d+): .*family=(\d)", formats)) == expected
     assert ("bfloat16" in formats) == (arch > 75)
     for family in families:
@@ -88,18 +92,24 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
 
 
 PLANTED_FAULTS = {
-    "swizzle": (80, "gemm/copies.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
-    "row past the end": (80, "gemm/packed_source.cuh", "row + odd < p.n", "row + odd <= p.n", "heap-buffer-overflow"),
-    "no wait for copies": (80, "gemm/mma_kernel.cuh", "ptx::wait_for_copies<", "// ", "in flight|wrong result"),
-    "no block barrier": (75, "gemm/mma_kernel.cuh", "__syncthreads();", "", "wrong result"),
+    "swizzle": (80, "gemm/loaders/activations.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
+    "row past the end": (
+        80,
+        "gemm/loaders/packed_weights.cuh",
+        "odd < p.weight.n",
+        "odd <= p.weight.n",
+        "heap-buffer-overflow",
+    ),
+    "no wait for copies": (80, "gemm/sm75/gemm_mma.cuh", "ptx::cp_async_wait<", "// ", "in flight|wrong result"),
+    "no CTA barrier": (75, "gemm/sm75/gemm_mma.cuh", "__syncthreads();", "", "wrong result"),
     "late wgmma wait": (
         90,
-        "gemm/wgmma_team.cuh",
+        "gemm/sm90/mainloop_rs.cuh",
         "ptx::wgmma_wait<",
         "ptx::wgmma_wait<1 + ",
         "in flight|wrong result",
     ),
-    "no release": (90, "gemm/wgmma_team.cuh", "ptx::arrive(barrier)", "", "deadlock"),
+    "no release": (90, "gemm/loaders/tma_activations.cuh", "ptx::arrive(empty_barrier)", "", "deadlock"),
 }
 
 

@@ -122,7 +122,7 @@ def read_machine_code(cuobjdump, library):
     """{(codec, tile): {(architecture, is for bfloat16): (registers, bytes of static shared memory)}}"""
     report = subprocess.run([cuobjdump, "-res-usage", library], capture_output=True, text=True, check=True).stdout
     kernels = defaultdict(dict)
-    function = r"KernelOfILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:\d+ SHARED:(\d+)"
+    function = r"InstanceILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:\d+ SHARED:(\d+)"
     for arch, functions in itertools.zip_longest(*[iter(re.split(r"arch = sm_(\d+)", report)[1:])] * 2):
         for codec, tile, dtype, registers, shared in (map(int, each) for each in re.findall(function, functions)):
             kernels[codec, tile][int(arch), bool(dtype)] = registers, shared

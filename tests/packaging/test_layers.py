@@ -1,6 +1,7 @@
-"""The Python package is built in layers, and a module imports only from its own layer or a lower one."""
+"""The package and the library are built in layers, and a file uses only its own layer or a lower one."""
 
 import ast
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -130,3 +131,42 @@ def test_the_check_of_imports(module, source, is_allowed):
 @pytest.mark.parametrize("source", ["def f(): pass", "class C: pass", "limit = 3", "if TYPE_CHECKING:\n    limit = 3"])
 def test_the_check_of_facades(source):
     assert own_statements(source) == [ast.unparse(ast.parse(source))]
+
+
+# ---- The C++ library ----
+
+FOLDERS = ("common", "quant", "gemm", "moe", "instances", "planner", "launch", "cpu", "bindings", "bench", "tests")
+INCLUDES = {
+    str(path.relative_to(ROOT / "csrc")): re.findall(r'^#include ["<](.*)[">]', path.read_text(), re.MULTILINE)
+    for path in ROOT.glob("csrc/**/*")
+    if path.suffix in (".h", ".cpp", ".cuh", ".cu")
+}
+
+
+def folder_of(file):
+    return file.partition("/")[0]
+
+
+def all_includes(file):
+    return {name for direct in INCLUDES.get(file, []) for name in (direct, *all_includes(direct))}
+
+
+def test_no_folder_includes_a_later_one():
+    assert {folder_of(file) for file in INCLUDES} == set(FOLDERS)
+    pairs = [(file, name) for file, names in INCLUDES.items() for name in names if name in INCLUDES]
+    assert ("launch/gemm.cu", "launch/dispatch.h") in pairs
+    assert [pair for pair in pairs if FOLDERS.index(folder_of(pair[0])) < FOLDERS.index(folder_of(pair[1]))] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folders"),
+    [
+        (r"\.cuh$|^cuda", {"common", "quant", "gemm", "moe", "instances", "launch", "bench", "tests"}),
+        (r"^(torch|pybind11)/", {"bindings"}),
+    ],
+    ids=["device code", "torch"],
+)
+def test_the_folders_that_include(pattern, folders):
+    assert {
+        folder_of(file) for file in INCLUDES if any(re.search(pattern, name) for name in all_includes(file))
+    } == folders

@@ -60,15 +60,15 @@ namespace humming::ptx {
 
 constexpr int kArch = EMULATED_ARCH;
 
-using emulator::arrive_after_copies, emulator::arrive_remote, emulator::commit_copies, emulator::in_block,
+using emulator::cp_async_arrive, emulator::arrive_remote, emulator::cp_async_commit, emulator::in_cta,
     emulator::init_barrier, emulator::is_phase_done;
-using emulator::shared_base, emulator::sync_cluster, emulator::wait_for_phase, emulator::wait_for_previous_kernel;
+using emulator::shared_base, emulator::sync_cluster, emulator::wait_for_phase, emulator::pdl_wait;
 
 // Hints have no effect on results.
-inline void start_next_kernel() {}
+inline void pdl_trigger() {}
 inline uint32_t cycles() { return 0; }
 inline void sleep_until(uint32_t) {}
-inline void forget_origin(const void*) {}
+inline void forget_origin(auto) {}
 inline void prefetch(const void*) {}
 inline void prefetch_tensor_map(const void*) {}
 inline uint64_t cache_policy(bool) { return 0; }
@@ -76,7 +76,10 @@ inline uint64_t cache_policy(bool) { return 0; }
 inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int lane_index() { return threadIdx.x % 32; }
-inline bool elect_one() { return emulator::sync_warp(), lane_index() == 7; }  // any lane may be the one
+inline bool elect_one() {
+  emulator::sync_warp();
+  return lane_index() == 7;  // Any lane may be the one.
+}
 
 inline uint32_t largest_in_warp(uint32_t value) {
   for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
@@ -90,7 +93,7 @@ void sync_threads(int count) {
 
 template <class Value>
 void store_global_if(bool wanted, void* to, Value value) {
-  emulator::require_previous_kernel_done();
+  emulator::require_pdl_wait();
   if (wanted) *static_cast<Value*>(to) = value;
 }
 
@@ -116,55 +119,55 @@ inline void store_shared_if(bool wanted, uint32_t to, float4 v) {
 }
 
 inline void store_remote_if(bool wanted, int rank, uint32_t to, float4 v, uint32_t barrier) {
-  if (wanted) emulator::write_async(in_block(to, rank), &v, 16, in_block(barrier, rank));
+  if (wanted) emulator::write_async(in_cta(to, rank), &v, 16, in_cta(barrier, rank));
 }
 
-inline void copy_16_bytes(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
+inline void cp_async_16(uint32_t to, const void* from, bool zeros = false, bool wanted = true) {
   if (!wanted) return;
   if (kArch >= 80) return emulator::copy_async(to, from, 16, zeros);
   store_shared(to, zeros ? uint4{} : *static_cast<const uint4*>(from));
 }
 
-inline void copy_4_bytes(uint32_t to, const void* from, bool wanted = true) {
+inline void cp_async_4(uint32_t to, const void* from, bool wanted = true) {
   if (!wanted) return;
   if (kArch >= 80) return emulator::copy_async(to, from, 4, false);
   store_shared(to, *static_cast<const uint32_t*>(from));
 }
 
 template <int kMost>
-void wait_for_copies(int pending) {
-  if (pending >= 0 && pending <= kMost) emulator::wait_for_copies(pending);
+void cp_async_wait(int pending) {
+  if (pending >= 0 && pending <= kMost) emulator::cp_async_wait(pending);
 }
 
-inline void publish_barriers() {}
+inline void fence_barrier_init() {}
 inline void arrive(uint32_t barrier) { emulator::arrive(barrier, 0); }
-inline void arrive_expecting(uint32_t barrier, int bytes) { emulator::arrive(barrier, bytes); }
+inline void arrive_expect_tx(uint32_t barrier, int bytes) { emulator::arrive(barrier, bytes); }
 
-inline void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t) {
+inline void tma_load_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t) {
   emulator::write_async(to, from, bytes, barrier);
 }
 
-inline void copy_box(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
-  emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), y, z, 0, barrier);
+inline void tma_load(uint32_t to, const void* map, int y, int z, uint32_t barrier) {
+  emulator::tma_load(to, *static_cast<const CUtensorMap*>(map), y, z, 0, barrier);
 }
 
-using emulator::commit_stores, emulator::wait_until_stores_have_read;
-inline void publish_to_async() {}
-inline void store_box(const void* map, int y, int z, uint32_t from) {
-  emulator::store_box(*static_cast<const CUtensorMap*>(map), y, z, from);
+using emulator::tma_store_commit, emulator::tma_store_wait;
+inline void fence_proxy_async() {}
+inline void tma_store(const void* map, int y, int z, uint32_t from) {
+  emulator::tma_store(*static_cast<const CUtensorMap*>(map), y, z, from);
 }
 
 struct Corner {
   int y, z, w;
 };
 
-inline void copy_box(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t) {
-  emulator::copy_box(to, *static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, barrier);
+inline void tma_load(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t) {
+  emulator::tma_load(to, *static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, barrier);
 }
 
-inline void multicast_box(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t blocks) {
+inline void tma_load_multicast(uint32_t to, const void* map, int y, int z, uint32_t barrier, uint16_t blocks) {
   for (int rank = 0; rank < 16; ++rank) {
-    if (blocks >> rank & 1) copy_box(in_block(to, rank), map, y, z, in_block(barrier, rank));
+    if (blocks >> rank & 1) tma_load(in_cta(to, rank), map, y, z, in_cta(barrier, rank));
   }
 }
 

@@ -7,16 +7,16 @@ namespace humming::ptx {
 
 using emulator::wgmma_commit;
 
-inline uint32_t tile_unit(uint32_t address) { return address / 16 % (1 << 14); }
+inline uint32_t descriptor_address(uint32_t address) { return address / 16 % (1 << 14); }
 
 // The 128-byte swizzle, 1024 bytes from eight lines to the next eight, and the start. Both count 16 bytes.
-inline uint64_t swizzled_tile(uint32_t unit) { return 1ull << 62 | 64ull << 32 | unit; }
+inline uint64_t swizzled_descriptor(uint32_t unit) { return 1ull << 62 | 64ull << 32 | unit; }
 
 // No swizzle, and 128 bytes from a matrix to the next along k.
-inline uint64_t plain_tile(uint32_t unit) { return 64ull << 32 | 8 << 16 | unit; }
+inline uint64_t plain_descriptor(uint32_t unit) { return 64ull << 32 | 8 << 16 | unit; }
 
 inline void wgmma_fence() { emulator::sync_warp(); }
-void pin(auto&) {}
+void fence_operand(auto&) {}
 
 template <int kPending>
 void wgmma_wait() {
@@ -24,20 +24,20 @@ void wgmma_wait() {
 }
 
 template <int kRegisters>
-void give_up_registers() {}
+void setmaxnreg_dec() {}
 
 template <int kRegisters>
-void take_registers() {}
+void setmaxnreg_inc() {}
 
 template <int kTokens>
 struct Wgmma {
   template <Operands kType>
-  static void run(void* sums, uint32_t (&a)[4], uint64_t b, int add) {
-    emulator::wgmma(kType, kTokens, sums, a, 0, b, add);
+  static void run_rs(void* acc, uint32_t (&a)[4], uint64_t b, int add) {
+    emulator::wgmma(kType, kTokens, acc, a, 0, b, add);
   }
 
-  static void run_from_shared(void* sums, uint64_t a, uint64_t b, int add) {
-    emulator::wgmma(Operands::kE4m3, kTokens, sums, nullptr, a, b, add);
+  static void run_ss(void* acc, uint64_t a, uint64_t b, int add) {
+    emulator::wgmma(Operands::kE4m3, kTokens, acc, nullptr, a, b, add);
   }
 };
 

@@ -53,11 +53,13 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 
 inline cudaError_t cudaGetLastError() {
   const cudaError_t error = last_error;
-  return last_error = cudaSuccess, error;
+  last_error = cudaSuccess;
+  return error;
 }
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
-  return *value = attributes[which], cudaSuccess;
+  *value = attributes[which];
+  return cudaSuccess;
 }
 
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* built, const void*) {

@@ -1,0 +1,125 @@
+#!/usr/bin/env python3
+"""Time the planner's best-rated plans against each other, by the scoreboard's method. fit.py takes the file."""
+
+import argparse
+import copy
+import csv
+import gzip
+import itertools
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import astuple, fields
+from functools import cache, partial
+from pathlib import Path
+from statistics import geometric_mean
+from time import sleep
+
+import torch
+
+import humming
+from humming.config import LayerConfig
+from humming.experts import quantize_experts
+from humming.moe import moe_gemm
+from humming.planner import FAMILIES, Launch, Plan, legal_launches
+
+sys.path.append(str(Path(__file__).parents[1]))
+import workloads as w  # noqa: E402
+from timing import COLD_BYTES, graph_us  # noqa: E402
+
+Timer = Callable[[int, int], float]  # from M and a plan's code to microseconds
+
+
+def cold_layers(fmt: str, n: int, k: int) -> list[humming.Linear]:
+    first = humming.Linear.from_float(torch.randn(n, k, dtype=torch.bfloat16, device="cuda") * 0.02, fmt)
+    copies = math.ceil(COLD_BYTES / first.weight.nbytes)
+    return [copy.deepcopy(first) for _ in range(copies)] * math.ceil(16 / copies)
+
+
+def random_experts(fmt: str, count: int, n: int, k: int) -> tuple[LayerConfig, dict[str, torch.Tensor]]:
+    config, packed = quantize_experts(torch.randn(1, n, k, dtype=torch.bfloat16, device="cuda") * 0.02, fmt)
+    return config, {name: packed[name].repeat_interleave(count, 0) for name in ("weight", "weight_scale")}
+
+
+def dense_timer(fmt: str, n: int, k: int, budget_ms: float) -> Timer:
+    layers = cold_layers(fmt, n, k)
+    inputs = cache(lambda m: torch.randn(m, k, dtype=torch.bfloat16, device="cuda"))
+
+    def time(m: int, code: int) -> float:
+        for layer in layers:
+            layer.plan = code
+        return graph_us([partial(layer, inputs(m)) for layer in layers], budget_ms)
+
+    return time
+
+
+def expert_timer(fmt: str, n: int, k: int, count: int, budget_ms: float) -> Timer:
+    """One projection, in the grouped contiguous form, under random routing."""
+    config, packed = random_experts(fmt, count, n, k)
+
+    @cache
+    def inputs(m: int) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        counts = [torch.randint(count, (m,)).bincount(minlength=count) for _ in range(max(2, min(16, 4096 // m)))]
+        offsets = [torch.nn.functional.pad(each.cumsum(0), (1, 0)).cuda() for each in counts]
+        x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
+        return x, x.new_empty(m, n), offsets
+
+    def time(m: int, code: int) -> float:
+        x, out, routings = inputs(m)
+        product = partial(moe_gemm, config, x, out, **packed, plan=code)
+        return graph_us([partial(product, expert_offsets=offsets) for offsets in routings], budget_ms)
+
+    return time
+
+
+def varied(launches: list[Launch], count: int) -> list[Launch]:
+    """The best-rated launches, with near-copies pushed back, so that a wrong model still meets the fastest."""
+    seen: Counter[tuple] = Counter()
+
+    def rating(launch: Launch) -> float:
+        tile = launch.kernel, launch.plan.row_groups
+        seen.update([tile, launch.kernel])
+        return launch.estimate_us * 1.04 ** seen[tile] * 1.005 ** seen[launch.kernel]
+
+    return sorted(launches, key=rating)[:count]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", help="a .csv.gz file")
+    parser.add_argument("--formats", nargs="+", default=["int4-g128"])
+    parser.add_argument(
+        "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, NxKxE for experts, or others"
+    )
+    parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
+    parser.add_argument("--family", choices=FAMILIES[1:])
+    parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
+    parser.add_argument("--budget", type=float, default=25, help="milliseconds of replays for each plan")
+    args = parser.parse_args()
+
+    if args.shapes == ["others"]:
+        args.shapes = [f"{n}x{k}" for n, k in w.OTHER_SHAPES]
+
+    losses = []
+    with gzip.open(args.out, "wt", newline="") as file:
+        out = csv.writer(file, lineterminator="\n")
+        out.writerow(["format", "shape", "m", *(field.name for field in fields(Plan)), "estimate_us", "us"])
+        for fmt, shape in itertools.product(args.formats, args.shapes):
+            n, k, experts = [*map(int, shape.split("x")), 0][:3]
+            time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
+            sleep(0.1)  # the last shape's largest products have lowered the clock
+            for m in args.tokens:
+                launches = varied(
+                    legal_launches(fmt, m, n, k, experts=experts, plan=Plan(family=args.family)), args.top
+                )
+                times = [time(m, launch.plan.code) for launch in launches]
+                for launch, us in zip(launches, times, strict=True):
+                    out.writerow([fmt, shape, m, *astuple(launch.plan), f"{launch.estimate_us:.2f}", f"{us:.2f}"])
+                losses.append(times[0] / min(times))
+                print(f"{fmt} {shape} M={m}: {times[0]:.1f} us, best {min(times):.1f} us; chosen: {launches[0].plan}")
+    print(f"The planner's choice takes {geometric_mean(losses):.3f} times the best time.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+// A row of the table of tiles (instances/table.h), and what follows from it in each family of kernels.
+// The planner and the kernels' traits both read this, so it needs no CUDA.
+#pragma once
+
+#include "quant/codec.h"
+
+namespace humming {
+
+// mma.sync; wgmma with A from registers (RS); and wgmma with both operands from shared memory (SS).
+enum class Family : uint8_t { kAny, kMma, kRs, kSs };
+constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};  // as the public Plan spells them
+
+// A specialized codec reads a common format and has every tile. The generic ones read the rest, with a few tiles.
+enum TileSet : uint8_t { kSpecializedA16, kGenericA16, kSpecializedA8, kGenericA8, kGenericMarlin, kUnevenMarlin };
+
+constexpr int kMaxConsumers = 8;
+constexpr int kMmaConsumerThreads = 64;
+constexpr int kSsConsumers = 2;
+constexpr int kSsScaleBytes = 16;  // The SS kernel loads this much of a packed tile's scales.
+
+// The grouped scheduler describes a tile by a header and an entry for each token, of 16 bytes each.
+constexpr int kTileStages = 3;
+HUMMING_HOST_DEVICE constexpr int tile_stage_bytes(int tokens) { return 16 * (1 + tokens); }
+
+struct TileConfig {
+  TileSet set;
+  Family family;
+  int block_m;            // tokens
+  int m_step;             // If set, the tile is for experts, and multiplies any multiple of so many tokens.
+  int row_blocks;         // An SS tile has a fixed number. In other tiles the plan chooses it.
+  int registers;          // of a thread at launch. They decide how many consumers an SM holds.
+  int wgmmas_per_commit;  // in a main loop without promotion
+  int consumer_registers, producer_registers;  // after setmaxnreg, or 0 if the kernel does not use it
+
+  constexpr bool is_grouped() const { return m_step > 0; }
+  constexpr bool uses_wgmma() const { return family != Family::kMma; }
+  constexpr bool is_wide() const { return uses_wgmma() && block_m >= 128; }
+  constexpr int warps_per_consumer() const { return uses_wgmma() ? 4 : kMmaConsumerThreads / 32; }
+};
+
+struct KernelConfig : TileConfig {
+  CodecSpec codec;
+  int fixed_consumers = 0;  // or 0 for one consumer to each row block
+  int producer_warps = 0;
+  int stage_swizzles = 0;        // swizzled rows of one token and k slice in a stage
+  int partial_m = 0;             // tokens of the partial accumulator, under promotion
+  bool persistent = false;       // A CTA takes tile after tile, and loads the next one during the epilogue.
+  bool shares_barriers = false;  // Weights and activations use one set of mbarriers.
+  bool can_slice_k = false;
+  bool can_multicast = false;
+  bool can_quantize = false;  // A CTA can quantize its activations itself, which saves a launch.
+
+  constexpr int x_stages_per_k_block() const { return codec.k_block_bytes() / kSwizzleBytes / stage_swizzles; }
+  constexpr int consumers_in_slice(int tile_row_blocks) const {
+    return fixed_consumers ? fixed_consumers : tile_row_blocks;
+  }
+};
+
+constexpr KernelConfig common_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config{tile, codec};
+  config.stage_swizzles = codec.k_block_bytes() / kSwizzleBytes;
+  config.partial_m = tile.block_m;
+  return config;
+}
+
+constexpr KernelConfig mma_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = common_config(codec, tile);
+  config.can_slice_k = !tile.is_grouped();
+  return config;
+}
+
+// What all wgmma kernels have in common.
+constexpr KernelConfig wgmma_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = common_config(codec, tile);
+  config.producer_warps = tile.consumer_registers ? 4 : 2;  // setmaxnreg applies to whole warpgroups.
+  // Promotion needs two accumulators, so the widest tiles promote half of their tokens at a time.
+  if (tile.is_wide() && tile.block_m + 48 > tile.consumer_registers) config.partial_m /= 2;
+  return config;
+}
+
+constexpr KernelConfig rs_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = wgmma_config(codec, tile);
+  config.persistent = tile.is_wide();  // Narrow tiles save registers without it.
+  config.can_slice_k = !tile.is_wide();
+  config.can_quantize = codec.is_a8() && tile.block_m == 8;
+  // Unless a k-block takes long, every barrier in it leaves the tensor cores idle.
+  config.shares_barriers = tile.block_m <= 128;
+  config.can_multicast = !config.shares_barriers;
+  if (config.can_multicast) config.stage_swizzles = 1;  // Small stages keep the widest tiles' pipeline deep.
+  // Codes of more than 4 bits take more registers, which the tightest tile can only spare with fewer fragments.
+  if (codec.bits > 4 && tile.block_m == 128 && tile.registers == 128) config.wgmmas_per_commit = 2;
+  return config;
+}
+
+constexpr KernelConfig grouped_rs_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = wgmma_config(codec, tile);
+  config.persistent = true;
+  config.shares_barriers = true;
+  if (codec.bits > 4) config.wgmmas_per_commit = 2;
+  return config;
+}
+
+constexpr KernelConfig ss_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = wgmma_config(codec, tile);
+  config.fixed_consumers = kSsConsumers;
+  config.persistent = true;
+  config.can_multicast = true;
+  return config;
+}
+
+constexpr KernelConfig kernel_config(const CodecSpec& codec, const TileConfig& tile) {
+  if (tile.family == Family::kMma) return mma_config(codec, tile);
+  if (tile.family == Family::kSs) return ss_config(codec, tile);
+  return tile.is_grouped() ? grouped_rs_config(codec, tile) : rs_config(codec, tile);
+}
+
+}  // namespace humming

@@ -1,0 +1,43 @@
+// What every kernel's traits begin with: the constants of its config, and the weight loader of its codec.
+//
+// `Instance` is a row of instances/table.h as a type. It has the constants kConfig, a KernelConfig, and kType.
+#pragma once
+
+#include "gemm/loaders/marlin_weights.cuh"
+#include "gemm/loaders/packed_weights.cuh"
+#include "quant/dequantizer_a16.cuh"
+#include "quant/dequantizer_a8.cuh"
+
+namespace humming {
+
+template <class Instance>
+struct CommonTraits {
+  static constexpr KernelConfig kConfig = Instance::kConfig;
+  static constexpr CodecSpec kCodec = kConfig.codec;
+  static constexpr int kBlockM = kConfig.block_m;
+  static constexpr int kMStep = kConfig.is_grouped() ? kConfig.m_step : kBlockM;
+  static constexpr int kRegisters = kConfig.registers;
+  static constexpr int kStageSwizzles = kConfig.stage_swizzles;
+  static constexpr bool kCanSliceK = kConfig.can_slice_k;
+
+  // The MMA tiles of Marlin's layout that one warp draws on. With more tokens, stores matter more than weights' loads.
+  static constexpr int kMarlinSpread = kBlockM <= 32 ? 4 : kConfig.is_wide() ? 1 : 2;
+
+  using PackedDequantizer = std::conditional_t<kCodec.is_a8(), A8Dequantizer<kCodec.kind, kCodec.bits, kCodec.group>,
+                                               A16Dequantizer<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group>>;
+  using WeightLoader = std::conditional_t<kCodec.layout == Layout::kPacked, PackedWeightLoader<PackedDequantizer>,
+                                          MarlinWeightLoader<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group,
+                                                             kMarlinSpread, kCodec.layout == Layout::kMarlinUneven>>;
+  using Dequantizer = typename WeightLoader::Dequantizer;
+};
+
+// Hopper's kernels add these.
+template <class Instance>
+struct WgmmaTraits : CommonTraits<Instance> {
+  static constexpr int kConsumerRegisters = Instance::kConfig.consumer_registers;
+  static constexpr int kProducerRegisters = Instance::kConfig.producer_registers;
+  static constexpr bool kSharesBarriers = Instance::kConfig.shares_barriers;
+  static constexpr bool kCanMulticast = Instance::kConfig.can_multicast;
+};
+
+}  // namespace humming

@@ -1,0 +1,211 @@
+// The kernels that are built: each codec with each tile of its set. Those for 16-bit activations exist for both types.
+// The order of the rows numbers the kernels, and breaks the planner's ties.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/tile_config.h"
+
+namespace humming {
+namespace table {
+
+using enum CodecKind;
+using enum Family;
+
+struct CodecRow {
+  CodecSpec spec;
+  TileSet set;
+};
+
+// clang-format off
+// A format takes the first codec that reads it.
+constexpr CodecRow kCodecs[] = {
+    {{.kind = kSymmetric, .bits = 4, .group = 128}, kSpecializedA16},
+    {{.kind = kSymmetric, .bits = 4, .group = 32}, kSpecializedA16},
+    {{.kind = kAffine, .bits = 4, .group = 128}, kSpecializedA16},
+    {{.kind = kSymmetric, .bits = 3, .group = 128}, kSpecializedA16},
+    {{.kind = kSymmetric, .bits = 2, .group = 64}, kSpecializedA16},
+    {{.kind = kMinifloat, .bits = 8, .group = 128}, kSpecializedA16},
+    {{.kind = kNvfp4, .bits = 4, .group = 16}, kSpecializedA16},
+    {{.kind = kMxfp4, .bits = 4, .group = 32}, kSpecializedA16},
+    {{.kind = kAffine, .bits = 1, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 2, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 3, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 4, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 5, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 6, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 7, .group = 16}, kGenericA16},
+    {{.kind = kAffine, .bits = 8, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 3, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 4, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 5, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 6, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 7, .group = 16}, kGenericA16},
+    {{.kind = kMinifloat, .bits = 8, .group = 16}, kGenericA16},
+    {{.kind = kE4m3, .bits = 8, .group = 128}, kSpecializedA8},
+    {{.kind = kInt8, .bits = 8, .group = 128}, kSpecializedA8},
+    {{.kind = kInt4AsE4m3, .bits = 4, .group = 128}, kSpecializedA8},
+    {{.kind = kInt4AsInt8, .bits = 4, .group = 128}, kSpecializedA8},
+    {{.kind = kFoldedMxfp4, .bits = 4, .group = 128}, kSpecializedA8},
+    {{.kind = kFoldedMxfp4, .bits = 4, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 1, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 2, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 3, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 4, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 5, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 6, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 7, .group = 16}, kGenericA8},
+    {{.kind = kAnyA8, .bits = 8, .group = 16}, kGenericA8},
+    {{.kind = kSymmetric, .bits = 4, .group = 128, .layout = Layout::kMarlin}, kSpecializedA16},
+    {{.kind = kAffine, .bits = 4, .group = 128, .layout = Layout::kMarlin}, kSpecializedA16},
+    {{.kind = kSymmetric, .bits = 4, .group = 128, .layout = Layout::kMarlinUneven}, kUnevenMarlin},
+    {{.kind = kAffine, .bits = 4, .group = 32, .layout = Layout::kMarlin}, kGenericMarlin},
+    {{.kind = kAffine, .bits = 8, .group = 32, .layout = Layout::kMarlin}, kGenericMarlin},
+    {{.kind = kMinifloat, .bits = 8, .group = 32, .layout = Layout::kMarlin}, kGenericMarlin},
+    {{.kind = kNvfp4, .bits = 4, .group = 16, .layout = Layout::kMarlin}, kGenericMarlin},
+    {{.kind = kMxfp4, .bits = 4, .group = 32, .layout = Layout::kMarlin}, kGenericMarlin},
+    {{.kind = kSymmetric, .bits = 8, .group = 128, .layout = Layout::kMarlinUneven}, kUnevenMarlin},
+};
+
+constexpr TileConfig kTiles[] = {
+    {.set = kSpecializedA16, .family = kRs, .block_m = 8, .registers = 64, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 32, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 64, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 128, .registers = 128, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 192, .registers = 168, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 256, .registers = 168, .wgmmas_per_commit = 4,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 16, .registers = 128},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 32, .registers = 128},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 64, .registers = 168},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 128, .registers = 255},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 32, .m_step = 8, .registers = 80, .wgmmas_per_commit = 4,
+     .consumer_registers = 96, .producer_registers = 48},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 160, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 16, .m_step = 16, .registers = 128},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 64, .m_step = 32, .registers = 168},
+
+    {.set = kGenericA16, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 2},
+    {.set = kGenericA16, .family = kRs, .block_m = 64, .registers = 128, .wgmmas_per_commit = 2},
+    {.set = kGenericA16, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 4},
+    {.set = kGenericA16, .family = kMma, .block_m = 16, .registers = 128},
+    {.set = kGenericA16, .family = kMma, .block_m = 64, .registers = 255},
+    {.set = kGenericA16, .family = kRs, .block_m = 128, .m_step = 32, .registers = 128, .wgmmas_per_commit = 2,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kGenericA16, .family = kMma, .block_m = 32, .m_step = 32, .registers = 168},
+
+    {.set = kSpecializedA8, .family = kRs, .block_m = 8, .registers = 64, .wgmmas_per_commit = 2},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 16, .registers = 64, .wgmmas_per_commit = 2},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 32, .registers = 80, .wgmmas_per_commit = 2},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 64, .registers = 128, .wgmmas_per_commit = 2},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .registers = 128, .wgmmas_per_commit = 2,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 2,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 192, .registers = 168, .wgmmas_per_commit = 2,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 256, .registers = 168, .wgmmas_per_commit = 2,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 1, .registers = 96},
+    {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 2, .registers = 168},
+    {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 3, .registers = 168,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kSs, .block_m = 256, .row_blocks = 2, .registers = 168,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .registers = 168},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 32, .registers = 255},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 64, .registers = 255},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 32, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
+     .consumer_registers = 96, .producer_registers = 48},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .m_step = 16, .registers = 128, .wgmmas_per_commit = 2,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 160, .m_step = 16, .registers = 168, .wgmmas_per_commit = 2,
+     .consumer_registers = 224, .producer_registers = 56},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .m_step = 16, .registers = 128},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 64, .m_step = 32, .registers = 255},
+
+    {.set = kGenericA8, .family = kRs, .block_m = 16, .registers = 96},
+    {.set = kGenericA8, .family = kRs, .block_m = 128, .registers = 168,
+     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kGenericA8, .family = kMma, .block_m = 32, .registers = 255},
+    {.set = kGenericA8, .family = kRs, .block_m = 64, .m_step = 32, .registers = 128,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kGenericA8, .family = kMma, .block_m = 32, .m_step = 32, .registers = 255},
+
+    {.set = kGenericMarlin, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kGenericMarlin, .family = kRs, .block_m = 32, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kGenericMarlin, .family = kRs, .block_m = 64, .registers = 128, .wgmmas_per_commit = 4},
+    {.set = kGenericMarlin, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 4},
+    {.set = kGenericMarlin, .family = kMma, .block_m = 16, .registers = 128},
+    {.set = kGenericMarlin, .family = kMma, .block_m = 64, .registers = 255},
+    {.set = kGenericMarlin, .family = kRs, .block_m = 16, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
+     .consumer_registers = 96, .producer_registers = 48},
+    {.set = kGenericMarlin, .family = kRs, .block_m = 64, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
+     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kGenericMarlin, .family = kMma, .block_m = 32, .m_step = 16, .registers = 168},
+
+    {.set = kUnevenMarlin, .family = kMma, .block_m = 16, .registers = 255},
+    {.set = kUnevenMarlin, .family = kMma, .block_m = 48, .registers = 255},
+};
+// clang-format on
+
+}  // namespace table
+
+using table::kCodecs, table::kTiles;
+constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
+
+constexpr bool has_legal_width(const TileConfig& tile) {
+  const int unit = tile.family == Family::kMma ? 16 : tile.family == Family::kSs ? 64 * kSsConsumers : 8;
+  return tile.block_m <= 256 && tile.block_m % (tile.is_grouped() ? tile.m_step : unit) == 0 && tile.m_step % unit == 0;
+}
+
+// setmaxnreg hangs if the consumers ask for more registers than the producers gave up.
+constexpr bool fits_register_file(const TileConfig& tile) {
+  const int consumers = tile.family == Family::kSs ? kSsConsumers : 1;
+  const int needed = consumers * tile.consumer_registers + tile.producer_registers;
+  return tile.registers <= 255 && needed <= (consumers + 1) * tile.registers &&
+         (tile.consumer_registers | tile.producer_registers) % 8 == 0;
+}
+
+constexpr bool suits_its_family(const TileConfig& tile) {
+  const bool has_four_producer_warps = tile.consumer_registers > 0;
+  return (tile.row_blocks > 0) == (tile.family == Family::kSs) &&
+         (!tile.is_grouped() || has_four_producer_warps == tile.uses_wgmma());
+}
+
+static_assert(std::ranges::all_of(kTiles, has_legal_width), "a tile's tokens are no multiple of its MMA's");
+static_assert(std::ranges::all_of(kTiles, fits_register_file), "a tile needs more registers than its CTA has");
+static_assert(std::ranges::all_of(kTiles, suits_its_family), "a tile lacks a field of its family, or has another's");
+
+constexpr bool is_built(int codec, int tile) {
+  if (kTiles[tile].family == Family::kSs) return kCodecs[codec].spec.kind == CodecKind::kE4m3;
+  return kCodecs[codec].set == kTiles[tile].set;
+}
+
+constexpr KernelConfig kernel_config(int codec, int tile) { return kernel_config(kCodecs[codec].spec, kTiles[tile]); }
+
+inline int codec_of(const Format& format) {
+  for (int codec = 0; codec < kCodecCount; ++codec) {
+    if (kCodecs[codec].spec.reads(format) && kCodecs[codec].spec.has_type(format.dtype)) return codec;
+  }
+  throw std::invalid_argument("no kernel reads " + format.describe());
+}
+
+// The kernels are compiled in shards, side by side. Those for 8-bit activations have shards of their own, because only
+// they need code for Ada. CMakeLists.txt has the same counts, and a difference fails the build.
+constexpr int kA16Shards = 10, kA8Shards = 5;
+
+// The codecs are dealt out in turn, which spreads the specialized ones evenly.
+constexpr int shard_of(int codec) {
+  const bool is_a8 = kCodecs[codec].spec.is_a8();
+  const int earlier = std::count_if(kCodecs, kCodecs + codec, [=](auto& row) { return row.spec.is_a8() == is_a8; });
+  return is_a8 ? kA16Shards + earlier % kA8Shards : earlier % kA16Shards;
+}
+
+// The address of a kernel of that shard, or null if this build lacks it.
+template <int kShard>
+const void* find_kernel_in_shard(int codec, int tile, FloatType dtype);
+
+}  // namespace humming

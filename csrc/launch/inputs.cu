@@ -1,0 +1,133 @@
+// Launches the kernels that prepare activations.
+#include <algorithm>
+#include <map>
+
+#include "launch/inputs.h"
+#include "quant/input_kernels.cuh"
+
+namespace humming {
+namespace {
+
+bool is_aligned(const void* data, int64_t stride_bytes, int rows) {
+  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_bytes % 16 == 0);
+}
+
+bool is_plain(const InputParams& p) {
+  const InputFormat& format = p.format;
+  const bool only_rounds = p.activation.kind == ActivationKind::kIdentity && p.activation.gating == Gating::kNone &&
+                           format.log2_hadamard == 0 && format.is_quantized() && !format.zero_point;
+  const bool whole = (p.columns | p.padded_columns) % kPlainValues == 0 && p.aligned_source && p.aligned_result;
+  return only_rounds && whole && format.scale != InputScale::kTensor &&
+         p.padded_columns <= kPlainValues * kMostPlainThreads;
+}
+
+Grid row_grid(int rows, int threads) {
+  constexpr int kEnoughThreads = 1 << 19;
+  threads = round_up(threads, 32);
+  return {dim3(std::min(rows, kEnoughThreads / threads)), threads, 32 * sizeof(uint32_t)};
+}
+
+void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, const AllocateScratch& allocate) {
+  InputParams p{pass, use, is_aligned(pass.x.data, 2 * pass.x.stride, pass.rows),
+                is_aligned(pass.result, pass.format.element_bytes() * pass.result_stride, pass.rows)};
+  if (is_plain(p))
+    return launcher.run(quantize_rows, row_grid(pass.rows, ceil_div(pass.padded_columns, kPlainValues)), p);
+
+  const int needed = ceil_div(pass.padded_columns, kThreadValues);
+  p.chunks = ceil_div(needed, kMostInputThreads);
+  Grid grid = row_grid(pass.rows, ceil_div(needed, p.chunks));
+  if (pass.format.is_quantized() && pass.format.scale == InputScale::kTensor) {
+    grid.ctas.x = p.magnitude_count = std::min(pass.rows, kEnoughCtas / 4);
+    p.magnitudes = static_cast<uint32_t*>(allocate(p.magnitude_count * sizeof(uint32_t)));
+    p.measures = true;
+    launcher.run(process_inputs, grid, p);
+    p.measures = false;
+  }
+  launcher.run(process_inputs, grid, p);
+}
+
+// Rotates and quantizes into scratch, in whole k-blocks.
+Inputs process(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate) {
+  const Format& format = job.weight.format;
+  const int columns = round_up(job.weight.shape.k, kBlockK), size = format.input.group_size();
+  const size_t code_bytes = size_t(job.rows) * columns * format.input.element_bytes();
+  const size_t scale_count = format.input.is_quantized() ? size_t(job.rows) * format.input.groups(columns) : 0;
+  char* scratch = static_cast<char*>(allocate(code_bytes + scale_count * sizeof(float)));
+
+  // The scales of a group lie side by side, since a GEMM fetches them for many tokens at once.
+  InputScales scales{reinterpret_cast<float*>(scratch + code_bytes), format.input.scale != InputScale::kTensor,
+                     size ? job.rows : 0};
+  if (format.input.scale == InputScale::kStatic) scales = job.x.scales;
+  launch_pass({.format = format.input,
+               .dtype = format.dtype,
+               .rows = job.rows,
+               .columns = job.weight.shape.k,
+               .x = job.x,
+               .result = scratch,
+               .result_stride = columns,
+               .padded_columns = columns,
+               .scales = scales},
+              job.use, launcher, allocate);
+  return {scratch, columns, true, scales, job.x.zero_point};
+}
+
+PreparedInputs describe(const Preparation& job, const Inputs& x, int columns, int element_bytes) {
+  return {static_cast<const char*>(x.data), (job.rows > 1 ? x.stride : round_up(columns, kVectorBytes)) * element_bytes,
+          columns * element_bytes, x.scales, x.zero_point};
+}
+
+}  // namespace
+
+const DeviceProfile& profile_of(int device) {
+  thread_local std::map<int, DeviceProfile> profiles;
+  if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
+  const void* kernels[] = {reinterpret_cast<const void*>(quantize_rows), reinterpret_cast<const void*>(process_inputs)};
+  const DeviceProfile profile = device_profile(device, kernels[0]);
+  for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
+  return profiles.emplace(device, profile).first->second;
+}
+
+void process_inputs_cuda(const InputPass& pass, int device, void* stream, const AllocateScratch& allocate) {
+  launch_pass(pass, {}, {static_cast<cudaStream_t>(stream), profile_of(device).has_clusters()}, allocate);
+}
+
+std::optional<PreparedInputs> inputs_in_place(const Preparation& job, int element_bytes) {
+  const PreparedInputs x = describe(job, job.x, job.weight.shape.k, element_bytes);
+  if (!is_aligned(x.data, x.stride, job.rows) || x.stride < x.bytes || x.stride > kMaxRowBytes ||
+      x.bytes % job.granule != 0)
+    return {};
+  return x;
+}
+
+PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate) {
+  const PackedWeight& weight = job.weight;
+  const InputFormat& format = weight.format.input;
+  const int element_bytes = format.element_bytes();
+  Inputs x = job.x;
+  HUMMING_REQUIRE(!x.quantized || (job.rows - 1) * x.scales.row_stride <= kMaxRowBytes / 4,
+                  "the rows of x_scale must span at most ", kMaxRowBytes / 4, " elements, got ", job.rows,
+                  " rows that are ", x.scales.row_stride, " apart");
+  if (!x.quantized && (format.is_quantized() || format.log2_hadamard)) {
+    x = process(job, launcher, allocate);
+    if (!weight.order) return describe(job, x, x.stride, element_bytes);
+  } else if (const auto unchanged = inputs_in_place(job, element_bytes); unchanged && !weight.order) {
+    return *unchanged;
+  }
+
+  const RowUse use = weight.order ? job.use : RowUse{};
+  const int rows = use.experts ? job.rows * use.top_k : job.rows, columns = weight.shape.padded_k();
+  void* staged = allocate(size_t(rows) * columns * element_bytes);
+  const StagingParams p{
+      x.data, x.stride,       weight.order,          job.order_stride,           use, static_cast<uint32_t*>(staged),
+      rows,   weight.shape.k, weight.order_length(), columns * element_bytes / 4};
+  const int across = ceil_div(p.row_words, kStagingThreads);
+  const Grid grid{dim3(across, std::min(rows, ceil_div(kEnoughCtas, across))), kStagingThreads};
+  launcher.run(element_bytes == 1 ? stage_inputs<uint8_t> : stage_inputs<uint16_t>, grid, p);
+  x.data = staged;
+  x.stride = columns;
+  PreparedInputs result = describe(job, x, columns, element_bytes);
+  result.per_route = use.experts;
+  return result;
+}
+
+}  // namespace humming

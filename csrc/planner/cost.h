@@ -1,0 +1,93 @@
+// The planner's estimate of a launch's time. It only has to rank launches of the same product.
+#pragma once
+
+#include "planner/plan.h"
+
+namespace humming {
+
+// In microseconds. Loads overlap with arithmetic, and memory with everything.
+struct Cost {
+  float memory;      // reading the weights from DRAM
+  float loads;       // bringing weights and activations from L2 into the busiest SM
+  float arithmetic;  // decoding and multiplying there
+  float epilogue;    // the split-K reduction, and storing
+  float start;       // launching and filling the pipelines
+
+  float total_us() const;
+};
+
+// In cycles of an SM, fitted to an H200's timings of forced plans: benchmarks/planner/fit.py rewrites these values.
+// Other GPUs use the same ones with their own SM count and memory, which ranks their launches but does not predict
+// their times.
+struct CostModel {
+  float memory_rate = 21.8;  // bytes per cycle and SM
+  float weight_rate = 47.9;  // that one SM can take in
+  float intake_rate = 257;   // of weights and activations together
+  float shared_rate = 147;   // at which shared memory is written and read
+  float memory_latency = 1340;
+  float l2_latency = 308;
+  float memory_start = 3280;
+
+  // A fragment on one of the SM's four schedulers, beside its decoding: when other warps fill the gaps, and alone.
+  float wgmma_shared = 16.8;
+  float wgmma_shared_per_token = 0.224;
+  float wgmma_alone = 28.5;
+  float wgmma_alone_per_token = 0.123;
+  float mma_shared = 5.85;
+  float mma_shared_per_token = 1.1;
+  float mma_alone = 32.2;
+  float mma_alone_per_token = 1.51;
+  float per_instruction = 0.444;    // of decoding
+  float per_byte = 0.00198;         // at the power limit, every byte moved slows the clock
+  float idle_boost = 0.192;         // and idle SMs raise it
+  float piling_up = 0.956;          // CTAs that an SM takes beyond its share, plus a half
+  float piling_up_alone = 0.563;    // if its share is one
+  float cluster_piling_up = 0.212;  // added for clusters of more than two
+
+  float store_rate = 8.64;         // outputs per cycle
+  float epilogue_exposed = 0.669;  // where another CTA on the SM goes on meanwhile
+  float reduction = 0.353;         // for each output that split-K sends to another CTA
+
+  float start = 1040;
+  float start_per_warp = 610;
+  float start_per_token = 11;
+  float start_per_stage = 111;
+  float rereading_start = 496;  // if several tiles read the same weights
+  float cold_start = 2140;      // if the previous launch leaves no room
+  float mma_start = 4380;
+  float next_wave = 4810;
+  float multicast_start = 1740;
+  float cluster_start = 100;  // for each CTA, if more than two
+
+  // Under 8-bit activations.
+  float a8_wgmma_shared = 19.2;
+  float promotion_per_token = 0.405;
+  float group_promotion_per_token = 0.668;
+  float promotion_wait = 28;
+  float ss_per_token = 0.67;
+  float ss_narrow = 0.108;  // added for a tile of 64 rows
+  float ss_alone = 134;
+  float ss_reduction = 0.581;
+  float a8_piling_up = 0.956;    // behind a quantizer, which lets CTAs in early
+  float sharing_per_warp = 300;  // beyond the first, on an SM that also holds the quantizer
+  float quantizing_launch = 3140;
+  float quantizing_per_token = 1120;  // in a CTA that does it itself
+  float quantizing_per_k_block = 29.2;
+  float quantizing_exposed = 0.572;  // how much of that delays the streaming of weights
+
+  // Of experts.
+  float gathering_per_token = 0.289;
+  float gathering_with_scales = 1.21;
+  float expert_streams = 0.463;  // the slowing of memory by small stages
+  float expert_gaps = 0.109;     // and by the pauses of a CTA that is alone
+  float expert_wait = 12.9;
+  float expert_piling_up = 1.14;         // tiles that an SM takes beyond its share, for each spare place
+  float expert_piling_up_alone = 0.762;  // in a single wave
+  float expert_start_per_cta = 1350;
+  float expert_wide_start = 5670;  // such a CTA shares its SM with no other launch
+};
+
+Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device,
+                   const CostModel& model = {});
+
+}  // namespace humming

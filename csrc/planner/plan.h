@@ -1,0 +1,78 @@
+// A plan: which kernel runs a product, on what grid, in how much shared memory.
+#pragma once
+
+#include <vector>
+
+#include "common/device.h"
+#include "gemm/params.h"
+#include "instances/table.h"
+
+namespace humming {
+
+// The free choices. In a request, zero leaves a field to the planner.
+struct Plan {
+  int family;  // a Family
+  int block_m;
+  int row_blocks, k_slices;  // see TileParams
+  int splits;                // of split-K
+  int multicast;
+  int occupancy;  // CTAs that fit on an SM together, of this launch or the next
+  int weight_stages, x_stages;
+  int batch_invariant;  // If it is 1, a token's output must not depend on the batch.
+
+  int64_t code() const;
+  static Plan decode(int64_t code);
+  std::string describe() const;
+};
+
+constexpr bool agrees(int wanted, int value) { return wanted == 0 || wanted == value; }
+
+struct PlanField {
+  int Plan::* member;
+  const char* name;
+  int width;
+};
+
+// From bit 0 of the code up, with the names that the public Plan gives them.
+constexpr PlanField kPlanFields[] = {
+    {&Plan::family, "family", 4},         {&Plan::block_m, "tokens", 9},
+    {&Plan::row_blocks, "row_groups", 4}, {&Plan::k_slices, "k_groups", 4},
+    {&Plan::splits, "split", 4},          {&Plan::multicast, "multicast", 2},
+    {&Plan::occupancy, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
+    {&Plan::x_stages, "x_stages", 5},     {&Plan::batch_invariant, "batch_invariant", 1},
+};
+
+struct GemmShape {
+  Format format;
+  int m, row_blocks, k_blocks;
+  bool quantizable;  // The activations are aligned and have 16 bits, and ctas_can_quantize() holds.
+  int experts;       // or 0. If there are any, m counts the routes that they share.
+  int block_size;    // If it is set, the caller has cut each expert's routes into blocks of so many.
+  bool ragged;       // TMA cannot store the output.
+
+  auto operator<=>(const GemmShape&) const = default;
+};
+
+constexpr bool ctas_can_quantize(const Format& format) {
+  const InputFormat& input = format.input;
+  return input.is_quantized() && input.scale != InputScale::kTensor && !input.zero_point && !input.log2_hadamard &&
+         !format.reordered;
+}
+
+// A legal plan with all that follows from it.
+struct Launch {
+  Plan plan;
+  int codec, tile;  // rows of instances/table.h
+  KernelConfig config;
+  int grid_x, grid_y, cluster, threads, shared_bytes;
+  GemmParams params;  // the fields that depend on the plan
+  float cost_us;
+};
+
+// Every legal launch that agrees with the request, cheapest first.
+std::vector<Launch> legal_launches(const GemmShape& shape, const DeviceProfile& device, const Plan& request);
+
+// The cheapest. Throws std::invalid_argument if there is none.
+Launch choose_launch(const GemmShape& shape, const DeviceProfile& device, const Plan& request);
+
+}  // namespace humming

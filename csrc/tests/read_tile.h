@@ -1,0 +1,13 @@
+// Runs a dequantizer of the packed layout on the emulator.
+#pragma once
+
+#include <vector>
+
+#include "quant/format.h"
+
+namespace humming {
+
+// What a kernel with this row of kCodecs multiplies by: the packed tile's [64][128] weights, but for the rows' factors.
+std::vector<double> read_tile(int codec, const Format& format, const std::vector<uint32_t>& words);
+
+}  // namespace humming
