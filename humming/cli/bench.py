@@ -22,7 +22,7 @@ from humming.cli.timing import COLD_BYTES, cpu_us, graph_us
 from humming.config import QuantConfig, check_shape
 from humming.dtypes import activation_dtype
 from humming.linear import Linear
-from humming.model.architecture import find_model_class, find_model_type, limited_modules, tidy_config
+from humming.model.architecture import find_model_class, find_model_type, limited_modules, normalize_config
 from humming.model.build import choose_device, choose_dtype, require_transformers
 from humming.model.layers import as_rows, is_linear
 
@@ -92,7 +92,9 @@ def model_shapes(model: str) -> list[Shape]:
             if (layers := option(part, ("num_hidden_layers", "n_layer", "num_layers"), int, 1)) > MAX_LAYERS:
                 raise ValueError(f"it states {layers} layers; at most {MAX_LAYERS} are accepted")
         try:
-            parsed = CONFIG_MAPPING[kind].from_dict(tidy_config(config, CONFIG_MAPPING[kind]) | {"model_type": kind})
+            parsed = CONFIG_MAPPING[kind].from_dict(
+                normalize_config(config, CONFIG_MAPPING[kind]) | {"model_type": kind}
+            )
             with limited_modules(MAX_MODULES), torch.device("meta"):
                 empty = find_model_class(parsed)._from_config(parsed)
         except Exception as error:  # a bad value fails wherever it is first used, with any type of error

@@ -140,7 +140,7 @@ def inspect(args: argparse.Namespace) -> None:
     layers = list_layers(checkpoint, device)
     print(format_table(layers, device))
     if importlib.util.find_spec("transformers"):
-        plan_loading(checkpoint, model_dtype(checkpoint, None, device)).rehearse(device)
+        plan_loading(checkpoint, model_dtype(checkpoint, None, device)).dry_run(device)
     elif failed := [layer.name for layer in layers if not layer.weights]:
         raise ValueError(f"{len(failed)} of {len(layers)} layers cannot run; the first is {failed[0]}")
     else:

@@ -7,8 +7,8 @@ from humming._facade import lazy_names
 if TYPE_CHECKING:
     from humming.model.pretrained import load_model
     from humming.model.quantizer import HummingConfig as HummingConfig
+    from humming.model.registration import enable
     from humming.model.rounding import quantize_model
-    from humming.model.takeover import enable
 
 __all__ = ["enable", "load_model", "quantize_model"]
 
@@ -18,6 +18,6 @@ __getattr__ = lazy_names(
         "humming.model.pretrained": ["load_model"],
         "humming.model.quantizer": ["HummingConfig"],
         "humming.model.rounding": ["quantize_model"],
-        "humming.model.takeover": ["enable"],
+        "humming.model.registration": ["enable"],
     },
 )

@@ -61,11 +61,11 @@ def drop_keys(config: Json) -> dict[str, Any]:
     }
 
 
-def tidy_config(config: Json, config_class: Any) -> dict[str, Any]:
+def normalize_config(config: Json, config_class: Any) -> dict[str, Any]:
     """transformers refuses what the readers accept: 12.0 for 12, "SiLU", and a null where it has no meaning."""
     check_counts(config)
     declared = {field.name: set(re.findall(r"\w+", str(field.type))) for field in dataclasses.fields(config_class)}
-    tidy = {}
+    normalized = {}
     for key, value in drop_keys(config).items():
         types = declared.get(config_class.attribute_map.get(key, key), {"Any"})
         if isinstance(value, float) and value.is_integer() and "float" not in types:
@@ -73,8 +73,8 @@ def tidy_config(config: Json, config_class: Any) -> dict[str, Any]:
         if isinstance(value, str) and key in ACTIVATION_KEYS:
             value = value.strip().lower()
         if value is not None or types & {"None", "Optional", "Any"}:
-            tidy[key] = value
-    return tidy
+            normalized[key] = value
+    return normalized
 
 
 def named_class(config: Json) -> Any:
@@ -139,9 +139,9 @@ def read_config(checkpoint: Checkpoint, **keywords: Any) -> Any:
         layers = next(filter(None, map(checkpoint.text_config.get, ("num_hidden_layers", "n_layer"))), 1)
         if isinstance(layers, int | float) and not 0 < layers <= len(checkpoint.files.paths):
             raise ValueError(f"it states {layers} layers, but the model has {len(checkpoint.files.paths)} tensors")
-        tidy = tidy_config(checkpoint.config, CONFIG_MAPPING[kind]) | {"model_type": kind}
+        normalized = normalize_config(checkpoint.config, CONFIG_MAPPING[kind]) | {"model_type": kind}
     with building(checkpoint):
-        return CONFIG_MAPPING[kind].from_dict(tidy, return_unused_kwargs=True, **keywords)
+        return CONFIG_MAPPING[kind].from_dict(normalized, return_unused_kwargs=True, **keywords)
 
 
 def build_empty_model(

@@ -1,7 +1,7 @@
 """Where a quantized layer runs, and where its weights wait between calls.
 
 accelerate offloads parameters by their names in `state_dict()`, where ours are not packed. So it places an empty
-stand-in, and the layer that replaces the stand-in moves its own weights.
+placeholder, and the layer that replaces the placeholder moves its own weights.
 """
 
 import uuid
@@ -13,19 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from humming._functional.packing import wait_for_writes
 from humming._module import PackedModule
 from humming.model.layers import Linear
 
-STAND_IN = "packed_stand_in"
+PLACEHOLDER = "packed_placeholder"
 LARGE_TENSORS = ("weight", "weight_scale")
 
 
-def leave_stand_in(module: Any) -> None:
+def leave_placeholder(module: Any) -> None:
     """Hides a float module's parameters from transformers. Their shapes stay, for code that initializes weights."""
     for leaf, parameter in list(module.named_parameters(recurse=False)):
         delattr(module, leaf)
         setattr(module, leaf, parameter.data)
-    module.register_parameter(STAND_IN, nn.Parameter(torch.empty(1, dtype=torch.uint8, device="meta"), False))
+    module.register_parameter(PLACEHOLDER, nn.Parameter(torch.empty(1, dtype=torch.uint8, device="meta"), False))
     module._is_hf_initialized = True
 
 
@@ -47,9 +48,9 @@ class Placement:
 
     @staticmethod
     def of(module: nn.Module, name: str, on_disk: bool) -> "Placement":
-        """Reads the place that transformers and accelerate have given to a stand-in."""
+        """Reads the place that transformers and accelerate have given to a placeholder."""
         if (hook := device_hook(module)) is None:
-            return Placement(module.get_parameter(STAND_IN).device)
+            return Placement(module.get_parameter(PLACEHOLDER).device)
         folder = hook.weights_map.dataset.save_folder if on_disk else None
         if on_disk and folder is None:
             raise ValueError(f"device_map puts {name} on the disk, so its packed weight needs an offload_folder")
@@ -61,7 +62,9 @@ class Placement:
             if isinstance(part, PackedModule):
                 for leaf in LARGE_TENSORS:
                     tensor = part._packed(leaf).cpu()
-                    part._buffers[leaf] = spill(tensor, self.folder / f"{part_name}.{leaf}") if self.folder else tensor
+                    part._buffers[leaf] = (
+                        map_to_file(tensor, self.folder / f"{part_name}.{leaf}") if self.folder else tensor
+                    )
         if isinstance(layer, Linear) and self.offloaded:
             layer.runs_on = self.device
         if self.moves_inputs and self.device.type != "cpu":
@@ -70,12 +73,12 @@ class Placement:
 
     @torch.compiler.disable
     def before_call(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        """A copy from the host is no kernel, so a GEMM's early reads under PDL cannot overtake it."""
         for part in layer.modules() if self.offloaded else ():
             if isinstance(part, PackedModule):
                 for leaf in LARGE_TENSORS:
                     self._waiting.append((part, leaf, part._packed(leaf)))
                     part._buffers[leaf] = part._packed(leaf).to(self.device)
+                wait_for_writes(part._packed("weight"))
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), (args, kwargs))
 
     @torch.compiler.disable
@@ -85,7 +88,7 @@ class Placement:
             part._buffers[leaf] = tensor
 
 
-def spill(tensor: Tensor, path: Path) -> Tensor:
+def map_to_file(tensor: Tensor, path: Path) -> Tensor:
     """A tensor that is mapped from a file, so that the system keeps it in memory only while there is room."""
     if not tensor.numel():
         return tensor

@@ -104,7 +104,7 @@ class Plan:
         if self.checkpoint.quantization and not (self.sources.coded or self.sources.quantized_experts):
             self.checkpoint.warn("it has a quantization config, but none of the model's tensors is quantized")
 
-    def rehearse(self, device: torch.device) -> None:
+    def dry_run(self, device: torch.device) -> None:
         """Reads everything, one tensor or layer at a time, and keeps nothing. It raises what loading would."""
         for name in self.sources.shapes:
             if owner(name) not in self.layers:

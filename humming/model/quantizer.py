@@ -105,9 +105,9 @@ class HummingQuantizer(HfQuantizer):
             return weight_conversions
         from transformers.integrations.accelerate import get_device
 
-        from humming.model.handover import CLAIMED, make_conversions
+        from humming.model.conversions import SKIPPED, make_conversions
         from humming.model.install import untie
-        from humming.model.placement import STAND_IN, leave_stand_in
+        from humming.model.placement import PLACEHOLDER, leave_placeholder
         from humming.model.plan import Plan
 
         (checkpoint, model), config = vars(self).pop("pending"), self.quantization_config
@@ -118,17 +118,17 @@ class HummingQuantizer(HfQuantizer):
         conversions = make_conversions(plan, lambda name: get_device(self.device_map, name, valid_torch_device=True))
         untie(model, plan.layers)
         for module in set(plan.layers.values()):
-            leave_stand_in(module)
+            leave_placeholder(module)
         self.loading = plan, weight_conversions, model._keys_to_ignore_on_load_missing
-        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), STAND_IN}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), CLAIMED}
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), PLACEHOLDER}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), SKIPPED}
         return conversions
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        from humming.model.placement import STAND_IN
+        from humming.model.placement import PLACEHOLDER
 
         module, _, leaf = param_name.rpartition(".")
-        return self.loading[0].packed_bytes(module) if leaf == STAND_IN else param.element_size()
+        return self.loading[0].packed_bytes(module) if leaf == PLACEHOLDER else param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **arguments: Any) -> Any:
         from transformers.integrations.accelerate import get_device
@@ -136,7 +136,7 @@ class HummingQuantizer(HfQuantizer):
 
         from humming.model.audit import check_values
         from humming.model.install import install
-        from humming.model.placement import STAND_IN, Placement
+        from humming.model.placement import PLACEHOLDER, Placement
 
         plan, conversions, model._keys_to_ignore_on_load_missing = vars(self).pop("loading")
         model._weight_conversions = [rule for rule in conversions if rule.was_used()]
@@ -149,7 +149,7 @@ class HummingQuantizer(HfQuantizer):
 
         layers = {}
         for name, module in tqdm(plan.layers.items(), desc="Packing layers", leave=False):
-            placement = Placement.of(module, name, get_device(self.device_map, f"{name}.{STAND_IN}") == "disk")
+            placement = Placement.of(module, name, get_device(self.device_map, f"{name}.{PLACEHOLDER}") == "disk")
             layers[name] = plan.build(name, placement.device)
             placement.apply(layers[name], name)
         install(model, layers, plan.sources.stored_names())

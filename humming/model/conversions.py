@@ -8,7 +8,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from humming.model.plan import Plan
 
-CLAIMED = "humming_claimed"  # the name to which our tensors are renamed, and which the model is told to ignore
+SKIPPED = "humming_skipped"  # the name to which our tensors are renamed, and which the model is told to ignore
 COMPUTED = ":humming_computed"  # ends the name of a stored tensor that stands for a call of ours
 
 
@@ -16,7 +16,7 @@ class Renaming(WeightRenaming):
     """Looks our tensors up in a table, and leaves the others to the model's renamings."""
 
     def __init__(self, table: dict[str, str], others: Sequence[Any]) -> None:
-        super().__init__(CLAIMED, CLAIMED)
+        super().__init__(SKIPPED, SKIPPED)
         self.table, self.others = table, others
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
@@ -43,10 +43,10 @@ class Computation(WeightConverter):
 
 def make_conversions(plan: Plan, device_of: Callable[[str], Any]) -> list[Any]:
     sources = plan.sources
-    table, computed = dict.fromkeys(sources.expert_keys, CLAIMED), {}
+    table, computed = dict.fromkeys(sources.expert_keys, SKIPPED), {}
     for source, names in plan.own_sources().items():
         keys = sources.stored_keys(source)
-        table |= dict.fromkeys(keys, CLAIMED)
+        table |= dict.fromkeys(keys, SKIPPED)
         if names:  # transformers would load a stored tensor that has one of the model's names, whatever its new name
             table[max(keys, key=lambda key: key in sources.state)] = names[0] + COMPUTED
             computed[names[0]] = names
