@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import FORMATS, TOKENS, Experts, weight_bits
+from workloads import FAST_FORMATS, FORMATS, TOKENS, Experts, weight_bits
 
 Layer = Callable[..., torch.Tensor]
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -88,8 +88,16 @@ class Contender:
     def moe(self, fmt: str, e: Experts) -> Layer | None:
         return None
 
+    def another(self, layer: Layer, fmt: str, n: int, k: int) -> Layer | None:
+        """A dense layer like `layer`, with a weight at another address."""
+        return self.dense(fmt, n, k)
+
     def expected(self, layer: Layer, *inputs: torch.Tensor) -> torch.Tensor | None:
         return None
+
+    def tolerance(self, fmt: str, k: int) -> float:
+        """The largest relative rms error that a token's result may have, against `expected`."""
+        return 0.1 if "activation" in FORMATS[fmt] else 0.015
 
 
 class Ours(Contender):
@@ -107,6 +115,9 @@ class Ours(Contender):
         w2 = normal(e.count, e.hidden, e.intermediate, std=0.02)
         return self.lib.MoE.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
 
+    def another(self, layer: Any, fmt: str, n: int, k: int) -> Layer | None:
+        return self.lib.Linear(layer.layer_config, {name: tensor.clone() for name, tensor in layer.named_buffers()})
+
     def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
         x, *routing = inputs
         if not routing:
@@ -119,6 +130,34 @@ class Ours(Contender):
         return out
 
 
+class OursFast(Ours):
+    """With fast accumulation. The reference takes the quantized activations, so only the mode's error counts."""
+
+    def accumulate_fast(self, layer: Any) -> Layer:
+        if not layer.fast_accumulation:  # a module accepts any new attribute, so only reading proves that it exists
+            layer.fast_accumulation = True
+        return layer
+
+    def dense(self, fmt: str, n: int, k: int) -> Layer | None:
+        return self.accumulate_fast(super().dense(fmt, n, k)) if fmt in FAST_FORMATS else None
+
+    def moe(self, fmt: str, e: Experts) -> None:
+        return None
+
+    def another(self, layer: Layer, fmt: str, n: int, k: int) -> Layer:
+        return self.accumulate_fast(super().another(layer, fmt, n, k))
+
+    def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        codes, scale = layer.quantize_input(*inputs)
+        return super().expected(layer, codes.float() * scale.reshape(-1, 1))
+
+    def tolerance(self, fmt: str, k: int) -> float:
+        output = 2**-8  # rounding to bfloat16
+        sums = k / 32 * 2**-14  # each MMA adds 32 columns, and cuts the sum to 14 bits
+        weights = 2**-4 / 3**0.5 if weight_bits(fmt) == 4 else 0  # rounding to e4m3 errs evenly, by at most 2^-4
+        return output + sums + weights
+
+
 class OursInVllm(Ours):
     """The same weights, called as vLLM calls them. Sorting and the top-k sum are the JIT peer's: vLLM's own kernels."""
 
@@ -126,6 +165,8 @@ class OursInVllm(Ours):
         '(__fdividef(a, 1.f + [](float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : '
         '"f"(x * 1.4426950408889634f)); return y; }(-a))) * b'
     )
+
+    another = Contender.another  # its layers are closures
 
     def prepare(self, fmt: str, n: int, k: int, count: int | None = None) -> tuple:
         from humming.schema import HummingInputSchema, HummingWeightSchema
@@ -447,8 +488,103 @@ class HummingJit(Contender):
         return layer
 
 
+class Triton(Contender):
+    """vLLM's expert kernels written in Triton: its own for block FP8, with its tuned tiles, and OpenAI's for MXFP4."""
+
+    def __init__(self) -> None:
+        load_vllm()
+        sys.path.insert(0, str(peers()))
+
+    def moe(self, fmt: str, e: Experts) -> Layer | None:
+        return self.block_fp8(e) if fmt == "fp8_block" else self.mxfp4(e) if fmt == "mxfp4" else None
+
+    def block_fp8(self, e: Experts) -> Layer | None:
+        import triton
+        import triton.language as tl
+        from triton.tools.tensor_descriptor import TensorDescriptor
+        from triton_moe import fused_moe_kernel
+
+        stem = f"E={e.count},N={e.intermediate},device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128]"
+        if not (path := peers() / "moe_configs" / f"{stem}.json").exists():
+            return None
+        tuned = {int(m): tile for m, tile in json.loads(path.read_text()).items() if m.isdigit()}
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8))
+        w13, w2 = (
+            (normal(e.count, n, k, dtype=FP8, std=30), scales(e.count, n // 128, k // 128, dtype=torch.float32) / 10)
+            for n, k in ((2 * e.intermediate, e.hidden), (e.hidden, e.intermediate))
+        )
+
+        def product(x, x_scale, weight, tile, routes, route_weights, top_k):
+            (w, w_scale), (rows, cols) = weight, (tile["BLOCK_SIZE_M"], tile["BLOCK_SIZE_N"])
+            count, (_, n, k), depth = len(x) * top_k, w.shape, min(tile["BLOCK_SIZE_K"], 128)
+            padded = count * rows if routes[0] is None else len(routes[0])
+            out = torch.empty(count, n, dtype=BF16)
+            fused_moe_kernel[(triton.cdiv(padded, rows) * triton.cdiv(n, cols),)](
+                x, w, TensorDescriptor.from_tensor(w, [1, cols, depth]), out, None, x_scale, w_scale, route_weights,
+                *routes, None, n, k, padded, count, *x.stride(), w.stride(0), w.stride(2), w.stride(1), *out.stride(),
+                *x_scale.stride(), w_scale.stride(0), w_scale.stride(2), w_scale.stride(1), 0, 0, 128, 128,
+                naive_block_assignment=routes[0] is None, BLOCK_SIZE_M=rows, BLOCK_SIZE_N=cols, BLOCK_SIZE_K=depth,
+                GROUP_SIZE_M=tile["GROUP_SIZE_M"], SPLIT_K=1, MUL_ROUTED_WEIGHT=route_weights is not None, top_k=top_k,
+                compute_type=tl.bfloat16, use_fp8_w8a8=True, use_int8_w8a8=False, use_int8_w8a16=False,
+                per_channel_quant=False, per_out_ch_quant=False, HAS_BIAS=False, SWAP_AB=rows < 64 <= cols,
+                USE_TMA_B=True, num_warps=tile["num_warps"], num_stages=tile["num_stages"],
+            )  # fmt: skip
+            return out
+
+        everything = torch.full((1,), 2**30, dtype=torch.int32)
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            tile, count = tuned[min(tuned, key=lambda m: abs(m - len(x)))], ids.numel()
+            is_sparse = 4 * count <= e.count
+            routes = (None, ids.view(-1), everything) if is_sparse else align(ids, e.count, tile["BLOCK_SIZE_M"])
+            up = product(*quantize_groups(x), w13, tile, routes, None, e.top_k)
+            act, scale = torch.empty(count, e.intermediate, dtype=FP8), torch.empty(count, e.intermediate // 128)
+            ops.silu_and_mul_per_block_quant(act, up, scale, 128, None, False)
+            out = torch.empty_like(x)
+            moe_ops.moe_sum(product(act, scale, w2, tile, routes, weights, 1).view(len(x), e.top_k, -1), out)
+            return out
+
+        return layer
+
+    def mxfp4(self, e: Experts) -> Layer:
+        from triton_kernels import matmul_ogs as ogs
+        from triton_kernels.routing import routing
+        from triton_kernels.swiglu import swiglu_fn
+        from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
+        from triton_kernels.tensor_details import layout
+
+        ogs.update_opt_flags_constraints({"split_k": 1})
+        hidden, inner = round_up(e.hidden, 128), round_up(e.intermediate, 128)
+
+        def operands(n: int, k: int) -> tuple:
+            codes = octets(0, 256, e.count, n, k // 2, dtype=torch.uint8).transpose(1, 2)
+            scale = octets(118, 121, e.count, n, k // 32, dtype=torch.uint8).transpose(1, 2)
+            kind, options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+            codes = convert_layout(wrap_torch_tensor(codes, dtype=FP4), kind, **options)
+            kind, options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+            return codes, ogs.PrecisionConfig(weight_scale=convert_layout(wrap_torch_tensor(scale), kind, **options))
+
+        (w13, p13), (w2, p2), prepared = operands(2 * inner, hidden), operands(hidden, inner), {}
+        swiglu = ogs.FusedActivation(ogs.FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (1.702, 7.0), 2)
+
+        def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            # It routes from logits, so its top-k is inside the time; padding x is not.
+            if id(ids) not in prepared:
+                logits = torch.full((len(x), e.count), -9.0).scatter_(1, ids.long(), weights).to(BF16)
+                prepared[id(ids)] = ids, logits, torch.nn.functional.pad(x, (0, hidden - e.hidden))
+            _, logits, x = prepared[id(ids)]
+            routes, gather, scatter = routing(logits, e.top_k)
+            up = ogs.matmul_ogs(x, w13, None, routes, gather_indx=gather, precision_config=p13, fused_activation=swiglu)
+            return ogs.matmul_ogs(
+                up, w2, None, routes, scatter_indx=scatter, precision_config=p2, gammas=routes.gate_scal
+            )
+
+        return layer
+
+
 CONTENDERS: dict[str, type[Contender]] = {
     "ours": Ours,
+    "ours-fast": OursFast,
     "ours-vllm": OursInVllm,
     "ours-marlin": OursAsMarlin,
     "humming-jit": HummingJit,
@@ -456,6 +592,7 @@ CONTENDERS: dict[str, type[Contender]] = {
     "machete": Machete,
     "cutlass": Cutlass,
     "deepgemm": DeepGemm,
+    "triton": Triton,
     "cublas-fp8": CublasFp8,
     "cublas-bf16": Cublas,
 }

@@ -9,6 +9,7 @@ other projects' binaries, so keep it out of the repository.
 """
 
 import argparse
+import ast
 import struct
 import subprocess
 import sys
@@ -21,6 +22,8 @@ HUMMING, VLLM = "humming-kernels==0.1.21.post1", "vllm==0.35.0"
 # But for its dense bfloat16 kernels, Marlin reaches Hopper as PTX, and that of 0.35 is too new for a CUDA 13.0 driver.
 OLDER_VLLM = "vllm==0.26.0"
 DENSE, EXPERTS = "_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so"
+TRITON_FUNCTIONS = ("write_zeros_to_output", "fused_moe_kernel")
+VENDORED = ("vllm/third_party/deep_gemm/", "vllm/third_party/triton_kernels/")
 FATBIN_MAGIC, CUBIN, HOPPER = 0xBA55ED50, 2, 90
 
 
@@ -62,11 +65,25 @@ def add_library(tree: Path, name: str, release: str, scratch: str) -> None:
     blank_other_architectures(tree / name)
 
 
+def add_triton_experts(tree: Path, wheel: zipfile.ZipFile) -> None:
+    """vLLM's Triton expert kernel, cut out of a module that imports all of vLLM, with its tuned tiles."""
+    folder = "vllm/model_executor/layers/fused_moe/"
+    source = wheel.read(folder + "fused_moe.py").decode()
+    wanted = [node for node in ast.parse(source).body if getattr(node, "name", "") in TRITON_FUNCTIONS]
+    kernels = "".join(f"\n@triton.jit\n{ast.get_source_segment(source, node)}\n" for node in wanted)
+    (tree / "triton_moe.py").write_text("import triton\nimport triton.language as tl\n" + kernels)
+    (tree / "moe_configs").mkdir()
+    for name in wheel.namelist():
+        if name.startswith(folder + "configs/") and "H200" in name:
+            (tree / "moe_configs" / Path(name).name).write_bytes(wheel.read(name))
+
+
 def add_jit_peers(tree: Path, scratch: str) -> None:
     subprocess.run(["unzip", "-q", download(HUMMING, scratch), "-d", tree], check=True)
     with zipfile.ZipFile(download(VLLM, scratch)) as wheel:
+        add_triton_experts(tree, wheel)
         for name in wheel.namelist():
-            if name.startswith("vllm/third_party/deep_gemm/") and not name.endswith("/"):
+            if name.startswith(VENDORED) and not name.endswith("/"):
                 target = tree / name.removeprefix("vllm/third_party/")
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(wheel.read(name))

@@ -28,6 +28,7 @@ def main():
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=8, help="from the start of the text")
     parser.add_argument("--length", type=int, default=512, help="the tokens that each window predicts")
+    parser.add_argument("--fast-accumulation", action="store_true", help="add each format's row with it in all layers")
     args = parser.parse_args()
 
     plain = humming.load_model(args.model)
@@ -48,6 +49,11 @@ def main():
     for name in args.formats:
         model = humming.load_model(args.model, quantize={"lm_head": None, "*": name})
         report(f"`{name}`", log_probabilities(model, windows))
+        if args.fast_accumulation:
+            for module in model.modules():
+                if isinstance(module, humming.Linear):
+                    module.fast_accumulation = True
+            report(f"`{name}`, fast accumulation", log_probabilities(model, windows))
 
 
 if __name__ == "__main__":

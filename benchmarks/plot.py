@@ -3,6 +3,7 @@
 
 import argparse
 import io
+import math
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -12,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from PIL import Image
-from report import REFERENCE, Cell, read_cells, read_rows
+from report import REFERENCE, Cell, Times, compare, read_times, score
 
 from humming import QuantConfig
 
@@ -20,15 +21,15 @@ HERE = Path(__file__).resolve().parent
 DENSE = [f"{n}x{k}" for n, k in w.DENSE_SHAPES]
 LINES = {  # a contender's label, colour and marker
     "ours": ("Humming", "#d55e00", "o"),
+    "ours-fast": ("Humming, fast accumulation", "#e69f00", "o"),
     "humming-jit": ("humming-kernels", "#0072b2", "s"),
     "marlin": ("Marlin", "#009e73", "^"),
     "machete": ("Machete", "#cc79a7", "v"),
     "cutlass": ("CUTLASS", "#555555", "D"),
     "deepgemm": ("DeepGEMM", "#56b4e9", "P"),
+    "triton": ("Triton", "#7f3c8d", "*"),
     "cublas-fp8": ("torch FP8", "#b8a000", "X"),
 }
-
-Times = dict[tuple[str, str, str, int], float]  # by contender, format, shape and tokens
 
 
 def format_name(fmt: str) -> str:
@@ -70,11 +71,14 @@ def plot_dense(times: Times, gpu: str) -> Figure:
 
 
 def plot_experts(times: Times, gpu: str) -> Figure:
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    cases = [(model, fmt) for model, fmt in w.MOE_CASES if ("ours", fmt, model, 1) in times]
+    rows = math.ceil(len(cases) / 3)
+    figure = Figure(figsize=(10, 3 * rows), layout="constrained")
     figure.suptitle(f"A whole mixture-of-experts layer on an {gpu}; higher is faster")
     figure.supxlabel("tokens (M)", fontsize=10)
     figure.supylabel("% of the speed that memory and tensor cores allow", fontsize=10)
-    for axes, (model, fmt) in zip(figure.subplots(2, 3, sharey=True).flat, w.MOE_CASES, strict=True):
+    for index, (model, fmt) in enumerate(cases):
+        axes = figure.add_subplot(rows, 3, index + 1)
         lines = {
             name: [100 * w.floor_us(gpu, fmt, model, m) / times[name, fmt, model, m] for m in w.TOKENS]
             for name in LINES
@@ -106,8 +110,9 @@ def plot_cells(cells: list[Cell], gpu: str) -> Figure:
     figure.supxlabel("tokens (M)", fontsize=10)
     mosaic = [DENSE[:2], DENSE[2:], ["moe", "block"], ["moe", "."]]
     panels = figure.subplot_mosaic(mosaic, height_ratios=[1, 1, 0.2, 0.5])
+    dense = [c for c in cells if c.group in ("dense-a16", "dense-a8")]
     for shape in DENSE:
-        draw_cells(panels[shape], f"Dense, N x K = {shape}", [c for c in cells if c.shape == shape])
+        draw_cells(panels[shape], f"Dense, N x K = {shape}", [c for c in dense if c.shape == shape])
     draw_cells(panels["moe"], "Mixture of experts", [c for c in cells if c.group == "moe"], name_shapes=True)
     draw_cells(panels["block"], "A decoder block", [c for c in cells if c.group == "block"])
     return figure
@@ -126,14 +131,11 @@ def main() -> None:
     parser.add_argument("timings", nargs="?", type=Path, default=HERE / "results/h200.csv", help="a whole run")
     parser.add_argument("--out", type=Path, default=HERE.parent / "docs/images")
     args = parser.parse_args()
-    rows = read_rows(args.timings)
-    (gpu,) = {row["gpu"] for row in rows}
-    stored = [row for path in (HERE / "baselines").glob("*.csv") for row in read_rows(path) if row["gpu"] == gpu]
-    times = {(r["contender"], r["format"], r["shape"], int(r["tokens"])): float(r["us"]) for r in stored + rows}
+    gpu, times = read_times([args.timings])
     args.out.mkdir(parents=True, exist_ok=True)
     save(plot_dense(times, gpu), args.out / "dense.png")
     save(plot_experts(times, gpu), args.out / "experts.png")
-    save(plot_cells(read_cells([args.timings]), gpu), args.out / "cells.png")
+    save(plot_cells(score(compare(gpu, times, "ours"), compare(gpu, times, "ours-fast")), gpu), args.out / "cells.png")
 
 
 if __name__ == "__main__":

@@ -1,116 +1,105 @@
 #!/usr/bin/env python3
-"""Time contenders on the scoreboard's cases, each in a process of its own, into one CSV file."""
+"""Time contenders on the scoreboard's cases, each in processes of its own, into one CSV file."""
 
 import argparse
 import csv
-import math
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import workloads as w
+from report import read_rows
 
-Case = tuple[str, str]  # a format, and "NxK", the block or a MoE model's name
-ROUTINGS = 16
+# Peers that compile on first use prepare this many cases side by side. Nothing else runs while a case is timed.
+PROCESSES = {"humming-jit": 16, "marlin": 3, "deepgemm": 4, "triton": 4}
 
-# Each job gets a fresh process, in which only torch is imported already.
+# In a new process, only torch is imported already.
 multiprocessing.set_forkserver_preload(["torch"])
-pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("forkserver"), max_tasks_per_child=1)
+pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("forkserver"))
 
 
-def time_cases(name: str, cases: list[Case], tokens: list[int], warm_only: bool) -> list[tuple]:
+@cache
+def stopwatch(name: str, tokens: tuple[int, ...]) -> Any:
     import torch
-    from blocks import dense_block
-    from contenders import CONTENDERS, normal
-    from timing import COLD_BYTES, graph_us
+    from contenders import CONTENDERS
+    from measure import Stopwatch
 
     w.TOKENS[:] = tokens  # the JIT peer compiles for these
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
-    contender, rows = CONTENDERS[name](), []
+    return Stopwatch(name, CONTENDERS[name]())
 
-    def check(fmt: str, call: partial) -> None:
-        got = call().float()
-        want = contender.expected(call.func, *call.args) if call.func is not dense_block else None
-        error = 0 if want is None else ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
-        if not (got.isfinite().all() and error < (0.1 if "activation" in w.FORMATS[fmt] else 0.015)):
-            raise ValueError(f"wrong result at {len(got)} tokens: relative error {error}")
 
-    def router_logits(m: int, e: w.Experts, skewed: bool) -> torch.Tensor:
-        logits = torch.randn(m, e.count)
-        if skewed:  # each token keeps the best of a popular quarter in three quarters of its slots
-            popular, others = torch.randperm(e.count).tensor_split([e.count // 4])
-            for experts, slots in ((popular, e.top_k * 3 // 4), (others, e.top_k // 4)):
-                logits.scatter_add_(1, experts[logits[:, experts].topk(slots).indices], torch.full((m, slots), 32.0))
-        return logits
+def prepare_case(name: str, tokens: tuple[int, ...], case: w.Case) -> None:
+    stopwatch(name, tokens).prepare(*case)
 
-    def calls_by_tokens(fmt: str, shape: str):
-        if e := w.experts_of(shape):
-            layer = contender.moe(fmt, e)
-            for m in w.TOKENS if layer else []:
-                tops = [router_logits(m, e, shape == w.SKEWED).topk(e.top_k) for _ in range(ROUTINGS)]
-                x = normal(m, e.hidden)
-                yield m, [partial(layer, x, t.values.softmax(-1), t.indices.int()) for t in tops]
-        elif shape == w.BLOCK:
-            blocks = [[contender.dense(fmt, n, k) for n, k in w.DENSE_SHAPES] for _ in range(3)]
-            for m in w.TOKENS if blocks[0][0] else []:
-                x = normal(m, w.DENSE_SHAPES[0][1])
-                yield m, [partial(dense_block, layers, x) for layers in blocks]
-        else:
-            n, k = map(int, shape.split("x"))
-            if first := contender.dense(fmt, n, k):
-                copies = 1 if warm_only else math.ceil(COLD_BYTES / w.weight_bytes(fmt, n, k))
-                layers = [first, *(contender.dense(fmt, n, k) for _ in range(copies - 1))]
-                layers *= math.ceil(16 / copies)
-                for m in w.TOKENS:
-                    x = normal(m, k)
-                    yield m, [partial(layer, x) for layer in layers]
 
-    for fmt, shape in cases:
-        try:
-            for m, calls in calls_by_tokens(fmt, shape):
-                check(fmt, calls[0])
-                if not warm_only:
-                    rows.append((torch.cuda.get_device_name(), name, fmt, shape, m, round(graph_us(calls), 2)))
-        except Exception as error:
-            print(f"FAILED {name} {fmt} {shape}: {error!r}"[:400], file=sys.stderr, flush=True)
-        torch.cuda.empty_cache()
-    return rows
+def time_case(name: str, tokens: tuple[int, ...], case: w.Case) -> list[tuple]:
+    return stopwatch(name, tokens).time(*case)
+
+
+def time_cases(name: str, tokens: tuple[int, ...], cases: list[w.Case]) -> Iterator[tuple]:
+    count = PROCESSES.get(name, 1)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(pool(1)) for _ in range(count)]
+        for start in range(0, len(cases), count):
+            turn = list(enumerate(cases[start : start + count]))
+            if count > 1:
+                wait([workers[i].submit(prepare_case, name, tokens, case) for i, case in turn])
+            for i, case in turn:
+                try:
+                    yield from workers[i].submit(time_case, name, tokens, case).result()
+                except Exception as error:
+                    print(f"FAILED {name} {' '.join(case)}: {error!r}"[:400], file=sys.stderr, flush=True)
+                    if isinstance(error, BrokenProcessPool) or "CUDA error" in str(error):
+                        workers[i].shutdown()
+                        workers[i] = stack.enter_context(pool(1))
+
+
+def select_cases(groups: list[str] | None, formats: list[str] | None, shapes: list[str] | None) -> list[w.Case]:
+    if groups:
+        names = [name for group in groups for name in (w.DENSE_GROUPS if group == "dense" else [group])]
+        cases = dict.fromkeys(case for name in names for case in w.GROUPS[name])
+        return [(fmt, shape) for fmt, shape in cases if fmt in (formats or [fmt]) and shape in (shapes or [shape])]
+    shapes = shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
+    return [(fmt, shape) for fmt in formats or w.MAIN_FORMATS for shape in shapes if w.has_case(fmt, shape)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
-    parser.add_argument("--contenders", nargs="+", default=["ours"])
-    parser.add_argument("--formats", nargs="+", default=list(w.FORMATS))
+    parser.add_argument("--contenders", nargs="+", default=["ours", "ours-fast"])
+    parser.add_argument("--groups", nargs="+", choices=["dense", *w.GROUPS], help="dense is all but moe and block")
+    parser.add_argument("--formats", nargs="+", choices=w.FORMATS, help="default: the groups', or the main formats")
     parser.add_argument(
-        "--shapes", nargs="+", help=f"NxK, {w.BLOCK}, a MoE model or {w.SKEWED}; default: all but the last"
+        "--shapes",
+        nargs="+",
+        help=f"NxK, {w.BLOCK}, a MoE model or {w.SKEWED}; default: the groups', or Llama's layers and the MoE models",
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=list(w.TOKENS))
+    parser.add_argument("--skip", nargs="+", type=Path, default=[], help="timings whose cases are not timed again")
     args = parser.parse_args()
-    shapes = args.shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
-    cases = [(fmt, shape) for fmt in args.formats for shape in shapes if w.has_case(fmt, shape)]
-
-    # Peers that compile on first use fill their disk caches side by side, before any timing.
-    shares = {"humming-jit": 6, "marlin": 3, "deepgemm": 2}
-    with pool(sum(shares.values())) as workers:
-        for name in shares.keys() & set(args.contenders):
-            for i in range(shares[name]):
-                workers.submit(time_cases, name, cases[i :: shares[name]], args.tokens, True)
+    cases = select_cases(args.groups, args.formats, args.shapes)
+    known = {(r["contender"], r["format"], r["shape"], int(r["tokens"])) for path in args.skip for r in read_rows(path)}
 
     with open(args.out, "w", newline="", buffering=1) as file:
         out = csv.writer(file, lineterminator="\n")
         out.writerow(["gpu", "contender", "format", "shape", "tokens", "us"])
         for name in args.contenders:
-            with pool(1) as worker:
-                job = worker.submit(time_cases, name, cases, args.tokens, False)
-                if error := job.exception():
-                    print(f"FAILED {name}: {error!r}"[:600], file=sys.stderr, flush=True)
-                else:
-                    out.writerows(job.result())
-                    print(f"{name}: {len(job.result())} timings", flush=True)
+            wanted = [case for case in cases if any((name, *case, m) not in known for m in args.tokens)]
+            start, count = time.monotonic(), 0
+            for row in time_cases(name, tuple(args.tokens), wanted):
+                out.writerow(row)
+                count += 1
+            print(f"{name}: {count} timings in {time.monotonic() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,95 @@
+"""The parts of benchmarks/ that need no GPU: the cases, the check of results, and the report."""
+
+import importlib
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import humming
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def report(tmp_path, rows, gpu="NVIDIA H200"):
+    lines = ["gpu,contender,format,shape,tokens,us", *(",".join(map(str, (gpu, *row))) for row in rows)]
+    (tmp_path / "run.csv").write_text("\n".join(lines))
+    text = subprocess.check_output([sys.executable, BENCHMARKS / "report.py", tmp_path / "run.csv"], text=True)
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def starting(lines, *starts):
+    return [line for line in lines if line.startswith(starts)]
+
+
+def test_every_format_is_a_config_of_the_stated_size(load):
+    w = load("workloads")
+    for name, keys in w.FORMATS.items():
+        assert humming.QuantConfig(**keys).weight.num_bits == w.weight_bits(name)
+
+
+def test_groups_do_not_overlap(load):
+    cases = [case for group in load("workloads").GROUPS.values() for case in group]
+    assert len(cases) == len(set(cases))
+
+
+def test_report_counts_each_format_in_its_mode(tmp_path):
+    """The name of this GPU has no baseline."""
+    rows = [
+        (name, fmt, "6144x4096", m, us)
+        for m in (1, 64, 1024)
+        for fmt, times in {
+            "fp8": {"ours": 16, "ours-fast": 2, "cutlass": 8, "cublas-fp8": 9},
+            "int8": {"ours": 4, "cutlass": 4, "cublas-bf16": 1},
+            "int4_g32_a8": {"ours": 5, "ours-fast": 2, "humming-jit": 4},
+        }.items()
+        for name, us in times.items()
+    ]
+    lines = report(tmp_path, rows, "Another H200")
+    assert [" ".join(line.split()[:9]) for line in starting(lines, "dense-a8", "int4_g32_a8 e", "int4_g32_a8 f")] == [
+        "dense-a8 fast 6/128 2.00 / 2.00 / 2.00 1.00",
+        "dense-a8 exact 6/128 0.71 / 0.71 / 0.71 0.50",
+        "int4_g32_a8 exact 3/16 0.80 / 0.80 / 0.80 0.80",
+        "int4_g32_a8 fast 3/16 2.00 / 2.00 / 2.00 2.00",
+    ]
+    assert [line.split()[1] for line in starting(lines, "weakest")] == ["0.80"] * 3 + ["1.00"] * 2
+
+
+def test_report_completes_a_run_from_the_baseline_and_names_what_is_missing(load, tmp_path):
+    stored = load("report").read_rows(BENCHMARKS / "baselines/h200.csv")
+    cell = {"contender": "humming-jit", "format": "int4_zp", "shape": "4096x4096", "tokens": "1"}
+    (jit_us,) = (float(row["us"]) for row in stored if cell.items() <= row.items())
+    slow_peers = [(name, "int4_zp", "4096x4096", 1, 99) for name in ("marlin", "machete")]
+    unknown_shape = [(name, "int4_zp", "64x128", 1, 1) for name in ("ours", "marlin")]
+    lines = report(tmp_path, [("ours", "int4_zp", "4096x4096", 1, jit_us / 3), *slow_peers, *unknown_shape])
+    assert starting(lines, "int4_zp") == ["int4_zp 4096x4096 3.00", "int4_zp 64x128 1.00"]
+    assert lines[-1].endswith(": humming-jit int4_zp 64x128, machete int4_zp 64x128")
+
+
+@pytest.mark.parametrize("fmt", ["int4_g32_zp", "mxfp4", "fp8_block", "int4_a8"])
+def test_copies_of_a_layer_are_equal_and_share_no_memory(load, fmt):
+    ours, x = load("contenders").Ours(), torch.randn(2, 256).bfloat16()
+    first = ours.dense(fmt, 128, 256)
+    second = ours.another(first, fmt, 128, 256)
+    assert first.weight.data_ptr() != second.weight.data_ptr()
+    assert torch.equal(first(x), second(x))
+
+
+@pytest.mark.parametrize(("fmt", "error"), [("fp8", 0.02), ("int4_a8", 0.06)])
+def test_check_of_fast_accumulation_refuses_more_than_its_error(load, fmt, error):
+    contenders, check = load("contenders"), load("measure").check
+    layer = contenders.Ours().dense(fmt, 128, 1024)
+    call = partial(layer, torch.randn(4, 1024).bfloat16())
+    check(contenders.OursFast(), fmt, call)
+    layer.register_forward_hook(lambda module, inputs, output: output * (1 + error))
+    with pytest.raises(ValueError, match="wrong result at 4 tokens"):
+        check(contenders.OursFast(), fmt, call)
