@@ -174,12 +174,15 @@ class Linear(PackedModule):
         """`x` has the layer's 16-bit type, or is the result of `quantize_input`, with its scales as `input_scale`."""
         # `self.weight` would reach these dicts only after a failed lookup and a call of Module.__getattr__.
         buffers: dict[str, Any] = self._buffers
+        bias = self._parameters["bias"]
+        if bias is not None and bias.dtype is torch.float32:  # as in a float32 model
+            bias = bias.to(self.dtype)  # type: ignore[assignment]
         return linear(
             self.layer_config,
             x,
             buffers["weight"],
             buffers["weight_scale"],
-            self._parameters["bias"],
+            bias,
             out,
             self.plan | self._invariant_plan,
             buffers["input_scale"] if input_scale is None else input_scale,

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import humming
 from tests.support.reference import arch_of, skip_if_unsupported
 
 # The fixtures that properties use hold no state, so sharing them between examples is safe.
@@ -93,3 +94,20 @@ def fixtures():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def restored_transformers(monkeypatch):
+    """Undoes `humming.enable()` after the test."""
+    from transformers import GenerationConfig, PreTrainedConfig
+    from transformers.quantizers import auto
+
+    monkeypatch.setattr(PreTrainedConfig, "get_config_dict", vars(PreTrainedConfig)["get_config_dict"])
+    for kind in (PreTrainedConfig, GenerationConfig):
+        monkeypatch.setattr(kind, "_dict_from_json_file", vars(kind)["_dict_from_json_file"])
+    monkeypatch.setattr(auto, "AUTO_QUANTIZATION_CONFIG_MAPPING", dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING))
+
+
+@pytest.fixture
+def enabled(restored_transformers):
+    humming.enable()

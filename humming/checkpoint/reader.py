@@ -177,7 +177,8 @@ class Checkpoint:
                     weight.tensors["bias"] = take(tracked, "bias", WIDE_FLOATS, [weight.shape_n])
                 quant, tensors = normalize(weight.tensors, weight.config, weight.shape_n, weight.shape_k)
                 unread = tracked.unread - {*schema.UNUSED_LEAVES, *rounding_leaves(module, config, inputs, stored)}
-                unread.update(self._nested_tensors.get(module, ()))
+                if kind == "Linear":  # an embedding may have a norm of its own
+                    unread.update(self._nested_tensors.get(module, ()))
                 refuse_tensors([name for name in unread if not is_unused(f"{module}.{name}")])
         return replace(weight, config=quant, tensors=tensors, dtype=self.dtype)
 

@@ -99,14 +99,14 @@ def find_model_type(config: Json) -> str:
     return found.config_class.model_type
 
 
-def find_model_class(config: "PreTrainedConfig") -> Any:
-    """The class that the model was saved from. If that is unknown or has no head, the class that generates."""
+def find_model_class(config: "PreTrainedConfig", needs_head: bool = True) -> Any:
+    """The class that the model was saved from. If that is unknown or lacks a needed head, the class that generates."""
     from transformers.models.auto import modeling_auto
 
     named = named_class({"architectures": config.architectures})
     if named and named.config_class is not type(config):
         named = None
-    if named and named is not modeling_auto.MODEL_MAPPING.get(type(config), None):
+    if named and not (needs_head and named is modeling_auto.MODEL_MAPPING.get(type(config), None)):
         return named
     for task in GENERATING_TASKS:
         found = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING").get(type(config), None)
@@ -150,7 +150,7 @@ def build_empty_model(
     """The model on the meta device, where it takes no memory."""
     config = copy.deepcopy(config) if config else read_config(checkpoint)[0]
     with blame(checkpoint.config_path):
-        model_class = find_model_class(config)
+        model_class = find_model_class(config, needs_head=checkpoint.quantization.get("quant_method") != "humming")
     limit = MODULES_PER_TENSOR * len(checkpoint.files.paths) + SPARE_MODULES
     with building(checkpoint), limited_modules(limit), torch.device("meta"):
         model = model_class._from_config(config, dtype=dtype)

@@ -50,8 +50,15 @@ class Linear(linear.Linear):
     def replacing(module: Any, layer: Any) -> "Linear":
         """Makes `layer`, a `humming.Linear`, one of these, with the type and orientation of `module`'s weight."""
         layer.__class__, layer._buffers = Linear, _Buffers(layer._buffers)
-        layer.float_dtype, layer.is_transposed = module.weight.dtype, not isinstance(module, nn.Linear)
+        layer.is_transposed = not isinstance(module, nn.Linear)
+        layer._set_float_dtype(module.weight.dtype)
         return layer.train(module.training)
+
+    def _set_float_dtype(self, dtype: torch.dtype) -> None:
+        """A model's code may take its own type from a bias."""
+        self.float_dtype = dtype
+        if self.bias is not None and dtype is torch.float32:
+            self.bias.data = self.bias.data.float()
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -73,7 +80,7 @@ class Linear(linear.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         super()._apply(fn, recurse)
         if not self._packed("weight").is_meta:
-            self.float_dtype = fn(self._packed("weight").new_empty(0, dtype=self.float_dtype)).dtype
+            self._set_float_dtype(fn(self._packed("weight").new_empty(0, dtype=self.float_dtype)).dtype)
         return self
 
 

@@ -72,7 +72,7 @@ def load_model(
 
     config, keywords = read_config(checkpoint, **keywords)
     model_class = type(build_empty_model(checkpoint, dtype, config))  # refuses a config that would fill the memory
-    keywords.setdefault("generation_config", read_generation_config(checkpoint))
+    keywords.setdefault("generation_config", read_generation_config(checkpoint, model_class))
     keywords.setdefault("use_kernels", False)  # those would be code from the hub
     tensors = {name: StoredTensor(checkpoint.files, name) for name in checkpoint.files.paths}
     with progress_in_terminal():
@@ -91,16 +91,17 @@ def plan_loading(checkpoint: Checkpoint, dtype: torch.dtype) -> "Plan":
     from humming.model.plan import Plan
 
     model = build_empty_model(checkpoint, dtype)
-    read_generation_config(checkpoint)
+    read_generation_config(checkpoint, type(model))
     return Plan(checkpoint, model, get_model_conversion_mapping(model), dtype, {})
 
 
-def read_generation_config(checkpoint: Checkpoint) -> Any:
+def read_generation_config(checkpoint: Checkpoint, model_class: Any) -> Any:
     from transformers import GenerationConfig
 
+    config_class = getattr(model_class, "generation_config_class", GenerationConfig)
     with blame(path := checkpoint.folder / "generation_config.json"):
         try:
-            return GenerationConfig.from_dict(settings) if (settings := read_json(path)) else None
+            return config_class.from_dict(settings) if (settings := read_json(path)) else None
         except (TypeError, AttributeError) as error:
             raise ValueError(f"transformers cannot read it: {error}") from error
 

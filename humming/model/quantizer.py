@@ -105,13 +105,15 @@ class HummingQuantizer(HfQuantizer):
             return weight_conversions
         from transformers.integrations.accelerate import get_device
 
+        from humming.model.architecture import named_class
         from humming.model.conversions import SKIPPED, make_conversions
         from humming.model.install import untie
         from humming.model.placement import PLACEHOLDER, leave_placeholder
         from humming.model.plan import Plan
 
         (checkpoint, model), config = vars(self).pop("pending"), self.quantization_config
-        is_saved_class = bool(self.checkpoint) or type(model).__name__ in (model.config.architectures or ())
+        saved = named_class(checkpoint.config)
+        is_saved_class = bool(self.checkpoint) or (isinstance(model, saved) if saved else model.can_generate())
         plan = Plan(
             checkpoint, model, weight_conversions, self.dtype, config.formats, config.activation, is_saved_class
         )

@@ -9,14 +9,14 @@ from typing import Any
 from humming.checkpoint.base import blame, choice, option, without_nulls
 from humming.checkpoint.files import read_json
 from humming.checkpoint.reader import FAMILIES, SIDE_FILES
-from humming.model.architecture import check_counts, find_model_type
+from humming.model.architecture import check_counts, find_model_type, normalize_config
 from humming.model.build import HUB_OPTIONS, require_transformers
 
 
 def enable() -> None:
     """From now on, transformers' `from_pretrained` runs every checkpoint that Humming can read on Humming."""
     require_transformers()
-    from transformers import PreTrainedConfig
+    from transformers import GenerationConfig, PreTrainedConfig
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
     from humming.model.quantizer import HummingConfig
@@ -35,6 +35,8 @@ def enable() -> None:
                 config = complete_config(config, str(pretrained_model_name_or_path), options)
         return config, unused
 
+    for kind in (PreTrainedConfig, GenerationConfig):  # their own reader refuses a byte-order mark
+        kind._dict_from_json_file = staticmethod(lambda file: read_json(Path(file)))  # type: ignore[method-assign, assignment]
     vars(get_config_dict)["finds_side_files"] = True
     PreTrainedConfig.get_config_dict = classmethod(get_config_dict)  # type: ignore[method-assign, assignment]
 
@@ -45,6 +47,7 @@ def complete_config(config: dict[str, Any], path: str, hub_options: dict[str, An
     It has no hook for other spellings, or for the files that older tools write instead.
     A config that is not for Humming stays as it is.
     """
+    from transformers import CONFIG_MAPPING
     from transformers.utils import cached_file
 
     keys = ("quantization_config", "compression_config")
@@ -63,5 +66,6 @@ def complete_config(config: dict[str, Any], path: str, hub_options: dict[str, An
         return config
     check_counts(config)
     with suppress(ValueError):  # the model may bring its own code
-        config = config | {"model_type": find_model_type(config)}
+        kind, own_code = find_model_type(config), {key: config[key] for key in config.keys() & {"auto_map"}}
+        config = normalize_config(config, CONFIG_MAPPING[kind]) | own_code | {"model_type": kind}
     return config | {"quantization_config": found | {"quant_method": method}}

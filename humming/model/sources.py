@@ -55,6 +55,9 @@ class Sources:
         self.of: dict[str, Source] = {}
         self.unused: dict[str, str] = {}
         self._origins: dict[str, str] = {}  # of tied tensors
+        # Converters ask for the shapes of parameters, also once those are hidden. float32 keeps row numbers exact.
+        self._float_model = copy.copy(model)
+        self._float_model.get_parameter = lambda name, state=self.state: state[name].float()
         self._find_experts()
         self._find_coded()
         self._collect()
@@ -75,12 +78,12 @@ class Sources:
             apart = self.rename(f"{prefix}.0.{where.projections[-1]}.weight")[0]
             if (name := next((owner(each) for each in (joined, apart) if owner(each) in modules), None)) is None:
                 continue
+            if owner(apart) == name and where.count > len(next(modules[name].parameters())):
+                continue  # the rules share these experts out among several modules
             if self.checkpoint.quantization and holds_quantized(self.checkpoint, where):
                 self.quantized_experts.add(name)
             elif where.count and owner(apart) != name and f"{name}.down_proj" in self.state:
                 self._stack_experts(name, modules[name], where)
-            elif where.count not in (0, len(next(modules[name].parameters()))):
-                continue  # the rules share these experts out among several modules
             self.experts[name] = where
 
     def _stack_experts(self, name: str, module: Any, where: ExpertModules) -> None:
@@ -170,7 +173,7 @@ class Sources:
                 converter = copy.deepcopy(source.converter)
                 for key, pattern in source.keys.items():
                     converter.add_tensor(source.name, key, pattern, tensors.pop(key))
-                made = converter.convert(source.name, model=self.model, config=self.model.config)
+                made = converter.convert(source.name, model=self._float_model, config=self.model.config)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, LookupError) as error:
