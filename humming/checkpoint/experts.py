@@ -1,4 +1,4 @@
-"""A layer's experts in a model folder: a module for each projection of each expert, or gpt-oss's one for all."""
+"""A layer's experts in a model folder: a module for each projection of each expert, or one module for all."""
 
 import os
 import re
@@ -129,6 +129,8 @@ def read_projections(
         count, intermediate, hidden = shape
         if w2.shape != [count, hidden, intermediate]:
             raise ValueError(f"{where.projections[-1]} has shape {w2.shape}, but {where.projections[0]} has {shape}")
+        if not where.count and intermediate % (rows := first[where.projections[0]].config.group_size_n or 1):
+            raise ValueError(f"a block of {rows} rows would span gate and up, which have {intermediate} rows each")
         if stated not in (0, count):
             raise ValueError(f"it has {count} experts; config.json states {stated}")
     return w13, w2

@@ -8,13 +8,16 @@ import torch
 
 from humming import dtypes
 from humming.checkpoint.base import InputSchema, Json, Tensors, block_option, choice, option, take
-from humming.checkpoint.row_major import RowMajorSchema
+from humming.checkpoint.leftovers import refuse_tensors
+from humming.checkpoint.row_major import E8M0_DTYPES, RowMajorSchema
 from humming.config import QuantConfig
+from humming.standard import WIDE_FLOATS
 
 E4M3_NAMES = ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn")
 SCALE_LEAVES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")  # all of them multiply
 ROUTED_EXPERT = re.compile(r"(^|\.)experts\.[0-9]+\.")
 EXPERT_FORMATS = {"fp8": None, "fp4": "mxfp4", "mxfp4": "mxfp4", "mxfp8": "mxfp8"}
+FUSED_LEAVES = ("gate_up_proj", "gate_up_proj_scale_inv", "down_proj", "down_proj_scale_inv")
 
 
 class Fp8Schema(RowMajorSchema):
@@ -49,6 +52,22 @@ class Fp8Schema(RowMajorSchema):
             return InputSchema(dtypes.float8e4m3, "static")
         power_of_two = option(config, "scale_fmt", str, "").strip().lower() == "ue8m0"
         return InputSchema(dtypes.float8e4m3, None, block_of(config).get("group_size"), power_of_two)
+
+    @classmethod
+    def split_experts(cls, tensors: Tensors, projection: str) -> list[Tensors]:
+        """transformers stores [E, N, K], and Qwen3-VL [E, K, N]. The shapes of both projections tell them apart."""
+        refuse_tensors(tensors.keys() - set(FUSED_LEAVES))
+        count, rows, _ = take(tensors, "down_proj", [torch.float8_e4m3fn], [None] * 3).shape
+        is_transposed = take(tensors, "gate_up_proj", [torch.float8_e4m3fn], [count, None, None]).shape[2] != rows
+        leaves = FUSED_LEAVES[2:] if projection == "down_proj" else FUSED_LEAVES[:2]
+        stacks = [
+            take(tensors, leaf, (torch.float8_e4m3fn, *WIDE_FLOATS, *E8M0_DTYPES), [count, None, None])
+            for leaf in leaves
+        ]
+        stacks = [each.mT if is_transposed else each for each in stacks]
+        if projection != "down_proj":  # one scale may cover both halves
+            stacks = [each.chunk(2, 1)[0 if projection == "gate_proj" else -1] for each in stacks]
+        return [{"weight": codes, "weight_scale_inv": scales} for codes, scales in zip(*stacks, strict=True)]
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:
         if self.config.weight == dtypes.float4e2m1:

@@ -29,7 +29,7 @@ DROPPED_KEYS = re.compile(r"auto_map|_?(attn|experts)_implementation.*|(quantiza
 # transformers makes a list entry or a module for each unit of such a count, before it reads any tensor.
 COUNT_KEYS = re.compile(
     r"(.*_)?(layers?|labels|depths?|blocks|stages|heads|experts|codebooks|quantizers|groups|repeats|adapters|levels)"
-    r"|(num|n)_.*(layers?|blocks)_.*|first_k_dense_replace|max_window_layers"
+    r"|(num|n)_.*(layers?|blocks)_.*|first_k_dense_replace|attention_types"
 )
 MAX_COUNT = 1 << 17
 MAX_BUFFER_BYTES = 4 << 30  # of tables that the config alone sizes, so that no file bounds them

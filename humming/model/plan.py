@@ -99,7 +99,8 @@ class Plan:
             if owner(name) not in self.layers and self.sources.is_coded(source):
                 module = self.model.get_submodule(owner(name))
                 if not isinstance(module, nn.Embedding) and not ROUTER.search(name):
-                    text = f"{type(module).__name__} is not a plain linear layer, so its weight is decoded to 16 bits"
+                    cause = "is not stored as one quantized layer" if is_experts(module) else "is no plain linear layer"
+                    text = f"{type(module).__name__} {cause}, so its weights are decoded to 16 bits"
                     self.checkpoint.warn(text, owner(name))
         if self.checkpoint.quantization and not (self.sources.coded or self.sources.quantized_experts):
             self.checkpoint.warn("it has a quantization config, but none of the model's tensors is quantized")

@@ -80,7 +80,9 @@ class Sources:
                 continue
             if owner(apart) == name and where.count > len(next(modules[name].parameters())):
                 continue  # the rules share these experts out among several modules
-            if self.checkpoint.quantization and holds_quantized(self.checkpoint, where):
+            # One kernel runs all of a layer's experts. So if some are stored as floats, the others are decoded.
+            has_floats = any(not self.checkpoint.is_quantized(module) for module in where.modules())
+            if self.checkpoint.quantization and holds_quantized(self.checkpoint, where) and not has_floats:
                 self.quantized_experts.add(name)
             elif where.count and owner(apart) != name and f"{name}.down_proj" in self.state:
                 self._stack_experts(name, modules[name], where)

@@ -21,6 +21,7 @@ from tests.support.tiny import (
     MOE_KINDS,
     TOKENS,
     assert_logits_match,
+    assert_reopens,
     dequantized,
     edit_config,
     expert_layers,
@@ -153,6 +154,8 @@ def test_config_cannot_bring_in_code(tmp_path):
         ({"hidden_size": "wide"}, "config.json: transformers cannot build"),
         ({"model_type": "custom", "architectures": ["CustomModel"]}, "config.json: model_type 'custom'"),
         ({"num_local_experts": 10**9}, "config.json: num_local_experts is 1000000000"),
+        ({"model_type": "gpt_neo", "attention_types": [[["local"], 10**9]]}, "attention_types is 1000000000"),
+        ({"vision_config": {"num_labels": 10**9}}, "config.json: num_labels is 1000000000"),
         ({"head_dim": 2**32}, r"config.json: its sizes imply \d+ bytes"),
         ({"quantization_config": {"quant_method": "hqq"}}, "config.json: quant_method 'hqq' is not supported"),
         ({"quantization_config": None}, "q_proj.weight is missing; its module has .*qweight"),
@@ -267,6 +270,49 @@ def test_quantized_experts(tmp_path, device, kind, scheme):
     model = humming.load_model(tmp_path, device, activation=None)
     assert len(expert_layers(model)) == 2
     assert_logits_match(model, twin, {})
+
+
+def quantize_experts(tmp_path, scheme, **options):
+    """A checkpoint in `tmp_path`. Returns its float twin, and the tensors of both."""
+    twin = save_tiny(tmp_path / "twin", "qwen3_moe", **options)
+    values = {f"{name}.weight": weight.float() for name, weight in quantize_files(twin, tmp_path, scheme).items()}
+    writers.write_tensors(twin / "model.safetensors", load_file(twin / "model.safetensors") | values)
+    return twin, load_file(tmp_path / "model.safetensors"), values
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("width", [32, 64, 96, 48])
+def test_fp8_experts_in_one_tensor(tmp_path, device, width, is_transposed):
+    twin, tensors, _ = quantize_experts(tmp_path, "fp8-block", moe_intermediate_size=width)
+    for prefix in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
+        for leaf, suffix in (("weight", ""), ("weight_scale_inv", "_scale_inv")):
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{prefix}.{expert}.{name}_proj.{leaf}") for expert in range(4)])
+                for name in ("gate", "up", "down")
+            )
+            for name, stack in (("gate_up_proj", torch.cat([gate, up], 1)), ("down_proj", down)):
+                tensors[f"{prefix}.{name}{suffix}"] = stack.mT if is_transposed else stack
+    writers.write_tensors(tmp_path / "model.safetensors", tensors)
+    if width == 48:
+        with pytest.raises(CheckpointError, match="a block of 32 rows would span gate and up"):
+            humming.load_model(tmp_path, device)
+    else:
+        model = humming.load_model(tmp_path, device, activation=None)
+        assert len(expert_layers(model)) == 2
+        assert_logits_match(model, twin, {})
+        assert_reopens(model, tmp_path / "saved")
+
+
+def test_experts_of_which_one_is_stored_as_floats(tmp_path, device):
+    twin, tensors, values = quantize_experts(tmp_path, "awq")
+    tensors = {name: tensor for name, tensor in tensors.items() if "layers.0.mlp.experts.2." not in name}
+    tensors |= {name: weight.half() for name, weight in values.items() if "layers.0.mlp.experts.2." in name}
+    writers.write_tensors(tmp_path / "model.safetensors", tensors)
+    with pytest.warns(UserWarning, match="layers.0.mlp.experts .* decoded to 16 bits"):
+        model = humming.load_model(tmp_path, device)
+    assert list(expert_layers(model)) == ["model.layers.1.mlp.experts"]
+    assert_logits_match(model, twin, {})
+    assert_reopens(model, tmp_path / "saved")
 
 
 def test_gpt_oss_checkpoint(tmp_path, device):
