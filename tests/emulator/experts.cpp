@@ -71,7 +71,7 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
   const int count = one_of({1, 3, 5}), n = legal_n(format, one_of({62, 129, 200})),
             k = legal_k(format, one_of({40, 192, 203, 448}));
   const int top_k = form == ExpertForm::kIndexed ? 1 + below(3) : 1, block_size = one_of({8, 48, 128});
-  const int most = plan.tokens * 3 / 2;
+  const int most = plan.block_m * 3 / 2;
   std::vector<int> owners;
   std::vector<int64_t> layout;
   if (form == ExpertForm::kContiguous) {

@@ -116,6 +116,8 @@ HUMMING_DEVICE void mma_k_block_with_promotion(const ActivationParams& params, A
 #pragma unroll
         for (int fragment = 0; fragment < Dequantizer::kFragments; ++fragment) {
           if (!dequantizers[0].covers(fragment)) continue;
+          // Hopper widens FP8 operands to fp16. If the compiler did that for all fragments at once, it would spill.
+          if (ptx::kArch == 90 && operands.value != Operands::kInt8) __syncwarp();
           uint32_t b[4];
           load_b<Traits>(b, x, token, fragment);
 #pragma unroll

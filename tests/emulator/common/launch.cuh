@@ -17,7 +17,7 @@ Function driver_function(const char*) {
 }
 
 struct Grid {
-  dim3 blocks;
+  dim3 ctas;
   int threads, shared_bytes = 0, cluster = 1;
 };
 
@@ -28,7 +28,7 @@ struct Launcher {
   template <class Kernel, class... Arguments>
   void run(Kernel* kernel, const Grid& grid, const Arguments&... arguments) const {
     const auto function = reinterpret_cast<void (*)(Arguments...)>(kernel);
-    emulator::launch(grid.blocks, grid.threads, grid.shared_bytes, grid.cluster, dependent,
+    emulator::launch(grid.ctas, grid.threads, grid.shared_bytes, grid.cluster, dependent,
                      [&] { function(arguments...); });
   }
 };
