@@ -65,7 +65,7 @@ def float_weights(model, twin):
     return weights
 
 
-def assert_matches_twin(kind, model, folder, steps):
+def assert_matches_twin(kind, model, folder, steps, run=logits):
     """Each weight is within `steps` of int8 of the twin's. The unit for logits is the error of torch's 16-bit run."""
     exact, plain = (
         type(model).from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(model.device)
@@ -94,10 +94,8 @@ def assert_matches_twin(kind, model, folder, steps):
             new = torch.nn.Parameter(weight.to(twin.get_parameter(name).dtype).contiguous())
             setattr(twin.get_submodule(module), leaf, new)
     if kind not in NOT_RUN:
-        expected = logits(exact)
-        torch.testing.assert_close(
-            logits(model), expected, rtol=0, atol=3 * (logits(plain) - expected).abs().max().item()
-        )
+        expected = run(exact)
+        torch.testing.assert_close(run(model), expected, rtol=0, atol=3 * (run(plain) - expected).abs().max().item())
 
 
 def assert_saves(kind, model, folder):
@@ -120,6 +118,24 @@ def test_rounding(kind, source, device, tmp_path):
     model = humming.load_model(source, device, quantize=formats)
     assert_matches_twin(kind, model, source, steps=16)  # the best scale may clip the largest weight of a row
     assert_saves(kind, model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl_moe"])
+def test_vision_tower(kind, source, device):
+    model = humming.load_model(source, device, quantize="int8")
+    assert any("vis" in name for name in quantized_layers(model))
+    config, more = model.config.vision_config, {}
+    if kind.startswith("qwen"):
+        pixels = torch.randn(16, 3 * config.temporal_patch_size * config.patch_size**2)
+        more = {"image_grid_thw": torch.tensor([[1, 4, 4]], device=device)}
+    else:
+        pixels = torch.randn(1, 3, config.image_size, config.image_size)
+
+    def features(each):
+        with torch.no_grad():
+            return each.get_image_features(pixels.half().to(device, each.dtype), **more).pooler_output[0].float()
+
+    assert_matches_twin(kind, model, source, steps=16, run=features)
 
 
 def write_int8(source, folder):

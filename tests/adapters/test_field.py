@@ -78,4 +78,7 @@ def test_model(folder, device, enabled, tmp_path):
 
 
 def knows_architecture(folder):
-    return hasattr(transformers, json.loads((folder / "config.json").read_bytes())["architectures"][0])
+    """An older release may lack the class, or a type of layer that its config names."""
+    config = json.loads((folder / "config.json").read_bytes())
+    known = transformers.configuration_utils.ALLOWED_LAYER_TYPES
+    return hasattr(transformers, config["architectures"][0]) and set(config.get("layer_types") or ()) <= set(known)

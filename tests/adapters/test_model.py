@@ -16,7 +16,7 @@ from humming.cli.options import default_format
 from humming.model.build import choose_dtype, find_folder
 from humming.planner import GPUS
 from humming.schema import Checkpoint, CheckpointError
-from tests.support import writers
+from tests.support import many_tensors, writers
 from tests.support.tiny import (
     MOE_KINDS,
     TOKENS,
@@ -356,6 +356,16 @@ def test_experts_of_another_kind_are_refused(tmp_path):
         humming.load_model(tmp_path, "cpu", quantize="int4")
     model = humming.load_model(tmp_path, "cpu", quantize={"*put_linear": None, "*": "int8"})
     assert_logits_match(model, tmp_path, dequantized(model))
+
+
+def test_load_time_is_linear(tmp_path):
+    """Eight times the tensors take about eight times as long, and over thirty times if loading is quadratic."""
+    seconds = {}
+    for layers in (1, 8):
+        (folder := tmp_path / str(layers)).mkdir()
+        many_tensors.write_model(folder, layers, experts=128)
+        seconds[layers] = many_tensors.measure(tmp_path / "1", folder)[0]
+    assert seconds[8] < 16 * seconds[1]
 
 
 # ---- A format per name pattern ----

@@ -183,7 +183,7 @@ def test_damaged_gpt_oss_experts(tmp_path):
         *(("mxfp4", without(stored, leaf), f"{leaf} is missing") for leaf in stored),
         *(("mxfp4", stored | {leaf: stored[leaf][..., None]}, f"{leaf} has shape") for leaf in stored),
         ("mxfp4", stored | {"down_proj_scales": stored["down_proj_scales"] | 255}, "0.down_proj: .* must be finite"),
-        ("fp8", stored, "one module holds all experts"),
+        ("gptq", stored, "one module holds all experts"),
     ]:
         with pytest.raises(CheckpointError, match=f"model.safetensors: {EXPERTS}.*{cause}"):
             read_experts(write_folder(tmp_path, {"quant_method": method}, writers.named(EXPERTS, damaged)), EXPERTS)

@@ -55,7 +55,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
-def test_examples_run(page, models, monkeypatch):
+def test_examples_run(page, models, monkeypatch, restored_transformers):
     monkeypatch.chdir(models)
     names = {"torch": torch, "humming": humming}
     for example in examples(page):

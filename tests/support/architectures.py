@@ -69,6 +69,7 @@ CORRECTIONS = {
     | {"vision_config.adapter_out_dim": 64, "audio_config.adapter_out_dim": 64},
     "falcon_h1": {"mamba_d_ssm": 128},
     "florence2": within("vision_config", {"embed_dim": [32] * 4, "depths": [1] * 4}),
+    "gemma3": {"mm_tokens_per_image": 49},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granite4_vision": {
@@ -110,6 +111,8 @@ NOT_RUN = {
     *("blip", "blip-2", "florence2", "gemma4_unified_assistant", "idefics", "instructblip"),
     *("instructblipvideo", "kosmos-2", "pi0", "pi05", "pix2struct", "pp_formulanet", "udop", "xlnet"),
 }
+if transformers.__version__.startswith("5.17."):
+    NOT_RUN.add("deepseek_v4")  # that release cannot run it in 16 bits
 FAIL_IN_FLOAT16 = ("deepseek_v4",)  # in transformers itself
 NOT_BUILT = {
     **dict.fromkeys(("fast_vlm", "gemma3n", "perception_lm"), "its vision tower needs timm"),

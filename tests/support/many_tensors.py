@@ -3,7 +3,6 @@
 The models are tiny, but have DeepSeek V3's architecture, its 256 experts in a layer, and its block FP8.
 """
 
-import json
 import multiprocessing
 import resource
 import sys
@@ -33,7 +32,7 @@ def write_model(folder, layers, experts=256):
             for expert in range(experts):
                 tensors |= writers.named(f"model.layers.{layer}.mlp.experts.{expert}.{projection}", stored)
     writers.write_tensors(folder / "model.safetensors", tensors)
-    (folder / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantization}))
+    writers.write_json(folder / "config.json", config.to_dict() | {"quantization_config": quantization})
     return len(tensors)
 
 
