@@ -134,6 +134,8 @@ def unpack_experts(config: ExpertsConfig, packed: Mapping[str, Tensor | None]) -
     quant = config.quant
     rows = _Rows(config.shape_n, config.shape_k, config.gated)
     present = {name: tensor for name, tensor in packed.items() if tensor is not None}
+    if "bias" in present:  # an offloaded layer keeps it on the GPU
+        present["bias"] = present["bias"].to(present["weight"].device)
     order = rows.split_order(present["weight"].device)
     kept = {"weight_scale": order[rows.first_rows(quant)]}
     kept["weight_scale_2"] = order[:: rows.part_rows if quant.scale_2_type == "tensor" else 1]
