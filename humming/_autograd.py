@@ -32,8 +32,8 @@ def may_be_differentiated() -> bool:
     """
     if forward_ad._current_level >= 0:
         return True
-    if is_dynamo_compiling():
-        return is_exporting()
+    if is_dynamo_compiling():  # Up to torch 2.11, Dynamo takes is_exporting() to be true even under torch.compile.
+        return torch.compiler._is_exporting_flag
     return _len_torch_dispatch_stack() > 0 and (is_exporting() or torch._C._get_dispatch_mode(_MAKE_FX) is not None)
 
 

@@ -216,4 +216,4 @@ def run_on_a_third_of_the_sms():
 
 
 def test_a_third_of_the_sms(gpu):
-    run_python("import test_devices; test_devices.run_on_a_third_of_the_sms()")
+    run_python("from tests.kernels import test_devices; test_devices.run_on_a_third_of_the_sms()")
