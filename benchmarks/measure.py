@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from functools import partial
+from time import sleep
 
 import torch
 import workloads as w
@@ -87,4 +88,5 @@ class Stopwatch:
             print(f"FAILED {self.name} {fmt} {shape}: {error!r}"[:400], file=sys.stderr, flush=True)
         torch.cuda.synchronize()  # after a kernel's fault this raises, and run.py starts a new process
         torch.cuda.empty_cache()
+        sleep(0.3)  # The largest products have lowered the clock, which would slow the next case's first cells.
         return rows

@@ -43,6 +43,23 @@ def invariant_plan(batch_invariant: bool, *configs: QuantConfig) -> int:
     return Plan(batch_invariant=True).code
 
 
+def fast_plan(fast_accumulation: bool, layer_config: LayerConfig) -> int:
+    """What the `fast_accumulation` switch of a layer in this format adds to its plan's code."""
+    if not isinstance(fast_accumulation, bool):
+        raise TypeError(f"fast_accumulation must be True or False, got {fast_accumulation!r}")
+    if not fast_accumulation:
+        return 0
+    from humming.planner import Plan, _planner
+
+    if not _planner.has_fast_codec(layer_config.format_code):
+        raise ValueError(
+            f"fast_accumulation=True with {layer_config.quant} is not supported. It needs float8e4m3 activations "
+            "without group scales. The weights must be float8e4m3 without group scales, int4 whose groups are a "
+            "multiple of 32 and whose zero points are integers, or MXFP4 whose scales can be folded."
+        )
+    return Plan(fast_accumulation=True).code
+
+
 class Layer(nn.Module):
     """A module whose `load_state_dict` changes nothing if it raises."""
 

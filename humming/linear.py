@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from humming import _ops, dtypes, standard
 from humming._functional import packing
 from humming._functional.dense import linear
-from humming._module import PackedModule, invariant_plan, named_dtype
+from humming._module import PackedModule, fast_plan, invariant_plan, named_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.quantize import quantize
@@ -31,6 +31,7 @@ class Linear(PackedModule):
     """
 
     bias: nn.Parameter | None
+    _fast_plan = 0
 
     def __init__(self, layer_config: LayerConfig, packed: Mapping[str, Tensor]) -> None:
         """Takes the result of `transform.repack`."""
@@ -168,7 +169,24 @@ class Linear(PackedModule):
 
     @batch_invariant.setter
     def batch_invariant(self, value: bool) -> None:
-        self._invariant_plan = invariant_plan(value, self.config)
+        self._set_switches(invariant_plan(value, self.config), self._fast_plan)
+
+    @property
+    def fast_accumulation(self) -> bool:
+        """If set, Hopper multiplies large batches of FP8 activations faster and less exactly."""
+        return bool(self._fast_plan)
+
+    @fast_accumulation.setter
+    def fast_accumulation(self, value: bool) -> None:
+        self._set_switches(self._invariant_plan, fast_plan(value, self.layer_config))
+
+    def _set_switches(self, invariant: int, fast: int) -> None:
+        if invariant and fast:
+            raise ValueError(
+                "batch_invariant and fast_accumulation cannot both be set: only large batches are accumulated fast"
+            )
+        self._invariant_plan = invariant
+        self._fast_plan = fast
 
     def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None) -> Tensor:
         """`x` has the layer's 16-bit type, or is the result of `quantize_input`, with its scales as `input_scale`."""
@@ -184,7 +202,7 @@ class Linear(PackedModule):
             buffers["weight_scale"],
             bias,
             out,
-            self.plan | self._invariant_plan,
+            self.plan | self._invariant_plan | self._fast_plan,
             buffers["input_scale"] if input_scale is None else input_scale,
             buffers["input_zero_point"],
         )
@@ -209,7 +227,7 @@ class Linear(PackedModule):
             f"format={self.config}, dtype={self.dtype}"
         )
         text += ", act_order=True" * self.layer_config.reordered + ", batch_invariant=True" * self.batch_invariant
-        return text + f", plan={self.plan}" * bool(self.plan)
+        return text + ", fast_accumulation=True" * self.fast_accumulation + f", plan={self.plan}" * bool(self.plan)
 
     def _unpack(self) -> Tensors:
         return packing.unpack(self.layer_config, self._buffers)

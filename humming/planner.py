@@ -42,6 +42,8 @@ class Plan:
         residency: the CTAs that fit on an SM at once, which is the occupancy.
         weight_stages, x_stages: the stages of the two pipelines in shared memory.
         batch_invariant: allows only plans under which a token's output has the same bits in any batch.
+        stream_k: the parts into which stream-K cuts the tiles of the last wave. With 1 it cuts none.
+        fast_accumulation: allows the kernels of `Linear.fast_accumulation`, unless the plan is batch-invariant.
     """
 
     family: str | None = None
@@ -54,6 +56,8 @@ class Plan:
     weight_stages: int = 0
     x_stages: int = 0
     batch_invariant: bool = False
+    stream_k: int = 0
+    fast_accumulation: bool = False
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -69,7 +73,12 @@ class Plan:
         return _planner.plan_code(**{**asdict(self), "family": FAMILIES.index(self.family)})
 
     def __str__(self) -> str:
-        extras = {"k groups": self.k_groups, "split": self.split, "multicast": self.multicast}
+        extras = {
+            "k groups": self.k_groups,
+            "split": self.split,
+            "multicast": self.multicast,
+            "stream-K": self.stream_k,
+        }
         parts = [f"{self.family} {64 * self.row_groups} rows x {self.tokens} tokens"]
         parts += [f"{name} {value}" for name, value in extras.items() if value > 1]
         return ", ".join([*parts, f"{self.residency} per SM", f"stages {self.weight_stages}+{self.x_stages}"])
@@ -120,6 +129,7 @@ def built_kernels() -> list[str]:
     return [
         f"{row['family']}, {row['tokens']} tokens{' of an expert' * row['grouped']}, {row['bits']}-bit {row['kind']}"
         f" codec with a scale every {row['group']} columns{layouts[row['layout']]}"
+        f"{', fast accumulation' * row['fast']}"
         for row in _planner.kernels()
     ]
 
@@ -174,7 +184,8 @@ def legal_launches(
         raise ValueError(f"experts must be an integer from 0 to {MAX_EXPERTS}, got {experts!r}")
     code = format_code(config, dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
     found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code, LAYOUTS.index(layout))
-    return [Launch(Plan(**{**keys, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
+    switches = {"fast_accumulation": bool(plan and plan.fast_accumulation)}
+    return [Launch(Plan(**{**keys, **switches, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
 
 
 def explain(

@@ -78,9 +78,10 @@ def compile_for_this_gpu(gpu: str, jobs: int) -> None:
     from humming import _planner
     from tests.kernels.test_plans import FORMATS
 
-    # The driver compiles a whole shard at once. FORMATS has a format for each codec of the packed layout.
+    # The driver compiles a whole shard at once. FORMATS has a format for each exact codec of the packed layout.
     shards: dict[int, list[str]] = {}
-    for codec, shard in {row["codec"]: row["shard"] for row in _planner.kernels() if not row["layout"]}.items():
+    kernels = [row for row in _planner.kernels() if not row["layout"] and not row["fast"]]
+    for codec, shard in {row["codec"]: row["shard"] for row in kernels}.items():
         shards.setdefault(shard, []).append(FORMATS[codec])
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         (running,) = set(pool.map(launch_once, shards.values()))

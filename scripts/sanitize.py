@@ -30,6 +30,7 @@ class Part(NamedTuple):
 PARTS = [
     Part(KINDS, "dense_halves", "3"),
     Part(KINDS, "dense_bytes", "3"),
+    Part(KINDS, "dense_stream_k", "3"),
     Part(KINDS, "not dense and not marlin", "3"),
     Part(KINDS, "marlin"),
 ]

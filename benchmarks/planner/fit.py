@@ -21,7 +21,7 @@ CONSTANT = re.compile(r"(?<=  float )(\w+) = ([\d.e-]+);")
 
 def read_case(row: dict[str, str]) -> tuple[int, ...]:
     n, k, experts = [*map(int, row["shape"].split("x")), 0][:3]
-    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:-1]})
+    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:]})
     return format_code(row["format"], torch.bfloat16, n, k), int(row["m"]), n, k, experts, plan.code
 
 
@@ -37,8 +37,10 @@ def main() -> None:
     rows = [
         row for path in args.timings for row in csv.DictReader(gzip.decompress(path.read_bytes()).decode().splitlines())
     ]
-    cases, us = zip(*sorted((read_case(row), float(row["us"])) for row in rows), strict=True)
-    _, firsts, cell_of = np.unique([case[:-1] for case in cases], axis=0, return_index=True, return_inverse=True)
+    timings = sorted((int(row["fast_accumulation"]), read_case(row), float(row["us"])) for row in rows)
+    _, cases, us = zip(*timings, strict=True)
+    cells = [(fast, *case[:-1]) for fast, case, _ in timings]
+    _, firsts, cell_of = np.unique(cells, axis=0, return_index=True, return_inverse=True)
     names, values = zip(*CONSTANT.findall(HEADER.read_text()), strict=True)
     start, measured = np.log([float(value) for value in values]), np.log(us)
 

@@ -78,7 +78,7 @@ def varied(launches: list[Launch], count: int) -> list[Launch]:
     seen: Counter[tuple] = Counter()
 
     def rating(launch: Launch) -> float:
-        tile = launch.kernel, launch.plan.row_groups
+        tile = launch.kernel, launch.plan.row_groups, launch.plan.stream_k > 1
         seen.update([tile, launch.kernel])
         return launch.estimate_us * 1.04 ** seen[tile] * 1.005 ** seen[launch.kernel]
 
@@ -94,6 +94,7 @@ def main() -> None:
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
     parser.add_argument("--family", choices=FAMILIES[1:])
+    parser.add_argument("--fast-accumulation", action="store_true")
     parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
     parser.add_argument("--budget", type=float, default=25, help="milliseconds of replays for each plan")
     args = parser.parse_args()
@@ -101,6 +102,7 @@ def main() -> None:
     if args.shapes == ["others"]:
         args.shapes = [f"{n}x{k}" for n, k in w.OTHER_SHAPES]
 
+    request = Plan(family=args.family, fast_accumulation=args.fast_accumulation)
     losses = []
     with gzip.open(args.out, "wt", newline="") as file:
         out = csv.writer(file, lineterminator="\n")
@@ -108,14 +110,13 @@ def main() -> None:
         for fmt, shape in itertools.product(args.formats, args.shapes):
             n, k, experts = [*map(int, shape.split("x")), 0][:3]
             time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
-            sleep(0.1)  # the last shape's largest products have lowered the clock
+            sleep(0.2)  # the last shape's largest products have lowered the clock
             for m in args.tokens:
-                launches = varied(
-                    legal_launches(fmt, m, n, k, experts=experts, plan=Plan(family=args.family)), args.top
-                )
+                launches = varied(legal_launches(fmt, m, n, k, experts=experts, plan=request), args.top)
                 times = [time(m, launch.plan.code) for launch in launches]
                 for launch, us in zip(launches, times, strict=True):
-                    out.writerow([fmt, shape, m, *astuple(launch.plan), f"{launch.estimate_us:.2f}", f"{us:.2f}"])
+                    family, *numbers = astuple(launch.plan)
+                    out.writerow([fmt, shape, m, family, *map(int, numbers), f"{launch.estimate_us:.2f}", f"{us:.2f}"])
                 losses.append(times[0] / min(times))
                 print(f"{fmt} {shape} M={m}: {times[0]:.1f} us, best {min(times):.1f} us; chosen: {launches[0].plan}")
     print(f"The planner's choice takes {geometric_mean(losses):.3f} times the best time.")

@@ -29,9 +29,10 @@ py::list kernels() {
   for (const auto& [codec, tile] : kernel_table()) {
     const KernelConfig config = kernel_config(codec, tile);
     rows.append(py::dict("codec"_a = codec, "shard"_a = shard_of(codec), "family"_a = kFamilyNames[int(config.family)],
-                         "tokens"_a = config.block_m, "grouped"_a = config.is_grouped(),
+                         "tokens"_a = config.block_m, "grouped"_a = config.grouped,
                          "kind"_a = kCodecKinds[int(config.codec.kind)].name, "bits"_a = config.codec.bits,
-                         "group"_a = config.codec.group, "layout"_a = int(config.codec.layout)));
+                         "group"_a = config.codec.group, "layout"_a = int(config.codec.layout),
+                         "fast"_a = config.codec.fast));
   }
   return rows;
 }
@@ -97,6 +98,7 @@ PYBIND11_MODULE(_planner, module) {
   module.attr("architectures") = HUMMING_ARCHS;
   module.attr("families") = std::to_array(kFamilyNames);
   module.def("kernels", kernels);
+  module.def("has_fast_codec", [](int64_t format) { return codec_of(Format::decode(format), true) >= 0; });
   module.def("plan_code", plan_code);
   module.def("launches", launches);
   module.def("estimates", estimates);

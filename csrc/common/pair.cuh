@@ -94,6 +94,13 @@ HUMMING_DEVICE uint32_t round_to_int8(const float* values, int zero_point) {
       : "=r"(word)                                                    \
       : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
 
+// The bits of `set` under the mask, and elsewhere those of `clear`. From C++, the compiler makes two instructions of
+// it.
+HUMMING_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  asm("lop3.b32 %0, %1, %2, %0, 0xca;" : "+r"(clear) : "r"(mask), "r"(set));
+  return clear;
+}
+
 template <InputType kType>  // SM89 on
 HUMMING_DEVICE uint32_t round_to_fp8(const float* values) {
   uint32_t word;

@@ -4,6 +4,8 @@
 #include <cstdint>
 
 #define HUMMING_DEVICE __device__ __forceinline__
+// For a lambda around a whole main loop. If it were called, ptxas would serialize the wgmmas.
+#define HUMMING_INLINE __attribute__((always_inline))
 
 namespace humming::ptx {
 
@@ -38,6 +40,10 @@ HUMMING_DEVICE void sync_threads(int count) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
 }
 
+// A barrier between two warpgroups, at which one waits and the other only arrives.
+HUMMING_DEVICE void sync_pair(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+HUMMING_DEVICE void arrive_pair(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
+
 // Waits for the cluster's live threads. It orders no memory, which would cost a GPU-wide fence.
 HUMMING_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -54,7 +60,8 @@ HUMMING_DEVICE void sleep_until(uint32_t due) {
   while (int(cycles() - due) < 0) __nanosleep(20);
 }
 
-// Programmatic PDL (PDL): lets the stream's next kernel move in, and waits until the previous one's writes are visible.
+// Programmatic dependent launch (PDL). The trigger lets the stream's next kernel move in. The wait returns once the
+// previous kernel's writes are visible.
 HUMMING_DEVICE void pdl_trigger() {
   if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
@@ -92,6 +99,20 @@ HUMMING_DEVICE void store_global_if(bool wanted, void* to, Value value) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1;}" ::"l"(to), "h"(value),
                  "r"(int{wanted}));
   }
+}
+
+// Once this has read a count, the lane sees what was written before the additions that made it (SM90).
+HUMMING_DEVICE int load_acquire(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
+// Adds 1 with release and acquire semantics, and returns the old count.
+HUMMING_DEVICE int increment_global(int* count) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(count) : "memory");
+  return old;
 }
 
 // ---- Shared memory --------------------------------------------------------------------------------------------

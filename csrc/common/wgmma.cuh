@@ -1,6 +1,8 @@
 // Hopper's asynchronous tensor-core instructions, issued by a warpgroup of four warps (sm_90a only).
 #pragma once
 
+#include <type_traits>
+
 #include "common/ptx.cuh"
 #include "common/types.h"
 
@@ -45,8 +47,8 @@ HUMMING_DEVICE void setmaxnreg_inc() {
 }
 
 // acc[64 x kN] = a[64 x fragment] b[fragment x kN], plus the old acc if `add`. The accumulator is floats for 16-bit
-// operands, and raw bits for 8-bit ones. Neither `acc` nor `a` may be touched until a wait retires the instruction.
-// run_rs takes `a` from registers. run_ss takes its descriptor, and multiplies e4m3.
+// operands, raw bits for 8-bit ones, and either for e4m3. Neither `acc` nor `a` may be touched until a wait retires the
+// instruction. run_rs takes `a` from registers. run_ss takes its descriptor, and multiplies e4m3.
 template <int kN>
 struct Wgmma;
 
@@ -71,9 +73,12 @@ struct Wgmma;
 #define LIST128(c) ACC64(c, 0)
 #define LIST144(c) ACC64(c, 0), ACC8(c, 64)
 #define LIST160(c) ACC64(c, 0), ACC16(c, 64)
+#define LIST176(c) LIST160(c), ACC8(c, 80)
 #define LIST192(c) ACC64(c, 0), ACC32(c, 64)
+#define LIST208(c) LIST192(c), ACC8(c, 96)
+#define LIST224(c) LIST192(c), ACC16(c, 96)
+#define LIST240(c) LIST224(c), ACC8(c, 112)
 #define LIST256(c) ACC64(c, 0), ACC64(c, 64)
-#define TEN(p) ",%" #p "0,%" #p "1,%" #p "2,%" #p "3,%" #p "4,%" #p "5,%" #p "6,%" #p "7,%" #p "8,%" #p "9"
 #define NAMES8 "%6,%7,%8,%9"
 #define NAMES16 NAMES8 ",%10,%11,%12,%13"
 #define NAMES24 NAMES16 ",%14,%15,%16,%17"
@@ -88,11 +93,15 @@ struct Wgmma;
 #define NAMES128 NAMES112 ",%62,%63,%64,%65,%66,%67,%68,%69"
 #define NAMES144 NAMES128 ",%70,%71,%72,%73,%74,%75,%76,%77"
 #define NAMES160 NAMES144 ",%78,%79,%80,%81,%82,%83,%84,%85"
-#define NAMES192 NAMES160 ",%86,%87,%88,%89" TEN(9) ",%100,%101"
-#define NAMES256 NAMES192 ",%102,%103,%104,%105,%106,%107,%108,%109" TEN(11) TEN(12) ",%130,%131,%132,%133"
+#define NAMES176 NAMES160 ",%86,%87,%88,%89,%90,%91,%92,%93"
+#define NAMES192 NAMES176 ",%94,%95,%96,%97,%98,%99,%100,%101"
+#define NAMES208 NAMES192 ",%102,%103,%104,%105,%106,%107,%108,%109"
+#define NAMES224 NAMES208 ",%110,%111,%112,%113,%114,%115,%116,%117"
+#define NAMES240 NAMES224 ",%118,%119,%120,%121,%122,%123,%124,%125"
+#define NAMES256 NAMES240 ",%126,%127,%128,%129,%130,%131,%132,%133"
 
 #define WGMMA_IF(operands, tokens, kind, tail, c)                                                                    \
-  if constexpr (kOperands == Operands::operands)                                                                     \
+  if constexpr (kOperands == Operands::operands && std::is_same_v<Accumulator, float> == (c[1] == 'f'))              \
     asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #tokens kind               \
                  " {" NAMES##tokens "}, {%0,%1,%2,%3}, %4, p" tail ";}"                                              \
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(add), LIST##tokens(c))
@@ -106,6 +115,7 @@ struct Wgmma;
       WGMMA_IF(kBfloat16, tokens, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f");                                           \
       WGMMA_IF(kInt8, tokens, "k32.s32.s8.s8", "", "+r");                                                            \
       WGMMA_IF(kE4m3, tokens, "k32.f32.e4m3.e4m3", ", 1, 1", "+r");                                                  \
+      WGMMA_IF(kE4m3, tokens, "k32.f32.e4m3.e4m3", ", 1, 1", "+f");                                                  \
       WGMMA_IF(kE4m3ByE5m2, tokens, "k32.f32.e4m3.e5m2", ", 1, 1", "+r");                                            \
       WGMMA_IF(kE5m2ByE4m3, tokens, "k32.f32.e5m2.e4m3", ", 1, 1", "+r");                                            \
       WGMMA_IF(kE5m2, tokens, "k32.f32.e5m2.e5m2", ", 1, 1", "+r");                                                  \
@@ -120,7 +130,8 @@ struct Wgmma;
   };
 
 WGMMA(8) WGMMA(16) WGMMA(24) WGMMA(32) WGMMA(40) WGMMA(48) WGMMA(56) WGMMA(64)
-WGMMA(80) WGMMA(96) WGMMA(112) WGMMA(128) WGMMA(144) WGMMA(160) WGMMA(192) WGMMA(256)
+WGMMA(80) WGMMA(96) WGMMA(112) WGMMA(128) WGMMA(144) WGMMA(160) WGMMA(176) WGMMA(192) WGMMA(208) WGMMA(224)
+WGMMA(240) WGMMA(256)
 // clang-format on
 
 }  // namespace humming::ptx

@@ -3,6 +3,8 @@
 // A *row* is an output channel (N), and a *token* is a row of the activations (M).
 #pragma once
 
+#include <bit>
+
 #include "common/pipeline.h"
 #include "quant/codec.h"
 #include "quant/input.h"
@@ -27,9 +29,10 @@ struct ActivationParams {
   InputScales scales;
   const int32_t* zero_point;
   InputFormat format;
-  int groups;      // of scales in a k-block, or 0 if one scale holds for all of K
-  int last_group;  // that has a scale
-  bool quantizes;  // `data` has 16 bits, and each CTA quantizes its own share of K.
+  int groups;        // of scales in a k-block, or 0 if one scale holds for all of K
+  int last_group;    // that has a scale
+  bool bulk_scales;  // A tile's scales of one group are adjacent and aligned, so that TMA can load them.
+  bool quantizes;    // `data` has 16 bits, and each CTA quantizes its own share of K.
 };
 
 struct OutputParams {
@@ -51,12 +54,40 @@ struct TileParams {
   int multicast;     // CTAs of a cluster that load their activations together
 };
 
+// Divides numbers below 2^30 by a multiplication. A GPU's division takes a hundred cycles or more.
+struct Divisor {
+  int value, shift;
+  uint32_t multiplier;
+
+  Divisor(int value = 1)
+      : value(value),
+        shift(30 + std::bit_width(uint32_t(value - 1))),
+        multiplier(ceil_div(uint64_t{1} << shift, value)) {}
+  HUMMING_HOST_DEVICE uint32_t divide(uint32_t number) const { return uint64_t{number} * multiplier >> shift; }
+};
+
 struct ScheduleParams {
   int n_tiles, m_tiles;
   int raster_group;  // M tiles whose activations stay in L2 together
   int ctas;          // along x. Any further CTAs repeat the work of the last one.
   int splits;        // CTAs along y that share out K
   int split_k_blocks;
+  Divisor group_tiles;      // of a rasterization group
+  Divisor group_widths[2];  // the M tiles of every group but the last, and of the last
+};
+
+constexpr int kStreamKChunks = 8;
+
+// Stream-K cuts the tiles of a last, partial wave along K. Each tile's own CTA multiplies its *head*. The CTAs that
+// this wave would leave idle take the *tails* in turn. Cutting all tiles alike keeps the CTAs in step, so that they
+// still share their loads in L2. See epilogue/stream_k.cuh.
+struct StreamKParams {
+  int whole_tiles, cut_tiles;
+  int tails;  // of each cut tile
+  int head_k_blocks, tail_k_blocks;
+  int chunks;       // of a warp's accumulator that are in use, as a multiple of kStreamKChunks
+  float* partials;  // [cut tile][CTA of its cluster][warp][part][chunk][lane][4]
+  int* arrivals;    // [cut tile][CTA of its cluster][warp], zero at the launch
 };
 
 // Split-K moves accumulators in chunks of four floats from each lane of a warp. See epilogue/reduce.cuh.
@@ -85,6 +116,7 @@ struct GemmParams {
   OutputParams y;
   TileParams tile;
   ScheduleParams schedule;
+  StreamKParams stream_k;
   SplitKParams split_k;
   SharedMemoryParams shared;
 };

@@ -23,11 +23,16 @@ HUMMING_DEVICE IntervalScales interval_scales(const ActivationParams& x, const C
 template <int kValues, IntervalScales kScales = IntervalScales::kAtRunTime, int kEarlyFragments = 0>
 class Promotion {
  public:
+  Promotion() = default;
+
   // `stage_scales` is this k-block's place in the pipeline of activation scales.
   template <class Dequantizer>
   HUMMING_DEVICE Promotion(const ActivationParams& x, const Dequantizer& dequantizer, uint32_t stage_scales,
                            int block_m, int first)
-      : x_(x), scales_(dequantizer.scales()), integers_(dequantizer.gives_integers()), first_(first) {
+      : has_token_scales_(x.groups),
+        scales_(dequantizer.scales()),
+        integers_(dequantizer.gives_integers()),
+        first_(first) {
     const int group = dequantizer.column() * x.groups / kBlockK;
     x_scales_ = stage_scales + (group * block_m + first + ptx::lane_index() % 4 * 2) * sizeof(float);
 #pragma unroll
@@ -43,7 +48,7 @@ class Promotion {
       for (int i = 0; i < kValues; ++i) values[i] = int(partial[i]);
     }
     acc += first_ / 2;
-    if (kScales == IntervalScales::kAtRunTime ? !x_.groups : kScales == IntervalScales::kRows) {
+    if (kScales == IntervalScales::kAtRunTime ? !has_token_scales_ : kScales == IntervalScales::kRows) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) acc[i] = fmaf(values[i], i / 2 % 2 ? scales_.y : scales_.x, acc[i]);
     } else {
@@ -70,10 +75,10 @@ class Promotion {
     return {__uint_as_float(words[0]) * scale, __uint_as_float(words[1]) * scale};
   }
 
-  const ActivationParams& x_;
-  const float2 scales_;
-  const bool integers_;
-  const int first_;
+  bool has_token_scales_;
+  float2 scales_;
+  bool integers_;
+  int first_;
   uint32_t x_scales_;
   float2 early_[kEarly ? kEarly : 1];
 };

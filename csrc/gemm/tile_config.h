@@ -2,6 +2,8 @@
 // The planner and the kernels' traits both read this, so it needs no CUDA.
 #pragma once
 
+#include <algorithm>
+
 #include "quant/codec.h"
 
 namespace humming {
@@ -10,8 +12,18 @@ namespace humming {
 enum class Family : uint8_t { kAny, kMma, kRs, kSs };
 constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};  // as the public Plan spells them
 
-// A specialized codec reads a common format and has every tile. The generic ones read the rest, with a few tiles.
-enum TileSet : uint8_t { kSpecializedA16, kGenericA16, kSpecializedA8, kGenericA8, kGenericMarlin, kUnevenMarlin };
+// A specialized codec reads a common format and has every tile. The generic ones read the rest, with fewer tiles.
+// The fast sets are for codecs without promotion, and have only the tiles in which that pays.
+enum TileSet : uint8_t {
+  kSpecializedA16,
+  kGenericA16,
+  kSpecializedA8,
+  kGenericA8,
+  kFastW8,
+  kFastW4,
+  kGenericMarlin,
+  kUnevenMarlin
+};
 
 constexpr int kMaxConsumers = 8;
 constexpr int kMmaConsumerThreads = 64;
@@ -26,15 +38,16 @@ struct TileConfig {
   TileSet set;
   Family family;
   int block_m;            // tokens
-  int m_step;             // If set, the tile is for experts, and multiplies any multiple of so many tokens.
+  bool grouped;           // The tile is for experts.
+  int m_step;             // If it is set, the kernel has a main loop for each multiple of so many tokens,
+  int min_m;              // from this many on.
   int row_blocks;         // An SS tile has a fixed number. In other tiles the plan chooses it.
   int registers;          // of a thread at launch. They decide how many consumers an SM holds.
   int wgmmas_per_commit;  // in a main loop without promotion
   int consumer_registers, producer_registers;  // after setmaxnreg, or 0 if the kernel does not use it
 
-  constexpr bool is_grouped() const { return m_step > 0; }
   constexpr bool uses_wgmma() const { return family != Family::kMma; }
-  constexpr bool is_wide() const { return uses_wgmma() && block_m >= 128; }
+  constexpr bool is_wide() const { return uses_wgmma() && block_m > 64; }
   constexpr int warps_per_consumer() const { return uses_wgmma() ? 4 : kMmaConsumerThreads / 32; }
 };
 
@@ -48,8 +61,11 @@ struct KernelConfig : TileConfig {
   bool shares_barriers = false;  // Weights and activations use one set of mbarriers.
   bool can_slice_k = false;
   bool can_multicast = false;
+  bool can_stream_k = false;
   bool can_quantize = false;  // A CTA can quantize its activations itself, which saves a launch.
 
+  // The width of the narrowest main loop that covers so many tokens.
+  constexpr int width_for(int tokens) const { return std::max(round_up(tokens, m_step), min_m); }
   constexpr int x_stages_per_k_block() const { return codec.k_block_bytes() / kSwizzleBytes / stage_swizzles; }
   constexpr int consumers_in_slice(int tile_row_blocks) const {
     return fixed_consumers ? fixed_consumers : tile_row_blocks;
@@ -60,12 +76,14 @@ constexpr KernelConfig common_config(const CodecSpec& codec, const TileConfig& t
   KernelConfig config{tile, codec};
   config.stage_swizzles = codec.k_block_bytes() / kSwizzleBytes;
   config.partial_m = tile.block_m;
+  if (!tile.m_step) config.m_step = tile.block_m;
+  if (!tile.min_m) config.min_m = config.m_step;
   return config;
 }
 
 constexpr KernelConfig mma_config(const CodecSpec& codec, const TileConfig& tile) {
   KernelConfig config = common_config(codec, tile);
-  config.can_slice_k = !tile.is_grouped();
+  config.can_slice_k = !tile.grouped;
   return config;
 }
 
@@ -80,12 +98,18 @@ constexpr KernelConfig wgmma_config(const CodecSpec& codec, const TileConfig& ti
 
 constexpr KernelConfig rs_config(const CodecSpec& codec, const TileConfig& tile) {
   KernelConfig config = wgmma_config(codec, tile);
+  // A main loop with promotion is long and exists for each kind of scales, so there are half as many widths.
+  if (codec.promotes() && tile.m_step == 16) config.m_step = 32;
+  if (codec.kind == CodecKind::kInt4AsInt8 && tile.block_m == 256) config.m_step = 64;  // With more, it spills.
+  config.min_m = round_up(config.min_m, config.m_step);
+  // Stream-K needs a few registers, which only the widest tiles have, and not if they promote in halves.
+  config.can_stream_k = tile.consumer_registers > 200 && (!codec.promotes() || config.partial_m == tile.block_m);
   config.persistent = tile.is_wide();  // Narrow tiles save registers without it.
   config.can_slice_k = !tile.is_wide();
   config.can_quantize = codec.is_a8() && tile.block_m == 8;
   // Unless a k-block takes long, every barrier in it leaves the tensor cores idle.
-  config.shares_barriers = tile.block_m <= 128;
-  config.can_multicast = !config.shares_barriers;
+  config.shares_barriers = tile.block_m <= 128 || (codec.is_a8() && !codec.promotes());
+  config.can_multicast = tile.block_m > 128;
   if (config.can_multicast) config.stage_swizzles = 1;  // Small stages keep the widest tiles' pipeline deep.
   // Codes of more than 4 bits take more registers, which the tightest tile can only spare with fewer fragments.
   if (codec.bits > 4 && tile.block_m == 128 && tile.registers == 128) config.wgmmas_per_commit = 2;
@@ -103,6 +127,7 @@ constexpr KernelConfig grouped_rs_config(const CodecSpec& codec, const TileConfi
 constexpr KernelConfig ss_config(const CodecSpec& codec, const TileConfig& tile) {
   KernelConfig config = wgmma_config(codec, tile);
   config.fixed_consumers = kSsConsumers;
+  config.shares_barriers = true;
   config.persistent = true;
   config.can_multicast = true;
   return config;
@@ -111,7 +136,7 @@ constexpr KernelConfig ss_config(const CodecSpec& codec, const TileConfig& tile)
 constexpr KernelConfig kernel_config(const CodecSpec& codec, const TileConfig& tile) {
   if (tile.family == Family::kMma) return mma_config(codec, tile);
   if (tile.family == Family::kSs) return ss_config(codec, tile);
-  return tile.is_grouped() ? grouped_rs_config(codec, tile) : rs_config(codec, tile);
+  return tile.grouped ? grouped_rs_config(codec, tile) : rs_config(codec, tile);
 }
 
 }  // namespace humming

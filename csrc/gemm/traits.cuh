@@ -15,7 +15,7 @@ struct CommonTraits {
   static constexpr KernelConfig kConfig = Instance::kConfig;
   static constexpr CodecSpec kCodec = kConfig.codec;
   static constexpr int kBlockM = kConfig.block_m;
-  static constexpr int kMStep = kConfig.is_grouped() ? kConfig.m_step : kBlockM;
+  static constexpr int kMStep = kConfig.m_step, kMinM = kConfig.min_m;
   static constexpr int kRegisters = kConfig.registers;
   static constexpr int kStageSwizzles = kConfig.stage_swizzles;
   static constexpr bool kCanSliceK = kConfig.can_slice_k;
@@ -23,12 +23,21 @@ struct CommonTraits {
   // The MMA tiles of Marlin's layout that one warp draws on. With more tokens, stores matter more than weights' loads.
   static constexpr int kMarlinSpread = kBlockM <= 32 ? 4 : kConfig.is_wide() ? 1 : 2;
 
-  using PackedDequantizer = std::conditional_t<kCodec.is_a8(), A8Dequantizer<kCodec.kind, kCodec.bits, kCodec.group>,
-                                               A16Dequantizer<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group>>;
+  using PackedDequantizer =
+      std::conditional_t<kCodec.is_a8(), A8Dequantizer<kCodec.kind, kCodec.bits, kCodec.group, kCodec.fast>,
+                         A16Dequantizer<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group>>;
   using WeightLoader = std::conditional_t<kCodec.layout == Layout::kPacked, PackedWeightLoader<PackedDequantizer>,
                                           MarlinWeightLoader<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group,
                                                              kMarlinSpread, kCodec.layout == Layout::kMarlinUneven>>;
   using Dequantizer = typename WeightLoader::Dequantizer;
+
+  // Calls body(width) with the narrowest width that covers so many tokens, as an integral constant.
+  template <class Body>
+  static HUMMING_DEVICE void with_width(int tokens, Body body) {
+    with_index<kBlockM / kMStep, kMinM / kMStep - 1>((tokens - 1) / kMStep, [&](auto index) HUMMING_INLINE {
+      body(std::integral_constant<int, (index.value + 1) * kMStep>{});
+    });
+  }
 };
 
 // Hopper's kernels add these.

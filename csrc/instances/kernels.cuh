@@ -21,7 +21,7 @@ const void* kernel_address() {
   // Under 8-bit activations the 16-bit type matters only to the epilogue, which chooses it at run time.
   using Row = Instance<kCodec, kTile, kCodecs[kCodec].spec.is_a8() ? FloatType::kFloat16 : kType>;
   constexpr Family kFamily = kTiles[kTile].family;
-  constexpr bool kGrouped = kTiles[kTile].is_grouped();
+  constexpr bool kGrouped = kTiles[kTile].grouped;
   if constexpr (!is_built(kCodec, kTile) || !kCodecs[kCodec].spec.has_type(kType)) {
     return nullptr;
   } else if constexpr (kFamily == Family::kMma) {

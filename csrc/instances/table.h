@@ -56,6 +56,10 @@ constexpr CodecRow kCodecs[] = {
     {{.kind = kAnyA8, .bits = 6, .group = 16}, kGenericA8},
     {{.kind = kAnyA8, .bits = 7, .group = 16}, kGenericA8},
     {{.kind = kAnyA8, .bits = 8, .group = 16}, kGenericA8},
+    {{.kind = kE4m3, .bits = 8, .group = 128, .fast = true}, kFastW8},
+    {{.kind = kFoldedMxfp4, .bits = 4, .group = 128, .fast = true}, kFastW4},
+    {{.kind = kInt4AsE4m3, .bits = 4, .group = 128, .fast = true}, kFastW4},
+    {{.kind = kAnyA8, .bits = 4, .group = 32, .fast = true}, kFastW4},
     {{.kind = kSymmetric, .bits = 4, .group = 128, .layout = Layout::kMarlin}, kSpecializedA16},
     {{.kind = kAffine, .bits = 4, .group = 128, .layout = Layout::kMarlin}, kSpecializedA16},
     {{.kind = kSymmetric, .bits = 4, .group = 128, .layout = Layout::kMarlinUneven}, kUnevenMarlin},
@@ -72,42 +76,45 @@ constexpr TileConfig kTiles[] = {
     {.set = kSpecializedA16, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 4},
     {.set = kSpecializedA16, .family = kRs, .block_m = 32, .registers = 96, .wgmmas_per_commit = 4},
     {.set = kSpecializedA16, .family = kRs, .block_m = 64, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 112, .m_step = 16, .min_m = 80, .registers = 128,
+     .wgmmas_per_commit = 4},
     {.set = kSpecializedA16, .family = kRs, .block_m = 128, .registers = 128, .wgmmas_per_commit = 4},
-    {.set = kSpecializedA16, .family = kRs, .block_m = 192, .registers = 168, .wgmmas_per_commit = 4},
-    {.set = kSpecializedA16, .family = kRs, .block_m = 256, .registers = 168, .wgmmas_per_commit = 4,
-     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
+     .wgmmas_per_commit = 4, .consumer_registers = 232, .producer_registers = 40},
     {.set = kSpecializedA16, .family = kMma, .block_m = 16, .registers = 128},
     {.set = kSpecializedA16, .family = kMma, .block_m = 32, .registers = 128},
     {.set = kSpecializedA16, .family = kMma, .block_m = 64, .registers = 168},
     {.set = kSpecializedA16, .family = kMma, .block_m = 128, .registers = 255},
-    {.set = kSpecializedA16, .family = kRs, .block_m = 32, .m_step = 8, .registers = 80, .wgmmas_per_commit = 4,
+    {.set = kSpecializedA16, .family = kRs, .block_m = 32, .grouped = true, .m_step = 8, .registers = 80, .wgmmas_per_commit = 4,
      .consumer_registers = 96, .producer_registers = 48},
-    {.set = kSpecializedA16, .family = kRs, .block_m = 160, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
+    {.set = kSpecializedA16, .family = kRs, .block_m = 160, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
      .consumer_registers = 152, .producer_registers = 56},
-    {.set = kSpecializedA16, .family = kMma, .block_m = 16, .m_step = 16, .registers = 128},
-    {.set = kSpecializedA16, .family = kMma, .block_m = 64, .m_step = 32, .registers = 168},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 16, .grouped = true, .m_step = 16, .registers = 128},
+    {.set = kSpecializedA16, .family = kMma, .block_m = 64, .grouped = true, .m_step = 32, .registers = 168},
 
-    {.set = kGenericA16, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 2},
-    {.set = kGenericA16, .family = kRs, .block_m = 64, .registers = 128, .wgmmas_per_commit = 2},
-    {.set = kGenericA16, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 4},
+    {.set = kGenericA16, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kGenericA16, .family = kRs, .block_m = 32, .registers = 96, .wgmmas_per_commit = 4},
+    {.set = kGenericA16, .family = kRs, .block_m = 64, .registers = 96, .wgmmas_per_commit = 2},
+    {.set = kGenericA16, .family = kRs, .block_m = 128, .m_step = 32, .min_m = 96, .registers = 128,
+     .wgmmas_per_commit = 2},
+    {.set = kGenericA16, .family = kRs, .block_m = 256, .m_step = 64, .min_m = 192, .registers = 168,
+     .wgmmas_per_commit = 4, .consumer_registers = 232, .producer_registers = 40},
     {.set = kGenericA16, .family = kMma, .block_m = 16, .registers = 128},
     {.set = kGenericA16, .family = kMma, .block_m = 64, .registers = 255},
-    {.set = kGenericA16, .family = kRs, .block_m = 128, .m_step = 32, .registers = 128, .wgmmas_per_commit = 2,
+    {.set = kGenericA16, .family = kRs, .block_m = 128, .grouped = true, .m_step = 32, .registers = 128, .wgmmas_per_commit = 2,
      .consumer_registers = 152, .producer_registers = 56},
-    {.set = kGenericA16, .family = kMma, .block_m = 32, .m_step = 32, .registers = 168},
+    {.set = kGenericA16, .family = kMma, .block_m = 32, .grouped = true, .m_step = 32, .registers = 168},
 
     {.set = kSpecializedA8, .family = kRs, .block_m = 8, .registers = 64, .wgmmas_per_commit = 2},
     {.set = kSpecializedA8, .family = kRs, .block_m = 16, .registers = 64, .wgmmas_per_commit = 2},
     {.set = kSpecializedA8, .family = kRs, .block_m = 32, .registers = 80, .wgmmas_per_commit = 2},
     {.set = kSpecializedA8, .family = kRs, .block_m = 64, .registers = 128, .wgmmas_per_commit = 2},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .registers = 128, .wgmmas_per_commit = 2,
-     .consumer_registers = 152, .producer_registers = 56},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .m_step = 16, .min_m = 80, .registers = 128,
+     .wgmmas_per_commit = 2, .consumer_registers = 152, .producer_registers = 56},
     {.set = kSpecializedA8, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 2,
      .consumer_registers = 232, .producer_registers = 40},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 192, .registers = 168, .wgmmas_per_commit = 2,
-     .consumer_registers = 232, .producer_registers = 40},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 256, .registers = 168, .wgmmas_per_commit = 2,
-     .consumer_registers = 232, .producer_registers = 40},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
+     .wgmmas_per_commit = 2, .consumer_registers = 232, .producer_registers = 40},
     {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 1, .registers = 96},
     {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 2, .registers = 168},
     {.set = kSpecializedA8, .family = kSs, .block_m = 128, .row_blocks = 3, .registers = 168,
@@ -117,22 +124,35 @@ constexpr TileConfig kTiles[] = {
     {.set = kSpecializedA8, .family = kMma, .block_m = 16, .registers = 168},
     {.set = kSpecializedA8, .family = kMma, .block_m = 32, .registers = 255},
     {.set = kSpecializedA8, .family = kMma, .block_m = 64, .registers = 255},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 32, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
+    {.set = kSpecializedA8, .family = kRs, .block_m = 32, .grouped = true, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
      .consumer_registers = 96, .producer_registers = 48},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .m_step = 16, .registers = 128, .wgmmas_per_commit = 2,
+    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 2,
      .consumer_registers = 152, .producer_registers = 56},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 160, .m_step = 16, .registers = 168, .wgmmas_per_commit = 2,
+    {.set = kSpecializedA8, .family = kRs, .block_m = 160, .grouped = true, .m_step = 16, .registers = 168, .wgmmas_per_commit = 2,
      .consumer_registers = 224, .producer_registers = 56},
-    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .m_step = 16, .registers = 128},
-    {.set = kSpecializedA8, .family = kMma, .block_m = 64, .m_step = 32, .registers = 255},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .grouped = true, .m_step = 16, .registers = 128},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 64, .grouped = true, .m_step = 32, .registers = 255},
 
+    {.set = kGenericA8, .family = kRs, .block_m = 8, .registers = 80},
     {.set = kGenericA8, .family = kRs, .block_m = 16, .registers = 96},
+    {.set = kGenericA8, .family = kRs, .block_m = 32, .registers = 96},
+    {.set = kGenericA8, .family = kRs, .block_m = 64, .registers = 128},
     {.set = kGenericA8, .family = kRs, .block_m = 128, .registers = 168,
      .consumer_registers = 232, .producer_registers = 40},
     {.set = kGenericA8, .family = kMma, .block_m = 32, .registers = 255},
-    {.set = kGenericA8, .family = kRs, .block_m = 64, .m_step = 32, .registers = 128,
+    {.set = kGenericA8, .family = kRs, .block_m = 64, .grouped = true, .m_step = 32, .registers = 128,
      .consumer_registers = 152, .producer_registers = 56},
-    {.set = kGenericA8, .family = kMma, .block_m = 32, .m_step = 32, .registers = 255},
+    {.set = kGenericA8, .family = kMma, .block_m = 32, .grouped = true, .m_step = 32, .registers = 255},
+
+    {.set = kFastW8, .family = kRs, .block_m = 64, .registers = 96, .wgmmas_per_commit = 2},
+    {.set = kFastW8, .family = kRs, .block_m = 128, .m_step = 16, .min_m = 80, .registers = 128,
+     .wgmmas_per_commit = 2},
+    {.set = kFastW8, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
+     .wgmmas_per_commit = 2, .consumer_registers = 232, .producer_registers = 40},
+
+    
+    {.set = kFastW4, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
+     .wgmmas_per_commit = 2, .consumer_registers = 232, .producer_registers = 40},
 
     {.set = kGenericMarlin, .family = kRs, .block_m = 16, .registers = 96, .wgmmas_per_commit = 4},
     {.set = kGenericMarlin, .family = kRs, .block_m = 32, .registers = 96, .wgmmas_per_commit = 4},
@@ -140,14 +160,15 @@ constexpr TileConfig kTiles[] = {
     {.set = kGenericMarlin, .family = kRs, .block_m = 128, .registers = 168, .wgmmas_per_commit = 4},
     {.set = kGenericMarlin, .family = kMma, .block_m = 16, .registers = 128},
     {.set = kGenericMarlin, .family = kMma, .block_m = 64, .registers = 255},
-    {.set = kGenericMarlin, .family = kRs, .block_m = 16, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
+    {.set = kGenericMarlin, .family = kRs, .block_m = 16, .grouped = true, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
      .consumer_registers = 96, .producer_registers = 48},
-    {.set = kGenericMarlin, .family = kRs, .block_m = 64, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
+    {.set = kGenericMarlin, .family = kRs, .block_m = 64, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
      .consumer_registers = 152, .producer_registers = 56},
-    {.set = kGenericMarlin, .family = kMma, .block_m = 32, .m_step = 16, .registers = 168},
+    {.set = kGenericMarlin, .family = kMma, .block_m = 32, .grouped = true, .m_step = 16, .registers = 168},
 
     {.set = kUnevenMarlin, .family = kMma, .block_m = 16, .registers = 255},
     {.set = kUnevenMarlin, .family = kMma, .block_m = 48, .registers = 255},
+    
 };
 // clang-format on
 
@@ -158,7 +179,8 @@ constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
 constexpr bool has_legal_width(const TileConfig& tile) {
   const int unit = tile.family == Family::kMma ? 16 : tile.family == Family::kSs ? 64 * kSsConsumers : 8;
-  return tile.block_m <= 256 && tile.block_m % (tile.is_grouped() ? tile.m_step : unit) == 0 && tile.m_step % unit == 0;
+  const int step = tile.m_step ? tile.m_step : unit;
+  return tile.block_m <= 256 && tile.block_m % step == 0 && tile.min_m % step == 0 && step % unit == 0;
 }
 
 // setmaxnreg hangs if the consumers ask for more registers than the producers gave up.
@@ -172,7 +194,7 @@ constexpr bool fits_register_file(const TileConfig& tile) {
 constexpr bool suits_its_family(const TileConfig& tile) {
   const bool has_four_producer_warps = tile.consumer_registers > 0;
   return (tile.row_blocks > 0) == (tile.family == Family::kSs) &&
-         (!tile.is_grouped() || has_four_producer_warps == tile.uses_wgmma());
+         (!tile.grouped || has_four_producer_warps == tile.uses_wgmma());
 }
 
 static_assert(std::ranges::all_of(kTiles, has_legal_width), "a tile's tokens are no multiple of its MMA's");
@@ -180,17 +202,21 @@ static_assert(std::ranges::all_of(kTiles, fits_register_file), "a tile needs mor
 static_assert(std::ranges::all_of(kTiles, suits_its_family), "a tile lacks a field of its family, or has another's");
 
 constexpr bool is_built(int codec, int tile) {
-  if (kTiles[tile].family == Family::kSs) return kCodecs[codec].spec.kind == CodecKind::kE4m3;
+  if (kTiles[tile].family == Family::kSs && kCodecs[codec].spec.kind != CodecKind::kE4m3) return false;
+
   return kCodecs[codec].set == kTiles[tile].set;
 }
 
 constexpr KernelConfig kernel_config(int codec, int tile) { return kernel_config(kCodecs[codec].spec, kTiles[tile]); }
 
-inline int codec_of(const Format& format) {
+// Every format has an exact codec. Returns -1 for a format that has no fast one.
+inline int codec_of(const Format& format, bool fast = false) {
   for (int codec = 0; codec < kCodecCount; ++codec) {
-    if (kCodecs[codec].spec.reads(format) && kCodecs[codec].spec.has_type(format.dtype)) return codec;
+    const CodecSpec& spec = kCodecs[codec].spec;
+    if (spec.fast == fast && spec.reads(format) && spec.has_type(format.dtype)) return codec;
   }
-  throw std::invalid_argument("no kernel reads " + format.describe());
+  HUMMING_REQUIRE(fast, "no kernel reads ", format.describe());
+  return -1;
 }
 
 // The kernels are compiled in shards, side by side. Those for 8-bit activations have shards of their own, because only

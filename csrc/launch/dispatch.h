@@ -26,7 +26,7 @@ struct PreparedLaunch : Launch {
   void run(const Launcher& launcher, int ctas, const Params& p, const PackedWeight& weight, int experts,
            int device) const {
     const Grid grid{dim3(ctas, grid_y), threads, shared_bytes, cluster};
-    const bool loads_x_by_tma = config.uses_wgmma() && !config.is_grouped() && !p.x.quantizes;
+    const bool loads_x_by_tma = config.uses_wgmma() && !config.grouped && !p.x.quantizes;
     const CUtensorMap x_map = loads_x_by_tma ? activation_map(p, config, device) : CUtensorMap{};
     if (weight.format.is_marlin()) {
       const WithMarlin<Params> all{p, marlin_params(p, weight)};

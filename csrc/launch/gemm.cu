@@ -21,9 +21,32 @@ __global__ void __launch_bounds__(kFinishThreads) reduce_split_k(const GemmParam
   }
 }
 
+// Zeroes the counters of stream-K. Unlike a memset, a kernel keeps the chain of PDL unbroken.
+__global__ void __launch_bounds__(kFinishThreads) clear_counters(int* counters, int count) {
+  ptx::pdl_trigger();
+  ptx::pdl_wait();
+  for (int i = threadIdx.x; i < count; i += kFinishThreads) counters[i] = 0;
+}
+
+void prepare_stream_k(GemmParams& p, const Launcher& launcher, const AllocateScratch& allocate) {
+  const int warps = p.stream_k.cut_tiles * p.tile.multicast * p.tile.consumer_warps;
+  const size_t bytes = size_t(warps) * (1 + p.stream_k.tails) * p.stream_k.chunks * kChunkBytes;
+  char* scratch = static_cast<char*>(allocate(bytes + warps * sizeof(int)));
+  p.stream_k.partials = reinterpret_cast<float*>(scratch);
+  p.stream_k.arrivals = reinterpret_cast<int*>(scratch + bytes);
+  launcher.run(clear_counters, {dim3(1), kFinishThreads}, p.stream_k.arrivals, warps);
+}
+
 bool can_store_by_tma(const void* y, int64_t stride, int n) {
   return (reinterpret_cast<uintptr_t>(y) / 2 | stride) % 8 == 0 && n % kBlockRows == 0 && stride >= n &&
          stride <= kMaxRowBytes / 2;
+}
+
+bool can_load_scales_by_tma(const GemmParams& p) {
+  const InputScales& scales = p.x.scales;
+  const auto floats =
+      reinterpret_cast<uintptr_t>(scales.data) / sizeof(float) | scales.group_stride | p.x.m | p.tile.tokens;
+  return p.x.groups && scales.row_stride == 1 && floats % 4 == 0;
 }
 
 }  // namespace
@@ -47,6 +70,9 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
     p.split_k.workspace =
         static_cast<float*>(allocate(sizeof(float) * p.schedule.splits * problem.m * shape.padded_n()));
   }
+
+  if (p.stream_k.cut_tiles) prepare_stream_k(p, launcher, allocate);
+  p.x.bulk_scales = can_load_scales_by_tma(p);
 
   launch.run(launcher, launch.grid_x, p, weight, 1, device);
 

@@ -1,8 +1,6 @@
 // The expert kernels' argument. Their tiles are found on the device, so that no call waits for it.
 #pragma once
 
-#include <bit>
-
 #include "gemm/params.h"
 #include "moe/problem.h"
 
@@ -39,18 +37,6 @@ struct Routing {
 
   const int32_t *block_experts, *used_length;
   int sorted_length, block_size, tiles_per_block;
-};
-
-// Divides numbers below 2^30 by a multiplication.
-struct Divisor {
-  int value, shift;
-  uint32_t multiplier;
-
-  Divisor(int value = 1)
-      : value(value),
-        shift(30 + std::bit_width(uint32_t(value - 1))),
-        multiplier(ceil_div(uint64_t{1} << shift, value)) {}
-  HUMMING_HOST_DEVICE uint32_t divide(uint32_t number) const { return uint64_t{number} * multiplier >> shift; }
 };
 
 enum class ExpertEpilogue : uint8_t {

@@ -20,15 +20,18 @@ float overlapped(Times... times) {
 }
 
 // Instructions that a warp issues to decode one fragment.
-float decode_instructions(const CodecSpec& codec) {
+float decode_instructions(const KernelConfig& config, const Format& format) {
+  const CodecSpec& codec = config.codec;
   const float expansion = codec.bits == field_bits(codec.bits) ? 0 : codec.bits == 3 ? 1.5f : 3;
-  if (codec.kind == CodecKind::kAnyA8) return 32 + 2 * expansion;
+  if (codec.kind == CodecKind::kAnyA8) return 22 + 2 * expansion + 8.f * 32 / promotion_interval(format);
   if (codec.kind == CodecKind::kFoldedMxfp4) return 21;
   if (codec.is_a8()) return codec.bits == 8 ? 3 : codec.kind == CodecKind::kInt4AsInt8 ? 9 : 17;
   const float core = codec.kind == CodecKind::kSymmetric ? 9 : codec.kind == CodecKind::kAffine ? 13 : 16.5f;
   const float per_group = codec.kind == CodecKind::kAffine ? 8 : 4;
   const float loads = codec.layout == Layout::kPacked ? 0 : codec.layout == Layout::kMarlin ? 1 : 24;
-  return core + expansion + loads + per_group * 16 / codec.group;
+  const bool knows_group = config.family == Family::kRs && !config.grouped && codec.layout == Layout::kPacked;
+  const int group = knows_group && codec.group == 16 ? tile_layout(format).group : codec.group;
+  return core + expansion + loads + per_group * 16 / group;
 }
 
 // The tiles along the tokens. For experts these are expectations under random routing.
@@ -40,7 +43,9 @@ struct MTiles {
 MTiles m_tiles(const Launch& launch, const GemmShape& shape) {
   const float most = shape.block_size ? std::min(launch.plan.block_m, shape.block_size) : launch.plan.block_m;
   const float step = launch.config.m_step;
-  if (!shape.experts) return {float(launch.params.schedule.m_tiles), float(launch.params.tile.tokens), most, 1};
+  const int tokens = launch.params.tile.tokens;
+  if (!shape.experts)
+    return {float(launch.params.schedule.m_tiles), float(tokens), float(launch.config.width_for(tokens)), 1};
   const float used = std::clamp(shape.experts * -std::expm1(-1.f * shape.m / shape.experts), 1.f, 1.f * shape.m);
   const float mean = shape.m / used, spread = std::sqrt(mean - 0.99f);
   float tiles = 0;
@@ -70,21 +75,26 @@ Load busiest_sm(const Launch& launch, const GemmShape& shape, float m_tiles, con
   Load load{.tiles = std::ceil(ctas / sms), .persistent = config.persistent && plan.splits == 1};
   load.last_ctas = ctas - (load.tiles - 1) * sms;
   load.last_share = load.last_ctas / ctas;
-  const bool count_varies = config.is_grouped() && ctas > 2 * sms;
+  const bool count_varies = config.grouped && ctas > 2 * sms;
   if (count_varies) {
     load.tiles = ctas / sms + 0.5f;
     load.last_share = 0;
   }
   load.waves = std::ceil(load.tiles / plan.occupancy);
-  if (load.persistent && load.waves > 1 && !config.is_grouped()) load.tiles = load.waves * plan.occupancy;
+  if (load.persistent && load.waves > 1 && !config.grouped) load.tiles = load.waves * plan.occupancy;
+  if (const StreamKParams& stream = launch.params.stream_k; stream.cut_tiles) {
+    load.waves -= 1 - float(stream.head_k_blocks) / shape.k_blocks;
+    load.tiles = load.waves * plan.occupancy;
+    load.last_share = 0;
+  }
   load.busy_tiles = load.tiles;
   load.mean_tiles = ctas / device.sm_count;
   // CTAs move in while the previous launch leaves, so an SM that is free early fills all its room.
-  if (device.has_clusters() && config.is_grouped()) {
+  if (device.has_clusters() && config.grouped) {
     const float spare = std::ceil(ctas / sms / plan.occupancy) * plan.occupancy - std::ceil(ctas / sms);
     load.busy_tiles +=
         spare * (load.waves > 1 ? c.expert_piling_up / load.waves : c.expert_piling_up_alone * load.mean_tiles);
-  } else if (device.has_clusters() && load.tiles < plan.occupancy) {
+  } else if (device.has_clusters() && load.tiles < plan.occupancy && plan.stream_k == 1) {
     const bool follows_quantizer = config.codec.is_a8() && !launch.params.x.quantizes;
     const bool is_crowded = follows_quantizer && !shares_sms_with_quantizer(launch, shape);
     const float more = load.tiles > 1 ? c.piling_up : is_crowded ? c.a8_piling_up : c.piling_up_alone;
@@ -106,13 +116,19 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
     const float cycles = width * (c.ss_per_token + c.ss_narrow / launch.plan.row_blocks);
     return {cycles, cycles + c.ss_alone / launch.plan.row_blocks};
   }
-  float work = c.per_instruction * decode_instructions(config.codec), waiting = 0;
+  float work = c.per_instruction * decode_instructions(config, format), waiting = 0;
   if (config.codec.promotes()) {
     const float passes = kBlockK / promotion_interval(format);
-    work += passes * width * (launch.params.x.groups ? c.group_promotion_per_token : c.promotion_per_token);
+    const float per_token = launch.params.x.groups ? c.group_promotion_per_token : c.promotion_per_token;
+    work += passes * width * per_token * (config.codec.kind == CodecKind::kAnyA8 ? c.generic_promotion : 1);
     waiting = passes * c.promotion_wait * std::ceil(width / config.partial_m);
   }
-  if (config.is_grouped()) {
+  if (config.codec.scales_operands()) {
+    work += c.lookup * (config.codec.kind == CodecKind::kAnyA8 ? 2 : 1);
+    waiting += c.lookup_wait;
+  }
+  if (!config.grouped && !config.codec.promotes() && width < config.block_m) waiting += c.drain_wait;
+  if (config.grouped) {
     const float gathering = launch.params.x.groups ? c.gathering_with_scales : c.gathering_per_token;
     work += width * gathering / launch.plan.row_blocks;
     waiting += c.expert_wait;
@@ -147,6 +163,7 @@ float start_cycles(const Launch& launch, const GemmShape& shape, const Load& loa
   cycles += load.persistent ? 0 : c.next_wave * (load.waves - 1);
   cycles += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start * launch.cluster : 0;
   if (shares_sms_with_quantizer(launch, shape)) cycles += c.sharing_per_warp * (warps - 1);
+  if (plan.stream_k > 1) cycles += c.stream_k_start;
   if (!shape.experts) return cycles + (launch.params.schedule.m_tiles > 1 ? c.rereading_start : 0);
   return cycles + (config.is_wide() ? c.expert_wide_start : c.expert_start_per_cta * load.busy_tiles / load.waves);
 }
@@ -191,7 +208,8 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
 
   const float outputs = plan.row_blocks * kBlockRows * 8 * std::ceil(along.tokens / 8);
   const float store_rate = config.family == Family::kSs && shape.ragged ? kRaggedStoreRate : c.store_rate;
-  float epilogue = load.tiles * outputs / store_rate / plan.splits;
+  float epilogue = std::ceil(load.tiles) * outputs / store_rate / plan.splits;
+  epilogue += outputs * (plan.stream_k - 1) * c.stream_k_reduction;
   epilogue +=
       load.tiles * outputs * (1 - 1.f / plan.splits) * (config.family == Family::kSs ? c.ss_reduction : c.reduction);
   if (load.tiles > 1 && plan.occupancy > 1) epilogue *= c.epilogue_exposed;

@@ -23,7 +23,7 @@ struct CostModel {
   float memory_rate = 21.8;  // bytes per cycle and SM
   float weight_rate = 47.9;  // that one SM can take in
   float intake_rate = 257;   // of weights and activations together
-  float shared_rate = 147;   // at which shared memory is written and read
+  float shared_rate = 135;   // at which shared memory is written and read
   float memory_latency = 1340;
   float l2_latency = 308;
   float memory_start = 3280;
@@ -31,43 +31,50 @@ struct CostModel {
   // A fragment on one of the SM's four schedulers, beside its decoding: when other warps fill the gaps, and alone.
   float wgmma_shared = 16.8;
   float wgmma_shared_per_token = 0.224;
-  float wgmma_alone = 28.5;
-  float wgmma_alone_per_token = 0.123;
+  float wgmma_alone = 25.3;
+  float wgmma_alone_per_token = 0.232;
+  float drain_wait = 16.9;  // in a main loop that is narrower than its tile
   float mma_shared = 5.85;
   float mma_shared_per_token = 1.1;
   float mma_alone = 32.2;
   float mma_alone_per_token = 1.51;
   float per_instruction = 0.444;    // of decoding
-  float per_byte = 0.00198;         // at the power limit, every byte moved slows the clock
+  float per_byte = 0.00161;         // at the power limit, every byte moved slows the clock
   float idle_boost = 0.192;         // and idle SMs raise it
   float piling_up = 0.956;          // CTAs that an SM takes beyond its share, plus a half
   float piling_up_alone = 0.563;    // if its share is one
   float cluster_piling_up = 0.212;  // added for clusters of more than two
 
-  float store_rate = 8.64;         // outputs per cycle
+  float store_rate = 11.6;         // outputs per cycle
   float epilogue_exposed = 0.669;  // where another CTA on the SM goes on meanwhile
-  float reduction = 0.353;         // for each output that split-K sends to another CTA
+  float reduction = 0.375;         // for each output that split-K sends to another CTA
+
+  float stream_k_start = 1850;
+  float stream_k_reduction = 0.119;  // for each output of a part
 
   float start = 1040;
   float start_per_warp = 610;
-  float start_per_token = 11;
+  float start_per_token = 2.94;
   float start_per_stage = 111;
   float rereading_start = 496;  // if several tiles read the same weights
   float cold_start = 2140;      // if the previous launch leaves no room
   float mma_start = 4380;
   float next_wave = 4810;
-  float multicast_start = 1740;
+  float multicast_start = 2740;
   float cluster_start = 100;  // for each CTA, if more than two
 
   // Under 8-bit activations.
-  float a8_wgmma_shared = 19.2;
-  float promotion_per_token = 0.405;
-  float group_promotion_per_token = 0.668;
-  float promotion_wait = 28;
-  float ss_per_token = 0.67;
-  float ss_narrow = 0.108;  // added for a tile of 64 rows
-  float ss_alone = 134;
-  float ss_reduction = 0.581;
+  float a8_wgmma_shared = 20.7;
+  float promotion_per_token = 0.418;
+  float group_promotion_per_token = 0.693;
+  float promotion_wait = 21.5;
+  float generic_promotion = 0.612;  // its cost under a generic codec, relative to that
+  float lookup = 59.2;              // of scaled weights, under fast accumulation
+  float lookup_wait = 29.9;
+  float ss_per_token = 0.665;
+  float ss_narrow = 0.0541;  // added for a tile of 64 rows
+  float ss_alone = 95.1;
+  float ss_reduction = 0.655;
   float a8_piling_up = 0.956;    // behind a quantizer, which lets CTAs in early
   float sharing_per_warp = 300;  // beyond the first, on an SM that also holds the quantizer
   float quantizing_launch = 3140;

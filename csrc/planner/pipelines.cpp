@@ -50,6 +50,7 @@ int plan_reduction(GemmParams& p, const KernelConfig& config) {
   const int accumulator_columns = is_ss ? config.block_m * p.tile.row_blocks / kSsConsumers : p.tile.tokens;
   split_k.slice_warps = config.consumers_in_slice(p.tile.row_blocks) * (kBlockRows / kMmaRows);
   split_k.chunks = ceil_div(accumulator_columns, 8);
+  p.stream_k.chunks = round_up(split_k.chunks, kStreamKChunks);
   split_k.cta_chunks = ceil_div(split_k.chunks, split_k.cluster_ctas);
   split_k.slice_chunks = ceil_div(split_k.cta_chunks, p.tile.k_slices);
   split_k.cta_chunks_reciprocal = ceil_div(1 << 16, split_k.cta_chunks);

@@ -9,12 +9,13 @@
 namespace humming {
 namespace {
 
-constexpr int kMaxSplits = 8, kMaxOccupancy = 4;
+constexpr int kMaxSplits = 8, kMaxOccupancy = 4, kMaxStreamKParts = 4;
 
 // A TMA box that hangs over the last token loads slowly. So the tiles share the tokens evenly, and their boxes are just
-// as short. A dense wgmma then reads on into whatever follows, for tokens that are never stored.
+// as short. A dense wgmma then reads on into whatever follows, for tokens that are never stored. Multiples of four
+// tokens keep their scales aligned for TMA.
 int tile_tokens(const KernelConfig& config, const Plan& plan, int m) {
-  const int unit = config.family == Family::kSs ? 16 : plan.multicast;
+  const int unit = config.family == Family::kSs ? 16 : std::max(plan.multicast, config.is_wide() ? 4 : 1);
   return std::min(m, round_up(ceil_div(m, ceil_div(m, plan.block_m)), unit));
 }
 
@@ -54,9 +55,7 @@ bool can_run(const KernelConfig& config, const Plan& plan, int consumers, int wa
   const int registers = consumers * config.consumer_registers + config.producer_registers;
   if (registers > (consumers + 1) * config.registers) return false;
   if (!agrees(config.row_blocks, plan.row_blocks)) return false;
-  if (plan.multicast > 1 && (!config.can_multicast || plan.splits > 1)) return false;
-  if (plan.splits > 1 && config.is_grouped()) return false;
-  return plan.k_slices == 1 || config.can_slice_k;
+  return plan.splits == 1 || !config.grouped;
 }
 
 std::optional<ScheduleParams> make_schedule(const KernelConfig& config, const Plan& plan, const GemmShape& shape,
@@ -73,12 +72,37 @@ std::optional<ScheduleParams> make_schedule(const KernelConfig& config, const Pl
   const int groups = ceil_div(schedule.m_tiles, std::clamp<int64_t>(kRasterBytes / m_tile_bytes, 4, 32));
   schedule.raster_group = ceil_div(schedule.m_tiles, groups);
 
+  schedule.group_tiles = Divisor(schedule.raster_group * schedule.n_tiles);
+  schedule.group_widths[0] = Divisor(schedule.raster_group);
+  schedule.group_widths[1] = Divisor((schedule.m_tiles - 1) % schedule.raster_group + 1);
+
   schedule.ctas = schedule.n_tiles * schedule.m_tiles;
   if (config.persistent && plan.splits == 1) {  // A split-K reduction overwrites the pipelines.
     const int resident = std::max(1, device.sm_count * plan.occupancy / plan.multicast);
     schedule.ctas = shape.experts ? resident : std::min(schedule.ctas, resident);
   }
   return schedule;
+}
+
+// Cuts the tiles of the last wave so that their heads end just after their tails. Returns false if nothing can be cut.
+bool plan_stream_k(GemmParams& p, const KernelConfig& config, const Plan& plan, const DeviceProfile& device) {
+  StreamKParams& stream = p.stream_k;
+  const int tiles = p.schedule.n_tiles * p.schedule.m_tiles;
+  stream.whole_tiles = tiles;
+  if (plan.stream_k == 1) return true;
+  const int resident = device.sm_count * plan.occupancy / plan.multicast;
+  if (resident == 0 || tiles % resident == 0) return false;
+  stream.cut_tiles = tiles % resident;
+  stream.whole_tiles -= stream.cut_tiles;
+  stream.tails = plan.stream_k - 1;
+
+  // Writing a tail's partial accumulator takes as long as multiplying this many k-blocks.
+  const float writing = 700.f / config.codec.k_block_bytes();
+  const int tails = stream.cut_tiles * stream.tails, cta_tails = ceil_div(tails, resident - stream.cut_tiles);
+  stream.tail_k_blocks = (p.weight.k_blocks - cta_tails * writing) / (cta_tails + stream.tails);
+  stream.head_k_blocks = p.weight.k_blocks - stream.tails * stream.tail_k_blocks;
+  p.schedule.ctas = std::min(resident, tiles + tails);
+  return stream.tail_k_blocks > 0;
 }
 
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
@@ -106,6 +130,7 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
             .stage_tokens = stage_tokens(config, plan, shape),
             .multicast = plan.multicast};
   p.schedule = *schedule;
+  if (!plan_stream_k(p, config, plan, device)) return {};
   p.split_k.cluster_ctas = device.has_clusters() ? plan.splits : 1;
 
   launch.grid_y = plan.splits * plan.multicast;
@@ -114,6 +139,39 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   if (!plan_pipelines(launch, shape, device, request)) return {};
   launch.cost_us = estimate_cost(launch, shape, device).total_us();
   return launch;
+}
+
+// A fast codec replaces the exact one in the widths that it has.
+int codec_for_tile(int tile, int exact, int fast) {
+  if (fast < 0) return is_built(exact, tile) ? exact : -1;
+  if (is_built(fast, tile)) return fast;
+  const TileConfig& own = kTiles[tile];
+  const auto is_as_wide = [&](const TileConfig& other) {
+    return other.set == kCodecs[fast].set && other.block_m == own.block_m;
+  };
+  const bool is_replaced = own.family == Family::kRs && !own.grouped && std::ranges::any_of(kTiles, is_as_wide);
+  return is_built(exact, tile) && !is_replaced ? exact : -1;
+}
+
+// Calls visit(plan) for each way to cut up a product, with the plan's family and width, that agrees with the request.
+template <class Visit>
+void for_each_cut(Plan plan, const KernelConfig& config, const Plan& request, Visit visit) {
+  const auto each = [&](int Plan::* field, int most, auto body) {
+    for (plan.*field = 1; plan.*field <= most; ++(plan.*field)) {
+      if (agrees(request.*field, plan.*field)) body();
+    }
+  };
+  each(&Plan::row_blocks, kMaxConsumers, [&] {
+    each(&Plan::k_slices, config.can_slice_k ? kMaxConsumers / plan.row_blocks : 1, [&] {
+      each(&Plan::splits, kMaxSplits, [&] {
+        const bool can_stream = config.can_stream_k && plan.splits == 1 && !plan.batch_invariant;
+        each(&Plan::multicast, config.can_multicast && plan.splits == 1 ? 2 : 1, [&] {
+          each(&Plan::occupancy, kMaxOccupancy,
+               [&] { each(&Plan::stream_k, can_stream ? kMaxStreamKParts : 1, [&] { visit(plan); }); });
+        });
+      });
+    });
+  });
 }
 
 template <class Visit>
@@ -128,7 +186,8 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   HUMMING_REQUIRE(!request.batch_invariant || !input.is_quantized() || input.scale != InputScale::kTensor,
                   "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
                   shape.format.describe(), "; use a scale for each token, or a static one");
-  const int codec = codec_of(shape.format);
+  const int exact = codec_of(shape.format);
+  const int fast = request.fast_accumulation && !request.batch_invariant ? codec_of(shape.format, true) : -1;
   const bool scales_differ_by_row = shape.format.group_size && shape.format.group_size_n % kBlockRows;
   // Tiles of any size give a token the same bits, if one family adds up the same parts of K in the same order.
   const auto is_invariant = [&](const Plan& plan) {
@@ -137,31 +196,25 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
            plan.splits == invariant_splits(shape, device);
   };
   for (int tile = 0; tile < kTileCount; ++tile) {
+    const int codec = codec_for_tile(tile, exact, fast);
+    if (codec < 0) continue;
     const KernelConfig config = kernel_config(codec, tile);
     Plan plan = request;
     plan.family = int(config.family);
-    plan.block_m = config.block_m;
-    if (!is_built(codec, tile) || (config.uses_wgmma() && !device.has_wgmma())) continue;
+    if (!agrees(request.family, plan.family) || (config.uses_wgmma() && !device.has_wgmma())) continue;
     if (config.family == Family::kSs && scales_differ_by_row) continue;
-    if (config.is_grouped() != (shape.experts > 0)) continue;
-    if (!agrees(request.family, plan.family) || !agrees(request.block_m, plan.block_m)) continue;
-    const auto each = [&](int Plan::* field, int most, auto body) {
-      for (plan.*field = 1; plan.*field <= most; ++(plan.*field)) {
-        if (agrees(request.*field, plan.*field)) body();
-      }
-    };
-    each(&Plan::row_blocks, kMaxConsumers, [&] {
-      each(&Plan::k_slices, kMaxConsumers / plan.row_blocks, [&] {
-        each(&Plan::splits, kMaxSplits, [&] {
-          if (plan.batch_invariant && !is_invariant(plan)) return;
-          each(&Plan::multicast, 2, [&] {
-            each(&Plan::occupancy, kMaxOccupancy, [&] {
-              if (const auto launch = make_launch(shape, device, codec, tile, config, plan, request)) visit(*launch);
-            });
-          });
-        });
+    if (config.grouped != (shape.experts > 0)) continue;
+    const int narrowest = config.grouped ? config.block_m : config.min_m;
+    for (plan.block_m = narrowest; plan.block_m <= config.block_m; plan.block_m += config.m_step) {
+      // Of the widths that make the same tiles, only the narrowest is listed, unless another is requested.
+      const int tokens = ceil_div(shape.m, ceil_div(shape.m, plan.block_m));
+      const bool is_needlessly_wide = !config.grouped && config.width_for(tokens) < plan.block_m;
+      if (request.block_m ? request.block_m != plan.block_m : is_needlessly_wide) continue;
+      for_each_cut(plan, config, request, [&](const Plan& cut) {
+        if (cut.batch_invariant && !is_invariant(cut)) return;
+        if (const auto launch = make_launch(shape, device, codec, tile, config, cut, request)) visit(*launch);
       });
-    });
+    }
   }
 }
 

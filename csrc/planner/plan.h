@@ -20,6 +20,9 @@ struct Plan {
   int weight_stages, x_stages;
   int batch_invariant;  // If it is 1, a token's output must not depend on the batch.
 
+  int stream_k;           // parts into which the tiles of the last wave are cut
+  int fast_accumulation;  // If it is 1, wide tiles use the format's fast codec, if it has one.
+
   int64_t code() const;
   static Plan decode(int64_t code);
   std::string describe() const;
@@ -40,6 +43,8 @@ constexpr PlanField kPlanFields[] = {
     {&Plan::splits, "split", 4},          {&Plan::multicast, "multicast", 2},
     {&Plan::occupancy, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
     {&Plan::x_stages, "x_stages", 5},     {&Plan::batch_invariant, "batch_invariant", 1},
+    {&Plan::stream_k, "stream_k", 3},     {&Plan::fast_accumulation, "fast_accumulation", 1},
+
 };
 
 struct GemmShape {

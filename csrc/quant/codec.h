@@ -48,9 +48,13 @@ struct CodecSpec {
   int bits;
   int group;  // columns between two fetches of a scale. The format's groups may be wider.
   Layout layout;
+  bool fast;  // FP8 products are added up in the tensor cores over all of K, with any group scales in the operands.
 
   constexpr bool is_a8() const { return kCodecKinds[int(kind)].is_a8; }
-  constexpr bool promotes() const { return is_a8() && kind != CodecKind::kInt8; }
+  constexpr bool promotes() const { return is_a8() && kind != CodecKind::kInt8 && !fast; }
+  constexpr bool scales_operands() const {
+    return fast && (kind == CodecKind::kInt4AsE4m3 || kind == CodecKind::kAnyA8);
+  }
   constexpr int k_block_bytes() const { return is_a8() ? kBlockK : 2 * kBlockK; }  // of one token
 
   // Without a power of two for each row, MXFP4's scales need bfloat16's range.
@@ -62,6 +66,10 @@ struct CodecSpec {
     const TileLayout packed = tile_layout(format);
     if (format.bits != bits || format.input.is_quantized() != is_a8() || format.layout != layout) return false;
     if (format.is_marlin() && format.zero_point == ZeroPoint::kFloat && group == kBlockK) return false;
+    if (fast && (format.input.type != InputType::kE4m3 || format.input.group_size())) return false;
+    if (fast && kind == CodecKind::kE4m3 && format.group_size) return false;
+    if (fast && kind == CodecKind::kAnyA8 && (format.is_float() || format.zero_point == ZeroPoint::kFloat))
+      return false;
     if (is_a8()) {
       if (promotion_interval(format) < group) return false;
       if (packed.coding == Coding::kFolded) return kind == CodecKind::kFoldedMxfp4;

@@ -1,7 +1,7 @@
 // The dequantizer for 16-bit activations: from a packed tile in shared memory to the A operands of one 16-row tile.
 #pragma once
 
-#include "common/pair.cuh"
+#include "common/lanes.cuh"
 #include "quant/codec.h"
 
 namespace humming {
@@ -18,12 +18,24 @@ class A16Dequantizer {
  public:
   using AccumulatorType = float;
   static constexpr Operands kOperands = Operands(kType);
-  static constexpr bool kExists = ptx::kHasType<kType>, kIsA8 = false, kPromotes = false;
+  static constexpr bool kExists = ptx::kHasType<kType>, kIsA8 = false, kPromotes = false, kScalesOperands = false;
   static constexpr int kFragments = 8, kCodeBytes = TileLayout{kBits}.scales_at();
 
   static HUMMING_DEVICE FloatType dtype(const CodecParams&) { return kType; }
 
-  HUMMING_DEVICE A16Dequantizer(const CodecParams& params, int mma_tile) : params_(params), mma_tile_(mma_tile) {}
+  HUMMING_DEVICE A16Dequantizer(const CodecParams& params, int mma_tile)
+      : params_(params), mma_tile_(mma_tile), group_shift_(params.group_shift) {}
+
+  // Calls body() in one of up to kLoops copies, each of which knows at compile time how often a scale changes.
+  template <int kLoops, class Body>
+  HUMMING_DEVICE void with_constant_group(Body body) {
+    constexpr int kCount = kGroup > 16 || kByteScales ? 1 : kLoops;
+    with_index<kCount>(params_.group_shift - 4, [&](auto index) {
+      group_ = kGroup << index.value;
+      if (index.value < kCount - 1) group_shift_ = 4 + index.value;
+      body();
+    });
+  }
 
   // Begins a k-block. The packed tile must stay in place until its last fragment is decoded.
   HUMMING_DEVICE void load(uint32_t packed) {
@@ -42,7 +54,7 @@ class A16Dequantizer {
     auto& words = words_[column / kHalfK];
     if (column % kHalfK == 0) expand_words<kBits>(words);
     if (fragment == 3) load_words<kEarlyWords, 2 * kBits>();
-    if (column % kGroup == 0) fetch_group(column);
+    if (column % group_ == 0) fetch_group(column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool odd = i % 2;
@@ -92,7 +104,7 @@ class A16Dequantizer {
 
   // Sets scale_ and offset_, each with the even row in its low half.
   HUMMING_DEVICE void fetch_group(int column) {
-    const int group = column >> params_.group_shift;
+    const int group = column >> group_shift_;
     if constexpr (kByteScales) {
       constexpr ByteScale kByte = byte_scale(kType, kKind == CodecKind::kNvfp4 ? FloatType::kE4m3 : FloatType::kE8m0);
       constexpr uint32_t kOffset = 0x10001 * kByte.offset;
@@ -131,6 +143,7 @@ class A16Dequantizer {
 
   const CodecParams& params_;
   const int mma_tile_;
+  int group_ = kGroup, group_shift_;  // columns between two fetches, and log2 of those that share a stored scale
   uint32_t packed_;
   uint32_t words_[2][kField];
   uint32_t byte_scales_[kByteScales ? kGroups / 2 : 1];

@@ -3,7 +3,11 @@
 //
 // A k-block takes one *pass* over the packed tile for each promotion interval. A zero point that a byte
 // cannot hold exactly adds a pass to each interval, which multiplies the activations by a constant.
+//
+// Under fast accumulation there is no promotion. Group scales then multiply the operands, which are rounded to e4m3.
 #pragma once
+
+#include <cfloat>
 
 #include "common/lanes.cuh"
 #include "common/mma.cuh"
@@ -11,17 +15,20 @@
 
 namespace humming {
 
-template <CodecKind kKind, int kBits, int kGroup>
+template <CodecKind kKind, int kBits, int kGroup, bool kFast = false>
 class A8Dequantizer {
   static constexpr bool kInteger = kKind == CodecKind::kInt8 || kKind == CodecKind::kInt4AsInt8;
   static constexpr bool kAny = kKind == CodecKind::kAnyA8, kHasFp8 = ptx::kArch >= 89;
 
  public:
   static constexpr Operands kOperands = kInteger ? Operands::kInt8 : Operands::kE4m3;  // but for kAnyA8
-  static constexpr bool kExists = kInteger || kAny || kHasFp8, kIsA8 = true, kPromotes = kKind != CodecKind::kInt8;
+  static constexpr bool kExists = kInteger || kAny || kHasFp8, kIsA8 = true;
+  static constexpr bool kPromotes = kKind != CodecKind::kInt8 && !kFast;
+  static constexpr bool kScalesOperands = CodecSpec{.kind = kKind, .fast = kFast}.scales_operands();
+  static constexpr float kOperandGain = 16;  // what a row's largest scale becomes. It takes the largest code to 256.
   static constexpr bool kOnePass = kGroup == kBlockK;
   static constexpr int kFragments = 4, kCodeBytes = TileLayout{kBits}.scales_at();
-  using AccumulatorType = std::conditional_t<kPromotes, float, uint32_t>;
+  using AccumulatorType = std::conditional_t<kKind == CodecKind::kInt8, uint32_t, float>;
 
   static HUMMING_DEVICE FloatType dtype(const CodecParams& params) { return params.dtype; }
 
@@ -31,11 +38,47 @@ class A8Dequantizer {
     return params.half_scales ? widen(FloatType::kFloat16, bits >> 16) : __uint_as_float(bits);
   }
 
-  HUMMING_DEVICE A8Dequantizer(const CodecParams& params, int mma_tile) : params_(params), mma_tile_(mma_tile) {}
+  HUMMING_DEVICE A8Dequantizer(const CodecParams& params, int mma_tile) : params_(params), mma_tile_(mma_tile) {
+    if (kFast) set_constants(kIntegersAsFp8, kGroup);
+  }
 
   HUMMING_DEVICE int passes() const { return kOnePass ? 1 : params_.passes; }
-  HUMMING_DEVICE bool gives_integers() const {
-    return kAny ? !kHasFp8 || params_.operands == Operands::kInt8 : kInteger;
+  HUMMING_DEVICE bool gives_integers() const { return kAny ? conversion_ == kIntegers : kInteger; }
+
+  template <int kLoops, class Body>
+  static HUMMING_DEVICE void with_constant_group(Body body) {
+    body();
+  }
+
+  // Most formats allow a main loop that knows its operands and its promotion interval at compile time.
+  HUMMING_DEVICE bool has_constant_loop() const {
+    return log2_interval_ >= 5 && !has_remainder_ && params_.operands <= Operands::kE4m3;
+  }
+
+  // Calls body(dequantizer, operands, interval) with those two as integral constants. If the activations have group
+  // scales, there are fewer loops: an interval of 64 columns then runs as two.
+  template <bool kHasInputGroups, class Body>
+  HUMMING_DEVICE void with_constants(Body body) const {
+    with_index<kAny ? 3 : 1>(conversion_, [&](auto index) HUMMING_INLINE {
+      constexpr auto kConversion = kAny ? Conversion(index.value) : kFloats;
+      constexpr auto kType = kConversion == kIntegers ? Operands::kInt8 : Operands::kE4m3;
+      constexpr bool kHasFormats = kConversion == kIntegers || (kConversion == kFloats ? kBits >= 3 : kBits <= 4);
+      if constexpr (kHasFormats && (kAny || kHasInputGroups)) {
+        with_index<kHasInputGroups ? 2 : 3>(
+            (log2_interval_ - 5) >> kHasInputGroups, [&](auto doublings) HUMMING_INLINE {
+              constexpr int kInterval = 32 << (doublings.value << kHasInputGroups);
+              A8Dequantizer constant(params_, mma_tile_);
+              constant.set_constants(kConversion, kInterval);
+              body(constant, std::integral_constant<Operands, kType>{}, std::integral_constant<int, kInterval>{});
+            });
+      }
+    });
+  }
+
+  // Under kScalesOperands, call this for each tile with the largest scale of the even and of the odd row.
+  HUMMING_DEVICE void set_largest_scales(float2 largest) {
+    inverses_ = {__frcp_rn(fmaxf(largest.x / kOperandGain, FLT_MIN)),
+                 __frcp_rn(fmaxf(largest.y / kOperandGain, FLT_MIN))};
   }
 
   // Calls body(std::integral_constant<Operands, ...>).
@@ -53,28 +96,36 @@ class A8Dequantizer {
   // Begins a pass. The packed tile must stay in place until its last fragment is decoded.
   HUMMING_DEVICE void load(uint32_t packed, int pass = 0) {
     packed_ = packed;
-    column_ = kOnePass ? 0 : pass >> params_.has_remainder << params_.log2_interval;
     if constexpr (kLoadsEarly) load_words<0>();
     if constexpr (kKind == CodecKind::kFoldedMxfp4) {
       ptx::load_shared<2>(exponents_, packed + TileLayout{kBits, 32, 1}.scale_at(2 * row_pair(), 0));
+    }
+    begin_pass(pass);
+  }
+
+  // Begins another pass over the codes that are loaded.
+  HUMMING_DEVICE void begin_pass(int pass) {
+    column_ = kOnePass ? 0 : pass >> has_remainder_ << log2_interval_;
+    if constexpr (kKind == CodecKind::kFoldedMxfp4) {
       scales_ = {1, 1};
-    } else if constexpr (kPromotes) {
+    } else if constexpr (kPromotes || kScalesOperands) {
       scales_ = {fetch_scale(0), fetch_scale(1)};
     }
-    if constexpr (kAny) fetch_zeros(params_.has_remainder && pass % 2);
+    if constexpr (kAny) fetch_zeros(has_remainder_ && pass % 2);
+    if constexpr (kScalesOperands) build_tables();
   }
 
   // The pass's first column, the fragments that it needs, and the even and the odd row's scale.
   HUMMING_DEVICE int column() const { return column_; }
   HUMMING_DEVICE bool covers(int fragment) const {
-    return kOnePass || (kFragmentBytes * fragment ^ column_) >> max(params_.log2_interval, 5) == 0;
+    return kOnePass || (kFragmentBytes * fragment ^ column_) >> max(log2_interval_, 5) == 0;
   }
   HUMMING_DEVICE float2 scales() const { return scales_; }
 
   // Calls body(first, count) with the same fragments as integral constants. They are a node of a binary tree.
   template <class Body>
   HUMMING_DEVICE void with_interval(Body body) const {
-    with_index<kOnePass ? 2 : 2 * kFragments, 1>((kBlockK + column_) >> max(params_.log2_interval, 5), [&](auto node) {
+    with_index<kOnePass ? 2 : 2 * kFragments, 1>((kBlockK + column_) >> max(log2_interval_, 5), [&](auto node) {
       constexpr int kCount = node.value < 2 ? 4 : node.value < 4 ? 2 : 1;
       body(std::integral_constant<int, node.value * kCount - kFragments>{}, std::integral_constant<int, kCount>{});
     });
@@ -82,6 +133,7 @@ class A8Dequantizer {
 
   // Decodes 32 columns. Call it from an unrolled loop.
   HUMMING_DEVICE void decode(int fragment, uint32_t (&a)[4]) {
+    if constexpr (kScalesOperands) return look_up(fragment, a);
     if constexpr (kBits == 8 && !kLoadsEarly) {
       load_bytes(a, fragment);
     } else {
@@ -97,16 +149,25 @@ class A8Dequantizer {
     if constexpr (!kOnePass) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool in_interval = params_.log2_interval > 4 || column_ / 16 % 2 == i / 2;
+        const bool in_interval = log2_interval_ > 4 || column_ / 16 % 2 == i / 2;
         a[i] = !in_interval ? 0 : kAny && remainder_pass_ ? kEveryByte * kConstant : a[i];
       }
     }
   }
 
  private:
+  // What kAnyA8 makes of the codes.
+  enum Conversion { kIntegers, kIntegersAsFp8, kFloats };
+
   static constexpr uint32_t kEveryByte = 0x01010101, kSigns = 0x80808080;
   static constexpr int kConstant = 8;  // e4m3's smallest normal number, in units of its subnormals
-  static constexpr bool kLoadsEarly = kBits < 8 || kKind == CodecKind::kE4m3;
+  static constexpr bool kLoadsEarly = kBits < 8 || (kKind == CodecKind::kE4m3 && kPromotes);
+
+  HUMMING_DEVICE void set_constants(Conversion conversion, int interval) {
+    conversion_ = conversion;
+    log2_interval_ = interval == 32 ? 5 : interval == 64 ? 6 : 7;
+    has_remainder_ = false;
+  }
 
   HUMMING_DEVICE int row_pair() const { return mma_tile_ * 8 + ptx::lane_index() / 4; }
   HUMMING_DEVICE int group() const { return column_ >> params_.group_shift; }
@@ -149,15 +210,16 @@ class A8Dequantizer {
   HUMMING_DEVICE void fetch_zeros(bool remainder_pass) {
     constexpr int kMiddle = 1 << (kBits - 1);
     remainder_pass_ = remainder_pass;
-    offsets_[0] = offsets_[1] = kEveryByte * (128 - kMiddle);
-    if (params_.zero_stride == 0) return;
     const uint32_t word = table_word(params_.zeros_at, params_.zero_stride, 0);
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
+      const int byte = params_.zero_stride ? row_pair() % 2 * 2 + odd : 4;
+      zeros_[odd] = kBits == 8 ? kSigns : ptx::permute(word, kMiddle, 0x1111 * byte);
+      if (!has_remainder_) continue;
       const float zero = params_.zero_stride == kBlockRows ? word >> (row_pair() % 2 * 16 + 8 * odd) & 0xff
                                                            : widen(params_.dtype, word >> 16 * odd);
       const float whole = kBits == 8 ? kMiddle : fminf(fmaxf(rintf(zero), 0), 2 * kMiddle - 1);
-      offsets_[odd] = kEveryByte * (128 - int(whole));
+      zeros_[odd] = kEveryByte * int(whole);
       if (remainder_pass) (odd ? scales_.y : scales_.x) *= (whole - zero) / kConstant;
     }
   }
@@ -178,33 +240,84 @@ class A8Dequantizer {
     }
   }
 
+  // Gives each row a table of the 16 scaled weights that its codes stand for. The four lanes that share the row round
+  // four of them each.
+  HUMMING_DEVICE void build_tables() {
+    const int t = ptx::lane_index() % 4;
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const float factor = odd ? scales_.y * inverses_.y : scales_.x * inverses_.x;
+      const float first = kAny ? 4 * t - int(zeros_[odd] & 0xff) : 4 * t;
+      float weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) weights[i] = factor * (kAny ? first + i : i % 2 ? -(first + i + 1) : first + i);
+      uint32_t word = ptx::round_to_fp8<InputType::kE4m3>(weights);
+      if (!kAny) word ^= ptx::permute(word, 0, 0xba98) & ~kSigns;  // See look_up_four.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) tables_[odd][i] = __shfl_sync(~0u, word, i, 4);
+    }
+  }
+
+  // A byte permutation looks up four nibbles among eight entries, so each half of the table takes one.
+  static HUMMING_DEVICE uint32_t look_up_four(const uint32_t (&table)[4], uint32_t codes, int shift) {
+    if constexpr (kAny) {  // A third permutation chooses between them.
+      const uint32_t entries = codes & 0x77777777, halves = ptx::select_bits(0x44444444, codes >> 1, 0x32103210);
+      const uint32_t low = ptx::permute(table[0], table[1], entries >> shift);
+      const uint32_t high = ptx::permute(table[2], table[3], entries >> shift);
+      return ptx::permute(low, high, halves >> shift);
+    } else {
+      // A nibble of 8 or more makes the permutation fill the byte with its entry's sign, which is the same in both
+      // halves. Negative entries have their other bits inverted, so an exclusive or with that fill restores them.
+      const uint32_t low = ptx::permute(table[0], table[1], codes >> shift);
+      const uint32_t high = ptx::permute(table[2], table[3], (codes ^ 0x88888888) >> shift);
+      return low ^ (high & ~kSigns);
+    }
+  }
+
+  HUMMING_DEVICE void look_up(int fragment, uint32_t (&a)[4]) {
+    if (!kOnePass && fragment > 0) begin_pass(fragment);
+    const uint32_t left = words_[fragment / 2][fragment % 2 * 2], right = words_[fragment / 2][fragment % 2 * 2 + 1];
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const uint32_t codes =
+          odd ? ptx::select_bits(0x0f0f0f0f, left >> 4, right) : ptx::select_bits(0x0f0f0f0f, left, right << 4);
+      // The bytes of the left and the right word alternate.
+      const uint32_t found[] = {look_up_four(tables_[odd], codes, 0), look_up_four(tables_[odd], codes, 16)};
+      a[odd] = ptx::permute(found[0], found[1], 0x6420);
+      a[2 + odd] = ptx::permute(found[0], found[1], 0x7531);
+    }
+  }
+
   HUMMING_DEVICE void convert(uint32_t (&a)[4]) const {
     constexpr uint32_t kCodeSigns = kEveryByte << (kBits - 1);
-    if (kBits == 8 && !gives_integers()) return;
-    if (kBits >= 3 && kBits < 8 && params_.float_multiplier) {
+    if (gives_integers()) {
 #pragma unroll
-      for (uint32_t& codes : a)
+      for (int i = 0; i < 4; ++i) a[i] = (a[i] + kSigns - zeros_[i % 2]) ^ kSigns;
+    } else if (kBits < 3 || (kBits <= 4 && conversion_ == kIntegersAsFp8)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        a[i] = __vabsdiffu4(a[i], zeros_[i % 2]) | ((zeros_[i % 2] + ~kSigns - a[i]) & kSigns);
+    } else if (kBits < 8) {
+#pragma unroll
+      for (uint32_t& codes : a) {
         codes = (codes & ~kCodeSigns) * params_.float_multiplier | (codes & kCodeSigns) << (8 - kBits);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = (a[i] + offsets_[i % 2]) ^ kSigns;
-    if (kBits > 4 || gives_integers()) return;
-#pragma unroll
-    for (uint32_t& codes : a) {  // from two's complement to sign and magnitude
-      const uint32_t negative = ptx::permute(codes, 0, 0xba98);
-      codes = (codes ^ negative) + (negative & 0x81818181);
+      }
     }
   }
 
   const CodecParams& params_;
   const int mma_tile_;
+  Conversion conversion_ = !kHasFp8 || params_.operands == Operands::kInt8 ? kIntegers
+                           : kBits == 8 || params_.float_multiplier        ? kFloats
+                                                                           : kIntegersAsFp8;
+  int log2_interval_ = params_.log2_interval;
+  bool has_remainder_ = params_.has_remainder;
   uint32_t packed_;
   int column_;
   uint32_t words_[2][field_bits(kBits)];
-  uint32_t exponents_[2], offsets_[2];
+  uint32_t exponents_[2], zeros_[2], tables_[2][4];
   bool remainder_pass_;
-  float2 scales_;
+  float2 scales_, inverses_;
 };
 
 }  // namespace humming

@@ -36,7 +36,7 @@ class MarlinDequantizer {
  public:
   using AccumulatorType = float;
   static constexpr Operands kOperands = Operands(kType);
-  static constexpr bool kExists = ptx::kHasType<kType>, kIsA8 = false, kPromotes = false;
+  static constexpr bool kExists = ptx::kHasType<kType>, kIsA8 = false, kPromotes = false, kScalesOperands = false;
   static constexpr int kFragments = 8, kCodeBytes = TileLayout{kBits}.scales_at();
 
   static HUMMING_DEVICE FloatType dtype(const CodecParams&) { return kType; }
@@ -53,6 +53,11 @@ class MarlinDequantizer {
       places_.scales += pair.number();
       places_.column += ptx::lane_index() % 4 * 2;
     }
+  }
+
+  template <int kLoops, class Body>
+  static HUMMING_DEVICE void with_constant_group(Body body) {
+    body();
   }
 
   // Begins a k-block. The stage must stay in place until its last fragment is decoded.

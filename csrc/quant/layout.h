@@ -23,8 +23,9 @@ constexpr int kRowPairs = kBlockRows / 2;
 
 // The row tables, fp32 each. A row's group scales are stored relative to its base, the power of two that puts the
 // largest in [1, 2). Without group scales the base is the row's own scale. Kernels read only the factor.
-// Under an activation zero point they also read the sum of the row's weights.
-enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kWeightSum, kRowTables };
+// Under an activation zero point they also read the sum of the row's weights. Under FP8 activations, which have no zero
+// point, that table holds the magnitude of the row's largest group scale, for fast accumulation.
+enum RowTable { kFactor /* base * second scale */, kBase, kSecond, kWeightSum, kRowTables, kLargestScale = kWeightSum };
 
 // ---- Codes ----------------------------------------------------------------------------------------------------
 

@@ -108,6 +108,7 @@ struct PackRowTables : RepackPass {
       const int second_row = format.second_scale == SecondScale::kChannel ? row : 0;
       second = format.second_scale == SecondScale::kNone ? 1 : source.second_scales.at<float>(second_row, 0);
       if (format.input.zero_point) sum = float(weight_sum(row) * second);
+      if (format.input.type == InputType::kE4m3) sum = format.group_size ? largest : 1;  // see kLargestScale
     }
     float* tables = const_cast<float*>(result.tables) + row;
     tables[kFactor * result.shape.padded_n()] = finite && is_finite(second) ? base * second : quiet_nan();

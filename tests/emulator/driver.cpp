@@ -9,6 +9,8 @@
 namespace humming {
 namespace {
 
+int device_for(const Plan& plan) { return plan.stream_k > 1; }
+
 void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) {
   const int n = layer.shape.n;
   const FloatType dtype = layer.format.dtype;
@@ -18,20 +20,21 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) 
   emulator::current_case =
       concat(layer.format.describe(), "; m=", m, " n=", n, " k=", x.k, "; x at ", x.x.offset, " by ", x.x.stride,
              ", y at ", y.offset, " by ", y.stride, biased ? ", bias; " : "; ", plan.describe());
-  gemm_cuda({layer.packed(), m, x.inputs(), biased ? bias.row(0) : nullptr, y.row(0), y.stride}, plan.code(), 0,
-            nullptr, Scratch().allocate);
+  gemm_cuda({layer.packed(), m, x.inputs(), biased ? bias.row(0) : nullptr, y.row(0), y.stride}, plan.code(),
+            device_for(plan), nullptr, Scratch().allocate);
 
   float largest = 0;
   for (int token = 0; token < m; ++token) largest = std::max(largest, x.largest(x.rotated(token), 0, x.k));
   for (int token = 0; token < m; ++token) {
     const std::vector<Estimate> values = x.effective(token, largest);
     for (int row = 0; row < n; ++row) {
-      check_element(dtype, y, token, row,
-                    with_bias(dot(layer, row, values, x.offset()), widen(dtype, bias.row(0)[layer.bias_place(row)])));
+      const Estimate sum = dot(layer, row, values, x.offset(), plan.fast_accumulation);
+      check_element(dtype, y, token, row, with_bias(sum, widen(dtype, bias.row(0)[layer.bias_place(row)])));
     }
   }
   check_nothing_else(y);
-  std::cout << "codec " << codec_of(layer.format) << ": " << emulator::current_case << std::endl;
+  std::cout << "codec " << codec_of(layer.format, plan.fast_accumulation) << ": " << emulator::current_case
+            << std::endl;
 }
 
 // Runs one of the legal plans that agree with the request, if there is any.
@@ -42,8 +45,10 @@ void check_random_plan(const Format& format, int m, int n, int k, int tile, cons
   const bool aligned = x.x.offset % 8 == 0 && k % 8 == 0 && (m == 1 || x.x.stride % 8 == 0);
   const GemmShape shape{format, m, ceil_div(n, kBlockRows), k_blocks_of(format, k),
                         aligned && ctas_can_quantize(format)};
-  std::vector<Launch> launches = legal_launches(shape, emulator::kDevice, request);
-  std::erase_if(launches, [&](const Launch& launch) { return launch.tile != tile; });
+  std::vector<Launch> launches = legal_launches(shape, profile_of(device_for(request)), request);
+  std::erase_if(launches, [&](const Launch& launch) {
+    return launch.tile != tile || device_for(launch.plan) != device_for(request);
+  });
   if (!launches.empty()) check_product(Layer(format, n, k), x, m, launches[below(launches.size())].plan);
 }
 
@@ -51,8 +56,11 @@ void check_random_plan(const Format& format, int m, int n, int k, int tile, cons
 void for_each_tile(const Format& format, auto visit) {
   if (format.input.is_fp8() && !emulator::kDevice.has_fp8()) return;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, format.dtype)) continue;
-    visit(tile, Plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m});
+    for (const bool fast : {false, true}) {
+      const int codec = codec_of(format, fast);
+      if (codec < 0 || kTiles[tile].grouped || !emulator::find_kernel(codec, tile, format.dtype)) continue;
+      visit(tile, Plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .fast_accumulation = fast});
+    }
   }
 }
 
@@ -86,14 +94,17 @@ std::vector<Format> formats_under(InputType type, FloatType dtype) {
     format.folded = true;
     format.input = {type, scale};
   }
+  if (type != InputType::kE4m3) return formats;
+  for (int group : {0, 32, 128}) add(group ? 4 : 8, group ? 0 : 4, group).input = {type};  // for fast accumulation
   return formats;
 }
 
 void check_formats(const std::vector<Format>& formats) {
   for (const Format& format : formats) {
-    int previous_family = 0;
+    std::pair<int, int> previous_kind;
     for_each_tile(format, [&](int tile, Plan request) {
-      if (std::exchange(previous_family, request.family) == request.family) return;
+      const std::pair kind{request.family, request.fast_accumulation};
+      if (std::exchange(previous_kind, kind) == kind) return;
       request.row_blocks = request.k_slices = request.splits = 1;
       check_random_plan(format, kBlockK, kBlockRows, kBlockK, tile, request, true);
       request.row_blocks = request.k_slices = 0;
@@ -115,6 +126,7 @@ void check_plans(Format format) {
     for (Plan request : cuts) {
       request.family = tile.family;
       request.block_m = tile.block_m;
+      request.fast_accumulation = tile.fast_accumulation;
       for (int m : {1, 2 + below(tile.block_m - 1), tile.block_m * one_of({1, 1, 2}) + 1 + below(tile.block_m)}) {
         format.reordered = below(6) == 0;
         request.weight_stages = request.x_stages = one_of({0, 2, emulator::kDevice.arch < 80 ? 0 : 3});
@@ -134,6 +146,22 @@ void check_plans(Format format) {
     if (tile.block_m == 16) check_random_plan(format, 35 * 16 - 3, 66, 64, index, request, false);
     if (tile.block_m <= 16 && format.input.is_quantized())
       check_random_plan(format, 2, 3, 17408, index, request, false);
+  });
+}
+
+// A last wave that stream-K cuts, with and without whole tiles before it.
+void check_stream_k(const Format& format) {
+  for_each_tile(format, [&](int index, Plan request) {
+    if (!kernel_config(codec_of(format, request.fast_accumulation), index).can_stream_k) return;
+    request.row_blocks = 1;
+    for (request.stream_k = 2; request.stream_k <= 3; ++request.stream_k) {
+      request.multicast = request.stream_k == 2 && below(2) ? 2 : 1;
+      // Two parts get two M tiles that overlap.
+      const int m = request.stream_k == 2 ? request.block_m + 1 + below(9) : 1 + below(request.block_m);
+      const int n = (request.stream_k == 2 ? 4 : 2) * kBlockRows;
+      const int k = format.input.is_quantized() ? 1280 : 640;
+      check_random_plan(format, m, n, k * (request.stream_k - 1), index, request, false);
+    }
   });
 }
 
@@ -187,6 +215,8 @@ int main(int count, char** arguments) {
     check_plans(marlin[7]);
     check_plans(marlin[10]);
     check_ss_plans();
+    check_stream_k(make_format(4, 0, kHalf, 128));
+    check_stream_k(make_format(4, 0, kHalf, 128, ZeroPoint::kNone, {InputType::kE4m3}));
   } else {
     emulator::require(suite == "experts", "usage: driver formats|plans|experts [seed]");
     check_experts();

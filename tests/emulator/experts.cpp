@@ -223,7 +223,7 @@ void check_experts() {
                         make_format(4, 0, kDtype, 128, ZeroPoint::kNone, {InputType::kInt8}),
                         make_format(4, 0, kDtype, 32, ZeroPoint::kInteger, {narrow_type})}) {
     for (int tile = 0; tile < kTileCount; ++tile) {
-      if (!kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      if (!kTiles[tile].grouped || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
       for (int turn = 0; turn < 12; ++turn) {
         format.reordered = below(5) == 0;
         if (format.input.is_quantized()) {
@@ -242,7 +242,7 @@ void check_experts() {
   }
   for (const Format& format : marlin_formats(kDtype)) {
     for (int tile = 0; tile < kTileCount; ++tile) {
-      if (!kTiles[tile].is_grouped() || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      if (!kTiles[tile].grouped || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
       check_expert_product(
           format, ExpertForm::kIndexed,
           {.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .row_blocks = 1 + below(2)});

@@ -22,9 +22,9 @@ constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
        (spec.kind == CodecKind::kAnyA8 || (set != kSpecializedA16 && spec.kind == CodecKind::kAffine)));
   const bool first_of_family =
       tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].set != entry.set;
+  if (spec.fast) return entry.block_m == (spec.bits == 8 ? 64 : 256) && dtype == FloatType::kFloat16;
   const bool has_global_scale = set == kGenericMarlin && spec.kind == CodecKind::kNvfp4;
-  return (first_of_family && !entry.is_grouped()) ||
-         (has_global_scale && entry.is_grouped() && dtype == FloatType::kFloat16) ||
+  return (first_of_family && !entry.grouped) || (has_global_scale && entry.grouped && dtype == FloatType::kFloat16) ||
          (every_tile && dtype == FloatType::kFloat16);
 }
 

@@ -409,8 +409,11 @@ void launch(dim3 blocks, int threads, int shared_bytes, int size, bool dependent
   blockDim = dim3(threads);
   threadIdx = dim3(0, 0, 0);
   kernel_body = std::move(kernel);
+  static std::mt19937 random;
+  const bool backwards = random() % 2;  // A GPU may start CTAs in any order.
   for (unsigned y = 0; y < blocks.y; y += size) {
-    for (unsigned x = 0; x < blocks.x; ++x) {
+    for (unsigned turn = 0; turn < blocks.x; ++turn) {
+      const unsigned x = backwards ? blocks.x - 1 - turn : turn;
       cluster.assign(size, {});
       for (int rank = 0; rank < size; ++rank) {
         cluster[rank] = {dim3(x, y + rank, 0), rank, threads, std::vector<char>(shared_bytes)};
@@ -436,6 +439,11 @@ void sync_cluster() { meet("the cluster barrier", cluster_meeting, cluster_live)
 void sync_named(int barrier, int threads) {
   require(barrier < 16 && threads % 32 == 0, "illegal named barrier");
   meet("a named barrier", self->block->named[barrier], threads);
+}
+
+void arrive_named(int barrier, int threads) {
+  Meeting& meeting = self->block->named[barrier];
+  if (++meeting.arrived == threads) meeting = {0, meeting.round + 1};
 }
 
 void pdl_wait() { self->follows_previous_kernel = true; }

@@ -56,6 +56,7 @@ void sync_warp();
 uint32_t shuffle(uint32_t value, int source_lane);
 void sync_block();
 void sync_named(int barrier, int threads);
+void arrive_named(int barrier, int threads);
 void sync_cluster();
 void pdl_wait();
 void require_pdl_wait();

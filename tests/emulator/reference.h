@@ -32,6 +32,7 @@ struct Layer {
   std::vector<int32_t> order;
   std::vector<double> values;  // [n][k]
   std::vector<double> slack;   // [n]: a weight's absolute error, from fp16's range or from summing its zero point apart
+  std::vector<double> largest_scales;  // [n]
   MarlinWeight marlin;
 
   PackedWeight packed() const {
@@ -56,7 +57,7 @@ struct Layer {
   }
 
   Layer(const Format& format, int n, int k)
-      : format(format), shape{n, k, k_blocks_of(format, k)}, values(n * k), slack(n) {
+      : format(format), shape{n, k, k_blocks_of(format, k)}, values(n * k), slack(n), largest_scales(n) {
     if (format.is_marlin()) {
       marlin = {format, n, k, values, slack};
       return;
@@ -84,6 +85,7 @@ struct Layer {
           const int index = row / format.group_size_n * groups + group;
           if (row % format.group_size_n == 0) drawn[index] = random_scale(scales.data(), index);
           scale = drawn[index] * seconds[row];
+          largest_scales[row] = std::max(largest_scales[row], std::abs(scale));
           if (format.zero_point == ZeroPoint::kInteger) {
             put_code(&zeros[group], groups, bits, row, zero = below(1 << bits));
           } else if (format.zero_point == ZeroPoint::kFloat) {
@@ -218,17 +220,22 @@ struct Activations {
 
 // Under 16-bit activations a weight is rounded once, or twice with a float zero. Then come the sums in fp32, whose
 // terms may still hold their zero points.
-inline Estimate dot(const Layer& layer, int row, const std::vector<Estimate>& x, double x_offset) {
+// Fast accumulation rounds scaled integers to fp16 twice and then to e4m3, where a row's largest scale is 16 or more.
+inline Estimate dot(const Layer& layer, int row, const std::vector<Estimate>& x, double x_offset, bool fast = false) {
   const Format& format = layer.format;
   const int k = layer.shape.k;
   const double unit = format.input.is_quantized() ? 0 : format.dtype == FloatType::kFloat16 ? 0x1p-11 : 0x1p-8;
-  const double rounding = format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit) : unit,
-               summing = (k + 8) * 0x1p-24;
+  const bool rounds_to_e4m3 = fast && !format.is_float();
+  const double rounding = rounds_to_e4m3                           ? 0x1.05p-4
+                          : format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit)
+                                                                   : unit;
+  const double summing = (k + 8) * 0x1p-24;
+  const double slack = layer.slack[row] + (rounds_to_e4m3 ? layer.largest_scales[row] * 0x1p-14 : 0);
   Estimate sum{};
   for (int i = 0; i < k; ++i) {
     const double weight = layer.values[row * k + i], size = std::abs(x[i].value) + x[i].bound + x_offset;
     sum.value += x[i].value * weight;
-    sum.bound += size * (std::abs(weight) * (rounding + summing) + layer.slack[row]) + x[i].bound * std::abs(weight);
+    sum.bound += size * (std::abs(weight) * (rounding + summing) + slack) + x[i].bound * std::abs(weight);
   }
   return sum;
 }

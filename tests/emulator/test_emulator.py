@@ -16,6 +16,7 @@ EMULATOR = Path(__file__).parent
 SOURCE = Path(__file__).parents[2] / "csrc"
 KERNELS = _planner.kernels()
 ONLY_ON_HOPPER = ["family=2.*multicast=2", "family=3.*multicast=2", "family=3.*split=2"]
+ONLY_ON_HOPPER += ["stream_k=2", "stream_k=3", "stream_k=[23].*fast_accumulation"]
 SEED = os.environ.get("HUMMING_EMULATOR_SEED", "0")
 
 COMPILER = [*filter(shutil.which, ["ccache"]), "g++", "-std=c++20", "-fno-strict-aliasing", f"-I{EMULATOR}"]

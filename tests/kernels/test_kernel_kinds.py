@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from humming import Linear, marlin
-from humming.planner import legal_launches
+from humming.planner import Plan, legal_launches
 from tests.kernels.test_plans import run_forced, sample_by
 from tests.support.moe_reference import (
     FORMS,
@@ -51,6 +51,17 @@ def test_dense_bytes(gpu, name, m):
 
 def test_dense_bytes_into_an_aligned_output(gpu):
     check_dense(gpu, "fp8-block-afp8-ag128", 300, n=448, band=8)
+
+
+@pytest.mark.parametrize(("name", "fast"), [("int4-g128", False), ("int8-aint8", False), ("int4-g32-afp8", True)])
+def test_dense_stream_k(gpu, name, fast):
+    m, n, k = 300, 512, 2048
+    layer, weight = random_layer(name, n, k, torch.float16, gpu)
+    x = torch.randn(m, k, device=gpu).half()
+    launches = legal_launches(name, m, n, k, dtype=torch.float16, plan=Plan(split=1, fast_accumulation=fast))
+    wide = [each for each in launches if each.plan.tokens > 128 and each.plan.row_groups == 2]
+    for launch in sample_by(wide, lambda each: (each.kernel, each.plan.stream_k > 1), name):
+        run_forced(layer, launch, x, weight, band=8)
 
 
 @pytest.mark.parametrize("name", A16 + A8)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -39,6 +40,10 @@ FORMATS = [
 ]
 
 
+FAST_FORMATS = ["fp8-afp8", "mxfp4-afp8", "int4-g128-afp8", "int4-g32-zp-afp8"]
+FAST = Plan(fast_accumulation=True)
+
+
 def sample_by(launches, key, seed):
     """One launch, drawn at random, for each value of `key`."""
     launches = random.Random(seed).sample(launches, len(launches))
@@ -48,6 +53,7 @@ def sample_by(launches, key, seed):
 def run_forced(layer, launch, x, weight, band=2):
     """The output lies between guard bands, which must keep their NaN."""
     layer.plan = launch.plan.code
+    layer.fast_accumulation = launch.plan.fast_accumulation
     buffer = x.new_full((len(x) + 2, layer.out_features + 2 * band), torch.nan)
     y = layer(x, out=buffer[1:-1, band:-band])
     try:
@@ -62,19 +68,64 @@ def test_formats_reach_every_built_kernel():
         launch.kernel
         for name in FORMATS
         for experts in (0, 3)
-        for launch in legal_launches(name, 384, 200, 384, gpu="H200", experts=experts)
+        for launch in legal_launches(name, 768, 200, 384, gpu="H200", experts=experts)
+    }
+    reached |= {
+        launch.kernel for name in FAST_FORMATS for launch in legal_launches(name, 768, 200, 384, gpu="H200", plan=FAST)
     }
     assert reached == {index for index, name in enumerate(built_kernels()) if "Marlin" not in name}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_kernel_returns_the_weight_for_one_hot_inputs(gpu, name, dtype):
+@pytest.mark.parametrize(("name", "plan"), [*product(FORMATS, [None]), *product(FAST_FORMATS, [FAST])])
+def test_every_kernel_returns_the_weight_for_one_hot_inputs(gpu, name, plan, dtype):
     skip_if_unsupported(dtype, gpu, name)
     layer, weight = random_layer(name, 200, 384, dtype, gpu)
-    x = torch.eye(384, dtype=dtype, device=gpu)
-    for launch in sample_by(legal_launches(name, 384, 200, 384, dtype=dtype), lambda launch: launch.kernel, name):
+    x = torch.eye(384, dtype=dtype, device=gpu).repeat(2, 1)
+    launches = legal_launches(name, 768, 200, 384, dtype=dtype, plan=plan)
+    for launch in sample_by(launches, lambda launch: launch.kernel, name):
         run_forced(layer, launch, x, weight)
+
+
+# The generic codecs have a main loop for each size of group and kind of operand.
+LOOP_FORMATS = [f"int4-g{group}-zp{rest}" for group in (32, 64, 256) for rest in ("", "-afp8", "-aint8-ag64")]
+LOOP_FORMATS += ["int8", "int6-g64", "fp8-g32", "fp8-g32-afp8", "float6e2m3-g64-afp8-ag32", "int2-g128-afp8"]
+LOOP_FORMATS += ["int4-g128", "nvfp4", "fp8-block-afp8-ag128", "int8-aint8", "int4-g128-aint8", "int4-g128-afp8"]
+
+
+@pytest.mark.parametrize(("name", "plan"), [*product(LOOP_FORMATS, [None]), *product(FAST_FORMATS, [FAST])])
+def test_every_main_loop_at_every_width(gpu, name, plan):
+    skip_if_unsupported(torch.float16, gpu, name)
+    layer, weight = random_layer(name, 192, 640, torch.float16, gpu, bias=True)
+    for tokens in {launch.plan.tokens for launch in legal_launches(name, 1800, 192, 640, dtype=torch.float16)}:
+        x = torch.randn(2 * tokens - 5, 640, device=gpu).half()
+        launches = legal_launches(
+            name, len(x), 192, 640, dtype=torch.float16, plan=replace(plan or Plan(), tokens=tokens)
+        )
+        for launch in sample_by(launches, lambda launch: launch.kernel, tokens):
+            run_forced(layer, launch, x, weight, band=8)
+
+
+@pytest.mark.parametrize(("m", "n", "k", "band"), [(700, 640, 4096, 8), (1100, 4608, 2560, 8), (531, 7000, 3000, 3)])
+@pytest.mark.parametrize("name", ["int4-g128", "int5-g32-zp", "int8-aint8", "fp8-block-afp8-ag128", "int4-g32-afp8"])
+def test_stream_k_is_right_and_repeats(gpu, name, m, n, k, band):
+    skip_if_unsupported(torch.float16, gpu, name)
+    launches = [each for each in legal_launches(name, m, n, k, dtype=torch.float16) if each.plan.stream_k > 1]
+    if not launches:
+        pytest.skip("this GPU has no stream-K")
+    layer, weight = random_layer(name, n, k, torch.float16, gpu, bias=True)
+    x = torch.randn(m, k, device=gpu).half()
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    for launch in sample_by(launches, lambda each: (each.kernel, each.plan.stream_k > 2, each.plan.multicast), name):
+        run_forced(layer, launch, x, weight, band)
+        expected = layer(x)
+        torch.cuda.synchronize()
+        outputs = []
+        for stream in streams * 2:  # Side by side, the parts of a tile end in any order.
+            with torch.cuda.stream(stream):
+                outputs.append(layer(x))
+        torch.cuda.synchronize()
+        assert all(torch.equal(y, expected) for y in outputs), launch.plan
 
 
 BYTE_FORMATS = ["fp8-afp8", "fp8-block-afp8-ag128", "int8-aint8", "int4-g128-afp8-ag128", "mxfp4-afp8-astatic"]
@@ -99,7 +150,8 @@ def test_plans_at_the_corners_of_the_pipeline(gpu, name, m, n, k):
     x = torch.randn(m, k, device=gpu).half()
 
     def kind(launch):
-        return launch.kernel, launch.plan.k_groups > 1, launch.plan.split > 1, launch.plan.multicast
+        plan = launch.plan
+        return launch.kernel, plan.k_groups > 1, plan.split > 1, plan.multicast, plan.stream_k > 1
 
     for launch in sample_by(legal_launches(name, m, n, k, dtype=torch.float16), kind, f"{name} {m}"):
         run_forced(layer, launch, x, weight)

@@ -289,23 +289,36 @@ def assert_product(y, x, weight, bias=None, weight_roundings=1):
     assert_within(y.detach(), expected, bound)
 
 
-def fp8_sum_error(x, weight, chunk=32):
+def fp8_sum_error(x, weight, chunk=32, interval=128):
     """Bounds what FP8 tensor cores lose of x [M, K] weight^T, for columns in packed order.
 
     They add `chunk` products and the accumulator at once. Each of those, and the result, is cut to 13 bits below the
-    leading bit of the largest. The accumulator is promoted at least every 128 columns, so it holds the sum of some run
-    of chunks there. The 8-norm of a chunk's products stands in for their largest, and is at most 1.55 times that.
+    leading bit of the largest. The accumulator is promoted at least every `interval` columns, so it holds the sum of
+    some run of chunks there. The 8-norm of a chunk's products stands in for their largest, and is at most 1.55 times
+    that.
     """
     x, weight = (F.pad(t, (0, -t.shape[1] % 128)).unflatten(1, (-1, chunk)).transpose(0, 1) for t in (x, weight))
     error = x.new_zeros(x.shape[1], weight.shape[1])
-    for x_block, weight_block in zip(x.split(128 // chunk), weight.split(128 // chunk), strict=True):
+    for x_block, weight_block in zip(x.split(interval // chunk), weight.split(interval // chunk), strict=True):
         highest = lowest = torch.zeros_like(error)  # the range of the accumulator's possible values
         for total, largest in zip(x_block @ weight_block.mT, (x_block**8 @ weight_block.mT**8) ** 0.125, strict=True):
             error += (chunk + 1) * torch.maximum(largest, torch.maximum(highest, -lowest))
             highest = (highest + total).clamp_min(0)
             lowest = (lowest + total).clamp_max(0)
             error += torch.maximum(highest, -lowest)
-    return error * 2.0**-13 * 1.04  # the accumulator carries the errors of up to 7 earlier chunks
+    # The accumulator also carries the errors of the earlier chunks.
+    return error * 2.0**-13 * (1 + (chunk + 2) * 2.0**-13) ** (interval // chunk)
+
+
+def operand_rounding_error(layer, x, weight):
+    """Bounds what fast accumulation adds by rounding scaled int4 weights to e4m3.
+
+    A group's factor and its product are rounded to fp16, and then to e4m3's four bits. A row's largest scale becomes
+    at least 16 there, and e4m3's subnormals are 2^-9 apart. Hoeffding's inequality applies as in `assert_product`.
+    """
+    largest_scale = zero_point_reach(layer).amax(1, keepdim=True) / 17
+    error = weight.abs() * ((1 + 2.0**-4) * (1 + 2.0**-11) ** 2 - 1) + 2.0**-14 * largest_scale
+    return torch.minimum(F.linear(x.abs(), error), 8 * F.linear(x.square(), error.square()).sqrt())
 
 
 def assert_quantized_product(y, x, weight, bias=None, x_offset=0, weight_offset=0, sum_error=0):
@@ -367,7 +380,11 @@ def assert_output(y, layer, x, weight):
         operands = [(x, weight)]
         if config.float_zero_point:  # FP8 cannot hold these differences: codes and zero points are summed apart
             operands += [(x, weight_offset)] * 2
-        sum_error = sum(fp8_sum_error(*(F.pad(t, (0, 1))[:, order] for t in pair), chunk) for pair in operands)
+        interval = 128 * math.ceil(len(order) / 128) if layer.fast_accumulation else 128
+        for pair in operands:
+            sum_error += fp8_sum_error(*(F.pad(t, (0, 1))[:, order] for t in pair), chunk, interval)
+        if layer.fast_accumulation and not config.weight.is_floating_point_type:
+            sum_error = sum_error * (1 + 2.0**-4) + operand_rounding_error(layer, x, weight)
     assert_quantized_product(y.reshape(-1, n), x, weight, layer.bias, x_offset, weight_offset, sum_error)
 
 

@@ -16,6 +16,7 @@
 #include "gemm/epilogue/reduce.cuh"
 #include "gemm/epilogue/scale.cuh"
 #include "gemm/epilogue/store.cuh"
+#include "gemm/epilogue/stream_k.cuh"
 
 namespace humming {
 

@@ -15,6 +15,7 @@ class DirectStore {
       : p_(p),
         row_(WeightLoader::lane_row(warp.first_row(tile))),
         first_token_(tile.first_token()),
+        tokens_(tile.stored_tokens()),
         split_index_(tile.split_index()) {}
 
   // Stores at most `count` consecutive fragments, from the tile's fragment `first` on.
@@ -22,7 +23,7 @@ class DirectStore {
   HUMMING_DEVICE void write(Function function, const float (&sums)[kValues], int first = 0,
                             int count = kValues / 4) const {
     const int n = p_.weight.n, token = first_token_ + 8 * first + ptx::lane_index() % 4 * 2;
-    const int tokens = row_ < n ? first_token_ + min(p_.tile.tokens, 8 * (first + count)) - token : 0;
+    const int tokens = row_ < n ? first_token_ + min(tokens_, 8 * (first + count)) - token : 0;
     const auto for_each_token = [&]<class Element>(Element* to, int64_t stride, auto store) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
@@ -57,7 +58,7 @@ class DirectStore {
 
  private:
   const GemmParams& p_;
-  const int row_, first_token_, split_index_;
+  const int row_, first_token_, tokens_, split_index_;
 };
 
 }  // namespace humming

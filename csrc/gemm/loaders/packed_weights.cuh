@@ -93,6 +93,12 @@ struct PackedWeightLoader {
   // The first of the two adjacent rows that a lane stores.
   static HUMMING_DEVICE int lane_row(int first_row) { return first_row + ptx::lane_index() / 4 * 2; }
 
+  // Their largest group scales, for fast accumulation.
+  static HUMMING_DEVICE float2 largest_scales(const WeightParams& weight, int first_row) {
+    const int padded_n = weight.row_blocks * kBlockRows, row = min(lane_row(first_row), padded_n - 2);
+    return __ldcg(reinterpret_cast<const float2*>(weight.tables + kLargestScale * padded_n + row));
+  }
+
   // Gives a lane the values of those two rows. In this layout it has them already.
   template <int kValues>
   static HUMMING_DEVICE void pair_rows(float (&)[kValues]) {}
@@ -118,7 +124,12 @@ struct PackedWeightLoader {
           biases_[odd] = row + odd < p.weight.n ? __ldcg(expert_bias(p.weight, expert) + row + odd) : 0;
         }
       }
-      if (Dequantizer::kIsA8 && p.x.format.zero_point) {
+      if constexpr (Dequantizer::kScalesOperands) {
+        const float2 largest = largest_scales(p.weight, first_row);
+        // Unscaled integers would be e4m3's subnormals, whose 2^-9 the row's gain makes up for.
+        factors_.x *= largest.x * (0x1p-9f / Dequantizer::kOperandGain);
+        factors_.y *= largest.y * (0x1p-9f / Dequantizer::kOperandGain);
+      } else if (Dequantizer::kIsA8 && p.x.format.zero_point) {
         const float2 sums = __ldcg(reinterpret_cast<const float2*>(table + kWeightSum * padded_n));
         const float zero = __ldcg(p.x.zero_point);
         offsets_ = {-zero * sums.x, -zero * sums.y};

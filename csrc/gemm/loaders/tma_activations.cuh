@@ -11,10 +11,10 @@ namespace humming {
 template <class Traits>
 using ActivationPipeline = Pipeline<Traits::kSharesBarriers ? kWeightBarriersAt : kActivationBarriersAt>;
 
-// What a full barrier counts: the TMA's arrival, and with group scales the cp.async of each of the warp's lanes.
+// What a full barrier counts: the TMA's arrival, and each lane's cp.async of scales that TMA cannot load.
 template <class Traits>
 HUMMING_DEVICE int tma_activation_arrivals(const ActivationParams& x) {
-  return Traits::Dequantizer::kPromotes && x.groups ? 1 + 32 : 1;
+  return Traits::Dequantizer::kPromotes && x.groups && !x.bulk_scales ? 1 + 32 : 1;
 }
 
 // What an empty barrier counts: the CTA's consumer threads, and under multicast one lane of each warp of its partner.
@@ -40,15 +40,24 @@ HUMMING_DEVICE void tma_load_activations(const GemmParams& p, const CUtensorMap&
       before_pdl_wait = false;
       if (ptx::elect_one()) {
         const uint32_t full = pipeline.full_barrier();
-        ptx::arrive_expect_tx(full, swizzles * p.tile.stage_tokens * kSwizzleBytes);
+        const int groups = Traits::Dequantizer::kPromotes && p.x.bulk_scales ? swizzles * p.x.groups : 0;
+        const int scale_bytes = tile.tokens() * sizeof(float);
+        ptx::arrive_expect_tx(full, swizzles * p.tile.stage_tokens * kSwizzleBytes + groups * scale_bytes);
         if (!multicast) {
           ptx::tma_load(pipeline.data(), &x_map, token, at, full);
         } else {
           const int half = blockIdx.y * (p.tile.stage_tokens / 2);
           ptx::tma_load_multicast(pipeline.data() + half * kSwizzleBytes, &x_map, token + half, at, full, 0b11);
         }
+#pragma unroll 1
+        for (int i = 0; i < groups; ++i) {
+          const float* from =
+              p.x.scales.data + min(at * p.x.groups + i, p.x.last_group) * p.x.scales.group_stride + token;
+          const uint32_t to = stage_address(p.shared.scales, pipeline.stage()) + i * Traits::kBlockM * sizeof(float);
+          ptx::tma_load_bulk(to, from, scale_bytes, full, ptx::cache_policy(false));
+        }
       }
-      if (Traits::Dequantizer::kPromotes && p.x.groups) {
+      if (Traits::Dequantizer::kPromotes && p.x.groups && !p.x.bulk_scales) {
         scales.copy(stage_address(p.shared.scales, pipeline.stage()), at, swizzles);
         ptx::cp_async_arrive(pipeline.full_barrier());
       }

@@ -190,8 +190,8 @@ __global__ void __maxnreg__(Traits::kRegisters) sm75_gemm_mma(const __grid_const
       loader.load_activations(x(used), x_scales(used));
       ptx::cp_async_commit();
       if (consumer.k_slice < left) {
-        with_index<kBlockM / Traits::kMStep>((tile.tokens() - 1) / Traits::kMStep, [&](auto index) {
-          constexpr int kWidth = (index.value + 1) * Traits::kMStep;
+        Traits::with_width(tile.tokens(), [&](auto width) {
+          constexpr int kWidth = width.value;
           if constexpr (Dequantizer::kPromotes) {
             mma_k_block_with_promotion<Traits, kWidth>(p.x, acc, dequantizers, weights(stage), x(stage),
                                                        x_scales(stage));

@@ -15,7 +15,9 @@ template <class Instance>
 struct RsTraits : MainloopRsTraits<Instance> {
   using Base = MainloopRsTraits<Instance>;
   using Params = typename Base::WeightLoader::template Params<GemmParams>;
-  using Scheduler = DenseScheduler<Base::kPersistent>;
+  using Scheduler = DenseScheduler<Base::kPersistent, Instance::kConfig.can_stream_k>;
+  // The epilogue's loads precede the main loop if registers allow. Otherwise they overlap its last wgmmas.
+  static constexpr bool kLoadsTermsEarly = Base::kConsumerRegisters > 0 && !Base::Dequantizer::kPromotes;
   using Epilogue = DenseEpilogue<typename Base::WeightLoader, Base::kBlockM, Base::kCanQuantize>;
 };
 
@@ -32,7 +34,9 @@ __global__ void __maxnreg__(Traits::kRegisters)
     // Initialize the mbarriers, a different set in each warp.
     const int x_arrivals = quantizes ? 0 : tma_activation_arrivals<Traits>(p.x);
     const int weight_arrivals = 1 + (Traits::kSharesBarriers ? x_arrivals : 0);
-    if (warp == 0) WeightPipeline(p.shared.weights).init_barriers(weight_arrivals, 32 * consumer_warps);
+    const int weight_releases =
+        Traits::kSharesBarriers && Traits::kCanMulticast ? activation_releases(p.tile) : 32 * consumer_warps;
+    if (warp == 0) WeightPipeline(p.shared.weights).init_barriers(weight_arrivals, weight_releases);
     if (warp == 1 && !Traits::kSharesBarriers) {
       ActivationPipeline<Traits>(p.shared.activations).init_barriers(x_arrivals, activation_releases(p.tile));
     }
@@ -62,18 +66,19 @@ __global__ void __maxnreg__(Traits::kRegisters)
     MainloopRs<Traits> mainloop(p, warp_tile);
     for (Scheduler tile(p); tile.is_valid(); tile.advance()) {
       typename Traits::Accumulator acc = {};
-      Epilogue::prefetch(p, tile, warp_tile);
+      if constexpr (!Traits::kLoadsTermsEarly) Epilogue::prefetch(p, tile, warp_tile);
       if constexpr (Traits::kCanQuantize) {
         if (quantizes) CtaQuantizer<Traits::kBlockM>::run(p, tile.first_k_block(), tile.end_k_block());
       }
-      mainloop.run(acc, tile);
+      if constexpr (!Traits::kLoadsTermsEarly) mainloop.run(acc, tile);
       ptx::pdl_wait();
-      const Epilogue epilogue(p, tile, warp_tile);  // Its loads overlap the last wgmmas.
+      const Epilogue epilogue(p, tile, warp_tile);
+      if constexpr (Traits::kLoadsTermsEarly) mainloop.run(acc, tile);
       mainloop.drain(acc);
       typename Epilogue::Values values;
       epilogue.scale(acc, values);
       if (epilogue.must_reduce()) return Epilogue::reduce_and_store(&epilogue, &values);
-      epilogue.store(values);
+      if (!tile.is_cut() || add_stream_k_parts(p, tile, warp, values)) epilogue.store(values);
     }
   }
 }

@@ -63,21 +63,24 @@ class MainloopSs {
   HUMMING_DEVICE MainloopSs(const GemmParams& p, const WarpTile& warp)
       : p_(p),
         base_(ptx::uniform(ptx::shared_base())),
-        weights_(p.shared.weights, base_),
-        activations_(p, base_),
+        pipeline_(p, base_),
+        turn_(kFirstTurnBarrier + warp.row_block),
         tokens_at_(warp.row_block * kMBlocks * 64 * kSwizzleBytes),
         scales_at_(base_ + p.shared.scales.data_at +
                    (ss_first_token<kMBlocks>(warp) + ptx::lane_index() / 4) * sizeof(float)) {}
 
-  // A warpgroup waits for each partial accumulator and promotes it, while the other keeps the tensor cores busy.
-  // So it prepares the next k-block while its own wgmmas run.
+  // A warpgroup waits for each partial accumulator and promotes it, while the other keeps the tensor cores busy. It
+  // does all else while its own wgmmas run: it fetches their scales, and looks ahead to the next stage.
   HUMMING_DEVICE void run(typename Traits::Accumulator& acc, int k_blocks) {
-    begin_k_block();
+    bool is_full = false;
+    locate_operands();
     do {
-      const uint32_t weights_empty = weights_.empty_barrier(), activations_empty = activations_.empty_barrier();
+      if (!is_full) pipeline_.wait_until_full();
+      uint32_t empty_barrier;
 #pragma unroll
       for (int m = 0; m < kMBlocks; ++m) {
         uint32_t partial[kValues];
+        take_turn();
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < Dequantizer::kFragments; ++i) {
@@ -85,58 +88,74 @@ class MainloopSs {
           ptx::Wgmma<2 * kValues>::run_ss(partial, a, ptx::plain_descriptor(b_unit_ + 16 * i), i > 0);
         }
         ptx::wgmma_commit();
+        pass_turn();
 
+        if (m == 0) load_scales();
+        if (m == kMBlocks - 1) {
+          is_full = pipeline_.is_next_full();
+          empty_barrier = pipeline_.empty_barrier();
+          pipeline_.advance();
+          locate_operands();
+        }
         float factors[kRowBlocks][2];
 #pragma unroll
-        for (int i = 0; i < 2 * kRowBlocks; ++i) factors[i / 2][i % 2] = token_scales_[m][i % 2] * row_scales_[i / 2];
-        ptx::fence_operand(factors);
-        if (m == kMBlocks - 1) {
-          weights_.advance();
-          activations_.advance();
-          if (--k_blocks > 0) begin_k_block();
+        for (int i = 0; i < 2 * kRowBlocks; ++i) {
+          const float row_scale = Dequantizer::widen_scale(p_.weight.codec, row_scales_[i / 2], 0);
+          factors[i / 2][i % 2] = token_scales_[m][i % 2] * row_scale;
         }
+        ptx::fence_operand(factors);
 
         ptx::wgmma_wait<0>();
         ptx::fence_operand(partial);
-        if (m == kMBlocks - 1) {
-          ptx::arrive(weights_empty);
-          activations_.release(activations_empty);
-        }
+        if (m == kMBlocks - 1) pipeline_.release(empty_barrier);
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
           acc[m][i] = fmaf(__uint_as_float(partial[i]), factors[i / kBlockValues][i / 2 % 2], acc[m][i]);
         }
         ptx::fence_operand(acc[m]);
       }
-    } while (k_blocks > 0);
+    } while (--k_blocks > 0);
   }
 
+  // The warpgroups issue their wgmmas in turn, so that one's are complete before the other's begin.
+  HUMMING_DEVICE void pass_turn() const { ptx::arrive_pair(turn_ ^ 1); }
+  HUMMING_DEVICE void take_turn() const { ptx::sync_pair(turn_); }
+
  private:
-  HUMMING_DEVICE void begin_k_block() {
-    weights_.wait_until_full();
-    activations_.wait_until_full();
-    a_unit_ = ptx::descriptor_address(activations_.data() + tokens_at_);
-    b_unit_ = ptx::descriptor_address(weights_.data());
-    const uint32_t tokens = scales_at_ + activations_.stage() * p_.shared.scales.stage_bytes;
+  static constexpr int kFirstTurnBarrier = 2;
+
+  HUMMING_DEVICE uint32_t stage_of(const PipelineLayout& layout) const {
+    return base_ + layout.data_at + pipeline_.stage() * layout.stage_bytes;
+  }
+
+  HUMMING_DEVICE void locate_operands() {
+    a_unit_ = ptx::descriptor_address(pipeline_.data() + tokens_at_);
+    b_unit_ = ptx::descriptor_address(stage_of(p_.shared.weights));
+  }
+
+  HUMMING_DEVICE void load_scales() {
+    const uint32_t tokens = scales_at_ + pipeline_.stage() * p_.shared.scales.stage_bytes;
 #pragma unroll
     for (int i = 0; i < 2 * kMBlocks; ++i) {
       const uint32_t at = tokens + (i / 2 * 64 + i % 2 * 8) * sizeof(float);
       token_scales_[i / 2][i % 2] = p_.x.groups ? __uint_as_float(shared_word(at)) : 1;
     }
+    // Lanes read different copies of a row block's scale, or the compiler would move it to a slow uniform register.
+    // A lane reads padding only if its own rows are padding.
+    const uint32_t rows =
+        stage_of(p_.shared.weights) + kRowBlocks * Dequantizer::kCodeBytes + ptx::lane_index() % 4 * 4;
 #pragma unroll
-    for (int i = 0; i < kRowBlocks; ++i) {
-      const uint32_t at = weights_.data() + kRowBlocks * Dequantizer::kCodeBytes + i * kSsScaleBytes;
-      row_scales_[i] = Dequantizer::widen_scale(p_.weight.codec, shared_word(at), 0);
-    }
+    for (int i = 0; i < kRowBlocks; ++i) row_scales_[i] = shared_word(rows + i * kSsScaleBytes);
   }
 
   const GemmParams& p_;
   const uint32_t base_;
-  WeightPipeline weights_;
-  ActivationConsumer<Traits> activations_;
+  ActivationConsumer<Traits> pipeline_;  // Its barriers serve the weights too.
+  const int turn_;
   const uint32_t tokens_at_, scales_at_;
   uint32_t a_unit_, b_unit_;  // the addresses of this k-block's operands, as descriptors count them
-  float token_scales_[kMBlocks][2], row_scales_[kRowBlocks];
+  float token_scales_[kMBlocks][2];
+  uint32_t row_scales_[kRowBlocks];
 };
 
 template <class Traits>
@@ -147,12 +166,9 @@ __global__ void __maxnreg__(Traits::kRegisters)
     constexpr int kConsumerWarps = 4 * kSsConsumers;
     const int warp = ptx::warp_index();
 
-    // Initialize the mbarriers, a different set in each warp.
-    if (warp == 0) WeightPipeline(p.shared.weights).init_barriers(1, 32 * kConsumerWarps);
-    if (warp == 1) {
-      const int arrivals = tma_activation_arrivals<Traits>(p.x);
-      ActivationPipeline<Traits>(p.shared.activations).init_barriers(arrivals, activation_releases(p.tile));
-    }
+    // Initialize the mbarriers. Weights and activations share one set.
+    const int arrivals = 1 + tma_activation_arrivals<Traits>(p.x);
+    if (warp == 0) WeightPipeline(p.shared.weights).init_barriers(arrivals, activation_releases(p.tile));
     if (threadIdx.x == 64) ClusterSplitK::init_barrier();
     ptx::fence_barrier_init();
     __syncthreads();
@@ -177,6 +193,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
     const WarpTile warp_tile{Consumer(p.tile, uint32_t(warp) / 4, false), uint32_t(warp) % 4};
     MainloopSs<Traits> mainloop(p, warp_tile);
     if (p.y.tma_stores && p.schedule.splits == 1 && threadIdx.x == 0) ptx::prefetch_tensor_map(&tma.y);
+    if (warp >= 4) mainloop.pass_turn();
     ptx::pdl_wait();
     for (typename Traits::Scheduler tile(p); tile.is_valid(); tile.advance()) {
       const Epilogue epilogue(SsEpilogueParams{p, tma.y}, tile, warp_tile);

@@ -17,6 +17,9 @@ struct MainloopRsTraits : WgmmaTraits<Instance> {
   static constexpr bool kPersistent = Instance::kConfig.persistent;
   static constexpr bool kCanQuantize = Instance::kConfig.can_quantize;
   static constexpr int kLiveRegisters = 32;  // that the kernel needs during the main loop, for other things
+  static constexpr bool kDrainsEveryKBlock = false;
+  // A generic codec has main loops for groups of 16, 32, 64 and 128 columns. Wide tiles hide the fetching of scales.
+  static constexpr int kGroupLoops = Instance::kConfig.block_m <= 64 ? 4 : Instance::kConfig.block_m <= 128 ? 2 : 1;
   using Accumulator = typename WgmmaTraits<Instance>::Dequantizer::AccumulatorType[Instance::kConfig.block_m / 2];
 };
 
@@ -28,21 +31,21 @@ class MainloopRs {
  public:
   HUMMING_DEVICE MainloopRs(const typename Traits::Params& p, const WarpTile& warp)
       : p_(p),
-        k_slice_(warp.k_slice),
+        warp_(warp),
         base_(ptx::uniform(ptx::shared_base())),
         packed_tile_at_(warp.packed_tile_at(p)),
         weights_(p.shared.weights, base_),
         activations_(p, base_),
         dequantizer_(Traits::WeightLoader::template make_dequantizer<typename Traits::Scheduler>(p, warp)) {
     swizzle_units_ = p.tile.stage_tokens * kSwizzleBytes / 16;
-    first_unit_ = ptx::descriptor_address(base_ + kDataAt) + Traits::kStageSwizzles * k_slice_ * swizzle_units_;
+    first_unit_ = ptx::descriptor_address(base_ + kDataAt) + Traits::kStageSwizzles * warp_.k_slice * swizzle_units_;
   }
 
   // Adds a tile's product to the accumulator, which is ready after drain(). A tile gets the narrowest wgmma that covers
   // its tokens. All such choices are made outside the loops.
   template <class Tile>
   HUMMING_DEVICE void run(Accumulator& acc, const Tile& tile) {
-    const int k_blocks = tile.end_k_block() - tile.first_k_block() - k_slice_;
+    const int k_blocks = tile.end_k_block() - tile.first_k_block() - warp_.k_slice;
     if constexpr (!Traits::kPersistent) {
       if (!Dequantizer::kPromotes) {
         ptx::fence_operand(acc);
@@ -50,13 +53,24 @@ class MainloopRs {
       }
       if (k_blocks <= 0) return;
     }
-    with_index<Traits::kBlockM / Traits::kMStep>((tile.tokens() - 1) / Traits::kMStep, [&](auto index) {
-      constexpr int kWidth = (index.value + 1) * Traits::kMStep;
+    if constexpr (Dequantizer::kScalesOperands) {
+      dequantizer_.set_largest_scales(Traits::WeightLoader::largest_scales(p_.weight, warp_.first_row(tile)));
+    }
+    Traits::with_width(tile.tokens(), [&](auto width) HUMMING_INLINE {
+      constexpr int kWidth = width.value;
       if constexpr (!Dequantizer::kPromotes) {
-        accumulate<kWidth>(acc, k_blocks);
+        dequantizer_.template with_constant_group<Traits::kGroupLoops>([&] { accumulate<kWidth>(acc, k_blocks); });
       } else if constexpr (Dequantizer::kOnePass) {
         with_index<Traits::kWide ? 3 : 2>(int(interval_scales(p_.x, p_.weight.codec)), [&](auto scales) {
           accumulate_with_promotion<kWidth, IntervalScales(scales.value)>(acc, k_blocks);
+        });
+      } else if (dequantizer_.has_constant_loop()) {
+        with_index<2>(p_.x.groups > 0, [&](auto has_groups) HUMMING_INLINE {
+          constexpr auto kScales = has_groups.value ? IntervalScales::kRowsAndTokens : IntervalScales::kRows;
+          dequantizer_.template with_constants<has_groups.value>(
+              [&](Dequantizer& dequantizer, auto operands, auto interval) HUMMING_INLINE {
+                accumulate_intervals<kWidth, operands.value, interval.value, kScales>(acc, dequantizer, k_blocks);
+              });
         });
       } else {
         accumulate_with_promotion<kWidth, IntervalScales::kAtRunTime>(acc, k_blocks);
@@ -65,11 +79,12 @@ class MainloopRs {
   }
 
   HUMMING_DEVICE void drain(Accumulator& acc) {
-    if constexpr (!Dequantizer::kPromotes && !kHasManyWidths) wait_for_wgmmas<Traits::kBlockM>(acc);
+    if constexpr (!Dequantizer::kPromotes && !kRunDrains) wait_for_wgmmas<Traits::kBlockM>(acc);
   }
 
  private:
-  static constexpr bool kSharesBarriers = Traits::kSharesBarriers, kHasManyWidths = Traits::kMStep < Traits::kBlockM;
+  static constexpr bool kSharesBarriers = Traits::kSharesBarriers;
+  static constexpr bool kRunDrains = Traits::kMinM < Traits::kBlockM || Traits::kDrainsEveryKBlock;  // before drain()
   static constexpr int kFragments = Dequantizer::kFragments, kSwizzleFragments = kSwizzleBytes / kFragmentBytes;
 
   // The tensor cores add straight into the accumulator. One batch of A fragments is dequantized while they work on the
@@ -77,6 +92,10 @@ class MainloopRs {
   template <int kWidth>
   HUMMING_DEVICE void accumulate(Accumulator& acc, int k_blocks) {
     constexpr int kBatch = Traits::kWgmmasPerCommit, kStageFragments = Traits::kStageSwizzles * kSwizzleFragments;
+    // If operands are in flight when a loop repeats, ptxas reserves their registers outside that loop too. Only the
+    // widest loop can afford that. The others wait at the end of each k-block, while other warpgroups go on.
+    constexpr bool kDrains = Traits::kDrainsEveryKBlock || kWidth < Traits::kBlockM;
+    constexpr bool kLoadsAhead = Dequantizer::kScalesOperands;  // Its tables are built while the wgmmas run.
     const auto dequantize = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) dequantizer_.decode(first + i, batches_[first / kBatch % 2][i]);
@@ -107,19 +126,21 @@ class MainloopRs {
         ptx::wgmma_commit();
 
         if (ends_k_block) release_weights();
-        if (first > 0 || !kHasManyWidths) ptx::wgmma_wait<1>();
-        if (in_stage == 0) activations_.release(stage_in_use_, first > 0 || (!kHasManyWidths && stage_in_use_));
+        if ((first > 0 || !kDrains) && !(kLoadsAhead && ends_k_block)) ptx::wgmma_wait<1>();
+        if (in_stage == 0) activations_.release(stage_in_use_, first > 0 || (!kDrains && stage_in_use_));
         if (ends_stage) advance_activations();
       }
       weights_.advance();
       k_blocks -= k_slices();
       if (k_blocks > 0) {
         load_weights(has_weights);
+        if (kLoadsAhead) ptx::wgmma_wait<1>();
         dequantize(0);
       }
-      // Operands that are in flight when the loop repeats keep their registers outside it too, once for every width.
-      if (kHasManyWidths) wait_for_wgmmas<kWidth>(acc);
+
+      if (kDrains) wait_for_wgmmas<kWidth>(acc);
     } while (k_blocks > 0);
+    if (kRunDrains && !kDrains) wait_for_wgmmas<kWidth>(acc);
   }
 
   // The warpgroup waits for each partial accumulator and promotes it, while other warpgroups keep the tensor cores
@@ -146,8 +167,7 @@ class MainloopRs {
     do {
       k_blocks -= k_slices();
       const bool is_last = k_blocks <= 0;
-      const uint32_t x_scales = base_ + p_.shared.scales.data_at + x_stage() * p_.shared.scales.stage_bytes +
-                                k_slice_ * p_.x.groups * Traits::kBlockM * sizeof(float);
+      const uint32_t x_scales = x_scales_at();
       if (!kWorksAhead && !has_weights) weights_.wait_until_full();
 #pragma unroll 1
       for (int pass = 0; pass < dequantizer_.passes(); ++pass) {
@@ -195,6 +215,64 @@ class MainloopRs {
       advance_weights();
       activations_.release(stage_in_use_);
     }
+  }
+
+  // The same for a generic codec, whose k-block may have several promotion intervals. Two partial accumulators take
+  // turns, so that the tensor cores fill one while the warpgroup promotes the other.
+  template <int kWidth, Operands kOperands, int kInterval, IntervalScales kScales>
+  HUMMING_DEVICE void accumulate_intervals(Accumulator& acc, Dequantizer& dequantizer, int k_blocks) {
+    constexpr int kPartialM = std::min(kWidth, kWidth > 64 ? 64 : 32), kParts = kWidth / kPartialM;
+    constexpr int kIntervalFragments = kInterval / kFragmentBytes, kTurns = kBlockK / kInterval * kParts;
+    using TurnPromotion = Promotion<kPartialM / 2, kScales>;
+    bool has_weights = false;
+    do {
+      const uint32_t x_scales = x_scales_at();
+      if (!has_weights) weights_.wait_until_full();
+      dequantizer.load(weights_.data() + packed_tile_at_);
+      wait_for_activations();
+      const uint64_t b = descriptor(0);
+      uint32_t a[kFragments][4], partials[2][kPartialM / 2];
+      TurnPromotion promotions[2];
+#pragma unroll
+      for (int turn = 0; turn <= kTurns; ++turn) {
+        const int interval = turn / kParts, first_token = turn % kParts * kPartialM;
+        const int first = interval * kIntervalFragments, end = first + kIntervalFragments;
+        if (turn < kTurns) {
+          if (first_token == 0) {
+            if (interval > 0) dequantizer.begin_pass(interval);
+#pragma unroll
+            for (int i = first; i < end; ++i) {
+              dequantizer.decode(i, a[i]);
+              ptx::fence_operand(a[i]);
+            }
+          }
+          ptx::wgmma_fence();
+#pragma unroll
+          for (int i = first; i < end; ++i) {
+            const uint64_t tokens = b + first_token * kSwizzleBytes / 16 + 2 * i;
+            ptx::Wgmma<kPartialM>::template run_rs<kOperands>(partials[turn % 2], a[i], tokens, i > first);
+          }
+          ptx::wgmma_commit();
+          promotions[turn % 2] = TurnPromotion(p_.x, dequantizer, x_scales, Traits::kBlockM, first_token);
+          if (turn == 0) continue;
+          ptx::wgmma_wait<1>();
+        } else {
+          has_weights = weights_.is_next_full();
+          ptx::wgmma_wait<0>();
+        }
+        ptx::fence_operand(partials[1 - turn % 2]);
+        promotions[1 - turn % 2].add(acc, partials[1 - turn % 2]);
+      }
+      advance_activations();
+      advance_weights();
+      activations_.release(stage_in_use_);
+      k_blocks -= k_slices();
+    } while (k_blocks > 0);
+  }
+
+  HUMMING_DEVICE uint32_t x_scales_at() const {
+    return base_ + p_.shared.scales.data_at + x_stage() * p_.shared.scales.stage_bytes +
+           warp_.k_slice * p_.x.groups * Traits::kBlockM * sizeof(float);
   }
 
   // Issues the wgmmas of the dequantizer's current promotion interval. The first one overwrites `partial`.
@@ -255,7 +333,7 @@ class MainloopRs {
   }
 
   const GemmParams& p_;
-  const int k_slice_;
+  const WarpTile warp_;
   const uint32_t
       base_;  // of shared memory. It has passed through a shuffle, so it is not fetched anew in each k-block.
   const int packed_tile_at_;

@@ -14,7 +14,9 @@ constexpr int kGatherThreads = 64;
 template <class Instance>
 struct GroupedRsTraits : MainloopRsTraits<Instance> {
   using Base = MainloopRsTraits<Instance>;
-  static constexpr int kLiveRegisters = 40;  // The epilogue's terms are loaded before the main loop.
+  static constexpr int kLiveRegisters = 40;         // The epilogue's terms are loaded before the main loop.
+  static constexpr bool kDrainsEveryKBlock = true;  // Its many widths leave no registers for operands in flight.
+  static constexpr int kGroupLoops = 1;
   using Params = typename Base::WeightLoader::template Params<ExpertParams>;
   using Scheduler = GroupedScheduler<Base::kBlockM, true>;
   using Epilogue = GroupedEpilogue<typename Base::WeightLoader, Scheduler, Base::kBlockM>;
@@ -31,9 +33,9 @@ HUMMING_DEVICE void gather_activations(const ExpertParams& p) {
     const ScaleCopier<Traits::kBlockM, kGatherThreads> scales(p.x, tile, group);
     ptx::pdl_wait();
     tile.load_route_factors(group, Traits::Dequantizer::kIsA8);
-    with_index<Traits::kBlockM / Traits::kMStep>((tile.tokens() - 1) / Traits::kMStep, [&](auto index) {
+    Traits::with_width(tile.tokens(), [&](auto width) {
       const StagePitch pitch{kSwizzleBytes, p.tile.stage_tokens * kSwizzleBytes};
-      const GatherCopier<kSwizzles, (index.value + 1) * Traits::kMStep> activations(p.x, tile, group, pitch);
+      const GatherCopier<kSwizzles, width.value> activations(p.x, tile, group, pitch);
 #pragma unroll 1
       for (int at = 0; at < p.weight.k_blocks * kStageBytes; at += kStageBytes) {
         pipeline.wait_until_empty();

@@ -7,7 +7,12 @@ using cudaStream_t = void*;
 
 namespace humming {
 
-inline DeviceProfile device_profile(int, const void*) { return emulator::kDevice; }
+// Device 1 has more SMs, which stream-K needs.
+inline DeviceProfile device_profile(int device, const void*) {
+  DeviceProfile profile = emulator::kDevice;
+  if (device == 1) profile.sm_count = 6;
+  return profile;
+}
 inline void allow_all_shared_memory(const void*, const DeviceProfile&) {}
 inline void bind_context(int) {}
 

@@ -15,6 +15,7 @@ inline uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) { return (set & mask) | (clear & ~mask); }
 inline uint32_t broadcast(uint32_t pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
 
 template <FloatType kType>

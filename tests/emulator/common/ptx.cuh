@@ -8,6 +8,7 @@
 #include "machine.h"
 
 #define HUMMING_DEVICE inline
+#define HUMMING_INLINE
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -40,6 +41,12 @@ std::common_type_t<A, B> min(A a, B b) {
 }
 
 auto __ldcg(const auto* from) { return *from; }
+void __stcg(auto* to, auto value) {
+  emulator::require_pdl_wait();
+  *to = value;
+}
+
+inline float __frcp_rn(float value) { return 1 / value; }
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_warp(); }
 
@@ -47,8 +54,15 @@ inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(va
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 
+inline uint32_t __vabsdiffu4(uint32_t a, uint32_t b) {
+  uint32_t result = 0;
+  for (int at = 0; at < 32; at += 8) result |= uint32_t(std::abs(int(a >> at & 0xff) - int(b >> at & 0xff))) << at;
+  return result;
+}
+
 template <class Value>
-Value __shfl_sync(uint32_t, Value value, int lane) {
+Value __shfl_sync(uint32_t, Value value, int lane, int width = 32) {
+  lane = threadIdx.x % 32 / width * width + lane % width;
   return std::bit_cast<Value>(emulator::shuffle(std::bit_cast<uint32_t>(value), lane));
 }
 
@@ -90,6 +104,12 @@ template <int kBarrier>
 void sync_threads(int count) {
   emulator::sync_named(kBarrier, count);
 }
+
+inline void sync_pair(int barrier) { emulator::sync_named(barrier, 256); }
+inline void arrive_pair(int barrier) { emulator::arrive_named(barrier, 256); }
+
+inline int load_acquire(const int* count) { return *count; }
+inline int increment_global(int* count) { return (*count)++; }
 
 template <class Value>
 void store_global_if(bool wanted, void* to, Value value) {
