@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import humming
 from humming.cli.generate import DEFAULT_MODEL, load_tokenizer
+from humming.planner import Plan
 
 
 def log_probabilities(model, windows):
@@ -53,6 +54,7 @@ def main():
             for module in model.modules():
                 if isinstance(module, humming.Linear):
                     module.fast_accumulation = True
+                    module.plan = Plan(family="wgmma", tokens=256).code  # Small layers might get exact kernels.
             report(f"`{name}`, fast accumulation", log_probabilities(model, windows))
 
 
