@@ -30,10 +30,13 @@ Grid row_grid(int rows, int threads) {
 void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, const AllocateScratch& allocate) {
   InputParams p{pass, use, is_aligned(pass.x.data, 2 * pass.x.stride, pass.rows),
                 is_aligned(pass.result, pass.format.element_bytes() * pass.result_stride, pass.rows)};
-  if (is_plain(p))
-    return launcher.run(quantize_rows, row_grid(pass.rows, ceil_div(pass.padded_columns, kPlainValues)), p);
-
   const int needed = ceil_div(pass.padded_columns, kThreadValues);
+  if (is_plain(p)) {
+    // One chunk is quicker. With more threads than this, it would not fit where the planner leaves room for two chunks.
+    constexpr int kMostOneChunkThreads = 384;
+    if (needed <= kMostOneChunkThreads) return launcher.run(quantize_rows<1>, row_grid(pass.rows, needed), p);
+    return launcher.run(quantize_rows<2>, row_grid(pass.rows, ceil_div(needed, 2)), p);
+  }
   p.chunks = ceil_div(needed, kMostInputThreads);
   Grid grid = row_grid(pass.rows, ceil_div(needed, p.chunks));
   if (pass.format.is_quantized() && pass.format.scale == InputScale::kTensor) {
@@ -81,7 +84,9 @@ PreparedInputs describe(const Preparation& job, const Inputs& x, int columns, in
 const DeviceProfile& profile_of(int device) {
   thread_local std::map<int, DeviceProfile> profiles;
   if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
-  const void* kernels[] = {reinterpret_cast<const void*>(quantize_rows), reinterpret_cast<const void*>(process_inputs)};
+  const void* kernels[] = {reinterpret_cast<const void*>(quantize_rows<1>),
+                           reinterpret_cast<const void*>(quantize_rows<2>),
+                           reinterpret_cast<const void*>(process_inputs)};
   const DeviceProfile profile = device_profile(device, kernels[0]);
   for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
   return profiles.emplace(device, profile).first->second;

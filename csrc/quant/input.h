@@ -6,7 +6,7 @@
 
 namespace humming {
 
-// A thread of quantize_rows on Hopper. The planner leaves room for them beside a GEMM's CTAs.
+// A thread of quantize_rows with two chunks, on Hopper. The planner leaves room for them beside a GEMM's CTAs.
 constexpr int kPlainValues = 32, kPlainRegisters = 40;
 
 // fp32 [rows, groups]. A stride is 0 where one scale serves all rows, or a whole row.

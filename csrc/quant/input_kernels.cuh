@@ -7,7 +7,7 @@ namespace humming {
 
 constexpr int kThreadValues = 2 * kVectorValues, kMostInputThreads = 512;
 constexpr int kMostPlainThreads = 1024;
-static_assert(kPlainValues == 4 * kVectorValues);
+static_assert(kPlainValues == 2 * kThreadValues);
 constexpr int kStagingThreads = 256;
 
 struct InputParams : InputPass {
@@ -115,13 +115,17 @@ HUMMING_DEVICE bool is_in_use(const InputParams& p, int64_t row) {
   return used;
 }
 
+HUMMING_DEVICE int group_of(const InputFormat& format, int column) {
+  return column >> 5 >> (int(format.scale) - int(InputScale::kGroup32));
+}
+
 // Rounds and stores a thread's values. `scale` is the row's, unless groups have their own.
 HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int column, float scale,
                                     const float (&values)[kThreadValues]) {
   float* scales = const_cast<float*>(p.scales.data) + row * p.scales.row_stride;
   if (const int size = p.format.group_size()) {
     scale = dynamic_scale(p.format, largest_among(largest_bits(values), size / kThreadValues));
-    const int group = column >> 5 >> (int(p.format.scale) - int(InputScale::kGroup32));
+    const int group = group_of(p.format, column);
     if ((column & (size - 1)) == 0 && column < p.padded_columns) scales[group * p.scales.group_stride] = scale;
   } else if (p.format.scale == InputScale::kToken && column == 0) {
     *scales = scale;
@@ -186,45 +190,56 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
 
 // The usual case of that, in a third of the instructions: aligned rows that a CTA holds at once, and nothing to do
 // but round them, by scales that no other row affects. With so few registers it fits beside two CTAs of a GEMM.
-__global__ void __maxnreg__(ptx::kArch >= 90 ? kPlainRegisters : 64)
-    quantize_rows(const __grid_constant__ InputParams p) {
+// A thread takes kThreadValues from each chunk of the row, so that a warp's stores fill whole sectors.
+template <int kChunks>
+__global__ void __maxnreg__(ptx::kArch < 90 ? 64
+                            : kChunks == 1  ? 32
+                                            : kPlainRegisters) quantize_rows(const __grid_constant__ InputParams p) {
   ptx::pdl_trigger();
-  const int column = threadIdx.x * kPlainValues, group_lanes = p.format.group_size() / kPlainValues;
-  const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : column == 0;
-  const int group = group_lanes ? threadIdx.x >> (int(p.format.scale) - int(InputScale::kGroup32)) : 0;
-  ptx::pdl_wait();
-  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+  const int first = threadIdx.x * kThreadValues, chunk_values = blockDim.x * kThreadValues;
+  const int group_lanes = p.format.group_size() / kThreadValues;
+  const bool writes_scale = group_lanes ? (threadIdx.x & (group_lanes - 1)) == 0 : first == 0;
+  for (uint32_t row = blockIdx.x; row < uint32_t(p.rows); row += gridDim.x) {
+    const uint16_t* from = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride + first;
+    ptx::forget_origin(from);  // The address is then ready before the PDL wait, after which all work delays the GEMM.
+    ptx::pdl_wait();
     if (!is_in_use(p, row)) continue;
-    const auto from =
-        reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(p.x.data) + row * p.x.stride + column);
-    uint4 vectors[4] = {};
-    if (column < p.columns) {
+
+    uint4 vectors[kChunks][2] = {};
+
 #pragma unroll
-      for (int i = 0; i < 4; ++i) vectors[i] = from[i];
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (first + chunk * chunk_values >= p.columns) continue;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) vectors[chunk][i] = reinterpret_cast<const uint4*>(from + chunk * chunk_values)[i];
     }
-    float scale;
+    const auto largest = [&](int chunk) { return largest_bits(p.dtype, vectors[chunk]); };
+    const auto store_scale = [&](int group, float scale) {
+      const_cast<float*>(p.scales.data)[row * p.scales.row_stride + group * p.scales.group_stride] = scale;
+    };
+    float scale = 0;
     if (p.format.scale == InputScale::kStatic) {
       scale = *p.x.scales.data;
-    } else {
-      const uint32_t largest = largest_bits(p.dtype, vectors);
-      scale = dynamic_scale(p.format, group_lanes ? largest_among(largest, group_lanes) : largest_in_cta(largest));
-      float* to = const_cast<float*>(p.scales.data) + row * p.scales.row_stride + group * p.scales.group_stride;
-      if (writes_scale && column < p.padded_columns) *to = scale;
+    } else if (!group_lanes) {
+      scale = dynamic_scale(p.format, largest_in_cta(max(largest(0), largest(kChunks - 1))));
+      if (writes_scale) store_scale(0, scale);
     }
-    if (column >= p.padded_columns) continue;
 
-    const auto to = reinterpret_cast<uint4*>(static_cast<uint8_t*>(p.result) + row * p.result_stride + column);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float values[kPlainValues / 2];
-      with_index<2>(int(p.dtype), [&](auto type) {
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int column = first + chunk * chunk_values;
+      if (group_lanes) scale = dynamic_scale(p.format, largest_among(largest(chunk), group_lanes));
+      if (column >= p.padded_columns) continue;
+      if (group_lanes && writes_scale) store_scale(group_of(p.format, column), scale);
+      uint32_t words[2][2];
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          widen_vector(FloatType(type.value), vectors[2 * half + i], values + i * kVectorValues);
-      });
-      uint32_t words[4];
-      round_values(p.format.type, values, scale, 0, words);
-      to[half] = {words[0], words[1], words[2], words[3]};
+      for (int i = 0; i < 2; ++i) {
+        float values[kVectorValues];
+        with_index<2>(int(p.dtype), [&](auto type) { widen_vector(FloatType(type.value), vectors[chunk][i], values); });
+        round_values(p.format.type, values, scale, 0, words[i]);
+      }
+      uint8_t* to = static_cast<uint8_t*>(p.result) + row * p.result_stride + column;
+      *reinterpret_cast<uint4*>(to) = {words[0][0], words[0][1], words[1][0], words[1][1]};
     }
   }
 }
