@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import humming
+from humming import _planner
 from humming.planner import GPUS, Gpu, Plan, built_architectures, built_kernels, legal_launches
-from tests.kernels.test_plans import BYTE_FORMATS, FORMATS
+from tests.kernels.test_plans import BYTE_FORMATS, FAST, FAST_FORMATS, FORMATS
 
 
 class Limits(NamedTuple):
@@ -44,7 +45,7 @@ PROFILES = GPUS | {"GB10": Gpu(120, 48, 100)}
 WIDEST_SLOTS = ["int8-g16-fzp", "int8-g16-fzp-scale:float32-aint8-ag32", "float8e5m2-g16-scale:float32-afp8-ag32"]
 MARLIN = [f"int{bits}{group}{zp}" for bits in (4, 8) for group in ("", "-g32", "-g64", "-g128") for zp in ("", "-zp")]
 WEIGHTS = [
-    *((name, "packed") for name in dict.fromkeys([*FORMATS, *BYTE_FORMATS, *WIDEST_SLOTS])),
+    *((name, "packed") for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *WIDEST_SLOTS])),
     *((name, "marlin") for name in [*MARLIN, "fp8", "nvfp4", "mxfp4"]),
     *((name, "marlin-uneven") for name in ("int4-g128", "int8-g128")),
 ]
@@ -73,12 +74,15 @@ def uses(gpu):
         only_bfloat16 = (name, layout) == ("mxfp4", "marlin")
         if ("float" in str(config.activation) and capability < 89) or (only_bfloat16 and capability < 80):
             continue
-        cases = [(m, 0, invariant) for m in (1, 64, 4096) for invariant in (False, True)]
-        cases += [(8, 128, False), (4096, 8, False), (300, 32, True)] * (layout != "marlin-uneven")
-        for m, experts, invariant in cases:
+        free = Plan()
+        invariant = Plan(batch_invariant=True)
+        cases = [(m, 0, request) for m in (1, 64, 4096) for request in (free, invariant)]
+        cases += [(8, 128, free), (4096, 8, free), (300, 32, invariant)] * (layout != "marlin-uneven")
+        cases += [(4096, 0, FAST)] * (name in FAST_FORMATS)
+        for m, experts, request in cases:
             (n, k) = next(shapes)
             dtype = torch.bfloat16 if only_bfloat16 else next(dtypes)
-            keywords = {"dtype": dtype, "experts": experts, "layout": layout, "plan": Plan(batch_invariant=invariant)}
+            keywords = {"dtype": dtype, "experts": experts, "layout": layout, "plan": request}
             launches = legal_launches(config, m, n, k, gpu=PROFILES[gpu], **keywords)
             case = f"{name}, {m} x {n} x {k}, {keywords}"
             assert launches, f"no plan for {case}"
@@ -131,14 +135,17 @@ def read_machine_code(cuobjdump, library):
 
 @pytest.fixture(scope="module")
 def machine_code():
-    """For each of `built_kernels()`, which are in the order of codec and tile."""
+    """By index into `built_kernels()`, for the codecs that HUMMING_CODECS names, or for all."""
     if not [arch for arch in built_architectures() if not arch.endswith("ptx")]:
         pytest.skip("this build has no machine code for GPUs")
     if not (cuobjdump := find_cuobjdump()):
         pytest.skip("needs cuobjdump: pip install nvidia-cuda-cuobjdump")
     kernels = read_machine_code(cuobjdump, Path(humming.__file__).with_name("libhumming.so"))
-    assert len(kernels) == len(built_kernels())
-    return [kernels[key] for key in sorted(kernels)]
+    codecs = [row["codec"] for row in _planner.kernels()]
+    chosen = set(map(int, re.findall(r"\d+", os.environ.get("HUMMING_CODECS", "")))) or set(codecs)
+    indices = [index for index, codec in enumerate(codecs) if codec in chosen]
+    assert [codec for codec, _ in sorted(kernels)] == [codecs[index] for index in indices]
+    return {index: kernels[key] for index, key in zip(indices, sorted(kernels), strict=True)}
 
 
 @pytest.mark.parametrize("gpu", CAPABILITIES)
@@ -149,6 +156,8 @@ def test_every_plan_has_machine_code_whose_registers_fit(machine_code, gpu):
     if capability // 10 not in [int(re.match(r"\d+", arch)[0]) // 10 for arch in built_architectures()]:
         pytest.skip(f"this build is not for {gpu}")
     for use, case in uses(gpu).items():
+        if use.kernel not in machine_code:
+            continue
         # A GPU runs the newest code of its family. Under 8-bit activations one kernel serves both 16-bit types.
         is_bfloat16 = use.dtype == torch.bfloat16 and not re.search(r"(e4m3|int8|byte) codec", names[use.kernel])
         runnable = [(arch, is_bfloat16) for arch in range(capability // 10 * 10, capability + 1)]
