@@ -105,11 +105,11 @@ def draw_cells(axes: Axes, title: str, cells: list[Cell], name_shapes: bool = Fa
 
 
 def plot_cells(cells: list[Cell], gpu: str) -> Figure:
-    figure = Figure(figsize=(10, 9.5), layout="constrained")
+    figure = Figure(figsize=(10, 11), layout="constrained")
     figure.suptitle(f"Speed-up over the fastest peer of each cell on an {gpu}; red and bold is a loss")
     figure.supxlabel("tokens (M)", fontsize=10)
     mosaic = [DENSE[:2], DENSE[2:], ["moe", "block"], ["moe", "."]]
-    panels = figure.subplot_mosaic(mosaic, height_ratios=[1, 1, 0.2, 0.5])
+    panels = figure.subplot_mosaic(mosaic, height_ratios=[1, 1, 0.2, 1.1])
     dense = [c for c in cells if c.group in ("dense-a16", "dense-a8")]
     for shape in DENSE:
         draw_cells(panels[shape], f"Dense, N x K = {shape}", [c for c in dense if c.shape == shape])
