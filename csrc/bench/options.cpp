@@ -26,8 +26,9 @@ Options (the first three take lists, separated by commas):
   --experts=E        default 128
   --top_k=T          default 8
   --dtype=TYPE       bfloat16 (default) or float16
-  --plan=FIELD=N,..  forces family (wgmma, upright or mma.sync), tokens, row_blocks, k_slices, split,
-                     multicast, occupancy, weight_stages, x_stages or batch_invariant; the rest is planned
+  --plan=FIELD=N,..  forces family (wgmma, upright or mma.sync), tokens, row_groups, k_groups, split,
+                     multicast, residency, weight_stages, x_stages, batch_invariant, stream_k or
+                     fast_accumulation; the rest is planned
   --device=DEVICE    cuda (default; CUDA_VISIBLE_DEVICES chooses the GPU) or cpu
   --peak_gbps=N      the device's limits, in place of those that follow from its clocks
   --peak_tflops=N
