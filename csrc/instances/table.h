@@ -150,7 +150,6 @@ constexpr TileConfig kTiles[] = {
     {.set = kFastW8, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
      .wgmmas_per_commit = 2, .consumer_registers = 232, .producer_registers = 40},
 
-    
     {.set = kFastW4, .family = kRs, .block_m = 256, .m_step = 16, .min_m = 144, .registers = 168,
      .wgmmas_per_commit = 2, .consumer_registers = 232, .producer_registers = 40},
 
@@ -168,7 +167,6 @@ constexpr TileConfig kTiles[] = {
 
     {.set = kUnevenMarlin, .family = kMma, .block_m = 16, .registers = 255},
     {.set = kUnevenMarlin, .family = kMma, .block_m = 48, .registers = 255},
-    
 };
 // clang-format on
 
