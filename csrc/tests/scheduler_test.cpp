@@ -7,6 +7,8 @@
 
 #include "planner/plan.h"
 
+const humming::DeviceProfile emulator::kDevice{EMULATED_ARCH, 132, 228 << 10, 1024};
+
 namespace humming {
 namespace {
 
@@ -35,8 +37,7 @@ TEST(DenseScheduler, EveryOutputHasOneOwner) {
   bool has_surplus_ctas = false, has_whole_and_cut_tiles = false;
   for (int m : {1, 20, 257, 1001}) {
     for (int row_blocks : {1, 7, 128}) {
-      for (const Launch& launch :
-           legal_launches({format, m, row_blocks, kKBlocks}, {90, 132, 228 << 10, 1024}, {.splits = 1})) {
+      for (const Launch& launch : legal_launches({format, m, row_blocks, kKBlocks}, emulator::kDevice, {.splits = 1})) {
         ASSERT_EQ(count_k_blocks(launch), std::vector(m * row_blocks, kKBlocks))
             << m << " tokens, " << launch.plan.describe();
         has_surplus_ctas |= launch.grid_x > launch.params.schedule.ctas;

@@ -31,7 +31,7 @@ namespace emulator {
 
 using humming::FloatType, humming::Operands;
 
-// Of the build in kernels.cpp.
+// The program that links the emulator defines these: the GPU that it stands for, and the kernels that it holds.
 extern const humming::DeviceProfile kDevice;
 const void* find_kernel(int codec, int tile, FloatType dtype);
 
