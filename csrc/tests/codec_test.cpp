@@ -48,20 +48,25 @@ std::vector<Format> all_formats() {
 class Codec : public testing::TestWithParam<int> {};
 
 TEST_P(Codec, GivesEachWeightOfEveryFormatThatItReads) {
+  const CodecSpec& spec = kCodecs[GetParam()].spec;
   int formats = 0;
   for (const Format& format : all_formats()) {
-    if (codec_of(format) != GetParam()) continue;
+    if (codec_of(format, spec.fast) != GetParam()) continue;
     SCOPED_TRACE(emulator::current_case = format.describe());
     ++formats;
     const Layer layer(format, kBlockRows, kBlockK);
-    const std::vector<double> values = read_tile(GetParam(), format, layer.tiles);
+    const std::vector<double> values =
+        read_tile(GetParam(), format, layer.tiles, &layer.tables[kLargestScale * kBlockRows]);
     // One rounding to the 16-bit type, or two with a float zero point. Bytes are exact, and their scales fp32.
-    const double unit = format.input.is_quantized() ? 0x1p-24 : format.dtype == kHalf ? 0x1p-11 : 0x1p-8;
+    // An operand that holds its scale is rounded to e4m3, where 16 stands for the row's largest scale.
+    const double exact_unit = format.input.is_quantized() ? 0x1p-24 : format.dtype == kHalf ? 0x1p-11 : 0x1p-8;
+    const double unit = spec.scales_operands() ? 0x1p-4 : exact_unit;
+    const double half_subnormal = spec.scales_operands() ? 0x1p-10 / 16 : 0;
     const double rounding = (format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit) : unit) + 0x1p-24;
     for (int at = 0; at < kBlockRows * kBlockK; ++at) {
       const int row = at / kBlockK;
       ASSERT_NEAR(values[at] * layer.tables[kFactor * kBlockRows + row], layer.values[at],
-                  std::abs(layer.values[at]) * rounding + layer.slack[row])
+                  std::abs(layer.values[at]) * rounding + layer.slack[row] + layer.largest_scales[row] * half_subnormal)
           << "row " << row << ", column " << at % kBlockK;
     }
   }

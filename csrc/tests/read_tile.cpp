@@ -24,7 +24,7 @@ double operand_value(Operands operands, uint32_t word, int index) {
 }
 
 template <class Dequantizer>
-std::vector<double> read_with(const Words& words, const CodecParams& params) {
+std::vector<double> read_with(const Words& words, const float* largest_scales, const CodecParams& params) {
   std::vector<double> values(kBlockRows * kBlockK);
   const int bytes = words.size() * 4;
   emulator::launch(1, 128, bytes, 1, false, [&] {
@@ -47,7 +47,14 @@ std::vector<double> read_with(const Words& words, const CodecParams& params) {
         }
       }
     };
-    if constexpr (Dequantizer::kIsA8) {
+    if constexpr (Dequantizer::kScalesOperands) {
+      const float* largest = largest_scales + 16 * tile + lane / 4 * 2;
+      const float gain = 0x1p-9f / Dequantizer::kOperandGain;  // as the epilogue applies it
+      dequantizer.set_largest_scales({largest[0], largest[1]});
+      dequantizer.load(packed);
+      for (int fragment = 0; fragment < Dequantizer::kFragments; ++fragment)
+        add(fragment, Operands::kE4m3, {largest[0] * gain, largest[1] * gain});
+    } else if constexpr (Dequantizer::kIsA8) {
       for (int pass = 0; pass < dequantizer.passes(); ++pass) {
         dequantizer.load(packed, pass);
         for (int fragment = 0; fragment < Dequantizer::kFragments; ++fragment) {
@@ -64,7 +71,7 @@ std::vector<double> read_with(const Words& words, const CodecParams& params) {
   return values;
 }
 
-using ReadTile = std::vector<double> (*)(const Words&, const CodecParams&);
+using ReadTile = std::vector<double> (*)(const Words&, const float*, const CodecParams&);
 
 template <int kCodec>
 ReadTile dequantizer_of(FloatType dtype) {
@@ -72,7 +79,7 @@ ReadTile dequantizer_of(FloatType dtype) {
   if constexpr (kSpec.layout != Layout::kPacked) {
     return nullptr;
   } else if constexpr (kSpec.is_a8()) {
-    return read_with<A8Dequantizer<kSpec.kind, kSpec.bits, kSpec.group>>;
+    return read_with<A8Dequantizer<kSpec.kind, kSpec.bits, kSpec.group, kSpec.fast>>;
   } else {
     return dtype == kHalf ? read_with<A16Dequantizer<kHalf, kSpec.kind, kSpec.bits, kSpec.group>>
                           : read_with<A16Dequantizer<kBrain, kSpec.kind, kSpec.bits, kSpec.group>>;
@@ -81,11 +88,11 @@ ReadTile dequantizer_of(FloatType dtype) {
 
 }  // namespace
 
-std::vector<double> read_tile(int codec, const Format& format, const Words& words) {
+std::vector<double> read_tile(int codec, const Format& format, const Words& words, const float* largest_scales) {
   const auto dequantizers = []<int... kCodec>(std::integer_sequence<int, kCodec...>) {
     return std::array{dequantizer_of<kCodec>...};
   }(std::make_integer_sequence<int, kCodecCount>());
-  return dequantizers[codec](format.dtype)(words, codec_params(format, kCodecs[codec].spec.kind));
+  return dequantizers[codec](format.dtype)(words, largest_scales, codec_params(format, kCodecs[codec].spec.kind));
 }
 
 }  // namespace humming

@@ -8,6 +8,8 @@
 namespace humming {
 
 // What a kernel with this row of kCodecs multiplies by: the packed tile's [64][128] weights, but for the rows' factors.
-std::vector<double> read_tile(int codec, const Format& format, const std::vector<uint32_t>& words);
+// `largest_scales` is the row table of that name.
+std::vector<double> read_tile(int codec, const Format& format, const std::vector<uint32_t>& words,
+                              const float* largest_scales);
 
 }  // namespace humming
