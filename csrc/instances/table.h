@@ -130,7 +130,7 @@ constexpr TileConfig kTiles[] = {
      .consumer_registers = 152, .producer_registers = 56},
     {.set = kSpecializedA8, .family = kRs, .block_m = 160, .grouped = true, .m_step = 16, .registers = 168, .wgmmas_per_commit = 2,
      .consumer_registers = 224, .producer_registers = 56},
-    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .grouped = true, .m_step = 16, .registers = 128},
+    {.set = kSpecializedA8, .family = kMma, .block_m = 16, .grouped = true, .m_step = 16, .registers = 168},
     {.set = kSpecializedA8, .family = kMma, .block_m = 64, .grouped = true, .m_step = 32, .registers = 255},
 
     {.set = kGenericA8, .family = kRs, .block_m = 8, .registers = 80},

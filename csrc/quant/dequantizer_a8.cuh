@@ -61,9 +61,9 @@ class A8Dequantizer {
   HUMMING_DEVICE void with_constants(Body body) const {
     with_index<kAny ? 3 : 1>(conversion_, [&](auto index) HUMMING_INLINE {
       constexpr auto kConversion = kAny ? Conversion(index.value) : kFloats;
-      constexpr auto kType = kConversion == kIntegers ? Operands::kInt8 : Operands::kE4m3;
       constexpr bool kHasFormats = kConversion == kIntegers || (kConversion == kFloats ? kBits >= 3 : kBits <= 4);
       if constexpr (kHasFormats && (kAny || kHasInputGroups)) {
+        constexpr auto kType = kConversion == kIntegers ? Operands::kInt8 : Operands::kE4m3;
         with_index<kHasInputGroups ? 2 : 3>(
             (log2_interval_ - 5) >> kHasInputGroups, [&](auto doublings) HUMMING_INLINE {
               constexpr int kInterval = 32 << (doublings.value << kHasInputGroups);
