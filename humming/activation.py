@@ -1,8 +1,10 @@
-"""The function between an expert's two projections. csrc/quant/activation.h computes it."""
+"""The function between the two projections of an MLP or an expert. csrc/quant/activation.h computes it."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 # In the order of ActivationKind. Each function's parameters have their defaults, or None if they are required.
 _FUNCTIONS: dict[str, dict[str, float | None]] = {
@@ -81,6 +83,44 @@ class Activation:
         if (known := _NAMED.get(name.strip().lower())) is None:
             raise ValueError(f"activation must be an Activation or one of {', '.join(_NAMED)}, got {name!r}")
         return known
+
+    @staticmethod
+    def from_arguments(
+        function: int = 0, gated: bool = False, limit: float = 0, alpha: float = 0, beta: float = 0
+    ) -> "Activation":
+        """The inverse of `arguments`. The defaults are the operators'."""
+        name = list(_FUNCTIONS)[function]
+        values = dict(zip(_PARAMETERS, (limit, alpha, beta), strict=True))
+        return Activation(name, gated=gated, **{key: values[key] for key in _FUNCTIONS[name]})
+
+    def __call__(self, a: Tensor, b: Tensor | None = None) -> Tensor:
+        """The function in plain torch, which autograd can follow. It computes in the tensors' own type."""
+        if self.gated == (b is None):
+            raise TypeError(f"{self} takes {'a gate and an up tensor' if self.gated else 'one tensor'}")
+        _, _, limit, alpha, beta = self.arguments
+        match self.function:
+            case "silu":
+                a = F.silu(a)
+            case "gelu":
+                a = F.gelu(a)
+            case "gelu_tanh":
+                a = F.gelu(a, approximate="tanh")
+            case "relu2":
+                a = F.relu(a).square()
+            case "clamped_silu":
+                a = a.clamp_max(limit)
+                a = a * torch.sigmoid(alpha * a)
+            case "capped_silu":
+                a = F.silu(a).clamp_max(limit)
+            case "situ":
+                a = alpha * torch.tanh(a / alpha) * torch.sigmoid(a)
+        if b is None:
+            return a
+        if limit:
+            b = b.clamp(-limit, limit) + beta
+        elif beta:
+            b = beta * torch.tanh(b / beta)
+        return a * b
 
     def __repr__(self) -> str:
         given = "".join(f", {name}={getattr(self, name)}" for name in _FUNCTIONS[self.function])
