@@ -142,6 +142,14 @@ std::optional<int64_t> row_stride(const Argument& tensor) {
   return tensor.sizes.back() == 1 || tensor.strides.back() == 1 ? leading_stride(tensor) : std::nullopt;
 }
 
+bool is_same_view(const Argument& first, const Argument& second) {
+  if (first.data != second.data || !std::ranges::equal(first.sizes, second.sizes)) return false;
+  for (size_t dim = 0; dim < first.sizes.size(); ++dim) {
+    if (first.sizes[dim] > 1 && first.strides[dim] != second.strides[dim]) return false;
+  }
+  return true;
+}
+
 void require_apart_from_itself(const Argument& out) {
   HUMMING_REQUIRE(out.extent == 0 || !may_overlap_itself(out), out.name, " must not overlap itself, got shape ",
                   describe(out.sizes), " with strides ", describe(out.strides));

@@ -68,6 +68,8 @@ std::string describe_dtype(int32_t dtype);
 std::optional<int64_t> leading_stride(const Argument& tensor);
 std::optional<int64_t> row_stride(const Argument& tensor);
 
+bool is_same_view(const Argument& first, const Argument& second);
+
 // The columns of one buffer may be shared out among `out` and an input.
 void require_apart_from_itself(const Argument& out);
 void require_apart(const Argument& out, const Argument& input);

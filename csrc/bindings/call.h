@@ -57,6 +57,15 @@ class Call {
     return static_cast<const float*>(contiguous(tensor, tensor.dtype, sizes, accepted[0]));
   }
 
+  // Checks a tensor that is added to the result, and returns its rows and their stride. It may be `out` itself.
+  std::pair<const uint16_t*, int64_t> residual(const Argument& tensor, Sizes sizes) {
+    tensor.require(torch_dtype(format_.dtype), sizes, weight_, format_);
+    if (!out_ || !is_same_view(*out_, tensor)) read(tensor);
+    const std::optional<int64_t> stride = row_stride(tensor);
+    const void* rows = stride || tensor.extent == 0 ? tensor.data : temporaries_.copy_of(tensor);
+    return {static_cast<const uint16_t*>(rows), stride.value_or(sizes.back())};
+  }
+
   Inputs inputs(const InputArguments& given) {
     read(given.x);
     if (given.scale) read(*given.scale);

@@ -54,9 +54,22 @@ void multiply(const GemmProblem& problem, ParallelFor parallel_for) {
 
 }  // namespace
 
+void store_fused(const GemmProblem& problem, int64_t token, int first_row, int rows, const float* sums) {
+  const FloatType dtype = problem.weight.format.dtype;
+  const bool gated = problem.activation.is_gated();
+  for (int row = 0; row < rows; row += 1 + gated) {
+    const int column = (first_row + row) >> gated;
+    float output[] = {sums[row]};
+    activate(problem.activation, output, {gated ? sums[row + 1] : 1});
+    if (problem.residual) output[0] += load_float(dtype, problem.residual, token * problem.residual_stride + column);
+    store_float(dtype, problem.y, token * problem.y_stride + column, output[0]);
+  }
+}
+
 void gemm_cpu(const GemmProblem& problem, ParallelFor parallel_for) {
   const Format& format = problem.weight.format;
-  if (problem.x.quantized || format.input == InputFormat{}) return multiply(problem, parallel_for);
+  const bool is_ready = problem.x.quantized || (format.input == InputFormat{} && !problem.x.norm.weight);
+  if (is_ready) return multiply(problem, parallel_for);
   const ProcessedInputs processed(format.input, format.dtype, {}, problem.m, problem.weight.shape.k, problem.x,
                                   parallel_for);
   GemmProblem ready = problem;

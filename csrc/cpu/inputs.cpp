@@ -17,7 +17,7 @@ void load_row(const InputPass& pass, int64_t row, Row values) {
   const auto at = [x](int column) { return decode_half(kDtype, uint32_t{x[column]}); };
   const Activation& activation = pass.activation;
   const int columns = pass.columns;
-  if (activation.kind == ActivationKind::kIdentity && activation.gating == Gating::kNone) {
+  if (activation.is_identity()) {
     for (int column = 0; column < columns; ++column) values[column] = at(column);
     return;
   }
@@ -28,6 +28,15 @@ void load_row(const InputPass& pass, int64_t row, Row values) {
     activate(activation, a, b);
     values[column] = a[0];
   }
+}
+
+void normalize(const InputPass& pass, Row values) {
+  const Norm& norm = pass.x.norm;
+  if (!norm.weight) return;
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  const float factor = norm_factor(norm, squares, pass.columns);
+  for (int at = 0; at < pass.columns; ++at) values[at] = values[at] * load_float(pass.dtype, norm.weight, at) * factor;
 }
 
 void rotate(Row values, int log2_size) {
@@ -53,6 +62,7 @@ void for_each_row(const InputPass& pass, int rows, ParallelFor parallel_for, Bod
     std::vector<float> values(pass.columns);
     for (int64_t row = begin; row < end; ++row) {
       load(pass, row, values);
+      normalize(pass, values);
       rotate(values, pass.format.log2_hadamard);
       body(row, Row(values));
     }

@@ -16,7 +16,7 @@ class ProcessedInputs {
   ProcessedInputs(const InputFormat& format, FloatType dtype, const Activation& activation, int rows, int columns,
                   const Inputs& x, ParallelFor parallel_for);
 
-  const Inputs& inputs() const { return inputs_; }  // marked `quantized` even if they are only rotated
+  const Inputs& inputs() const { return inputs_; }  // marked `quantized` even if they are only normalized or rotated
 
  private:
   std::unique_ptr<char[]> data_;

@@ -354,13 +354,15 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
       const float scale = problem.x.scales.data[(chunk.first + token) * problem.x.scales.row_stride];
       for (float& sum : sums) sum *= scale;
     }
-    uint16_t outputs[kBlockRows];
-    for (int row = 0; row < kBlockRows; ++row) outputs[row] = encode_half(kDtype, sums[row] * factors[row] + bias[row]);
+    for (int row = 0; row < kBlockRows; ++row) sums[row] = sums[row] * factors[row] + bias[row];
     const int64_t at = (chunk.first + token) * problem.y_stride + first_row;
-    if (problem.y_is_float32) {
-      for (int row = 0; row < rows; ++row)
-        static_cast<float*>(problem.y)[at + row] = sums[row] * factors[row] + bias[row];
+    if (problem.is_fused()) {
+      store_fused(problem, chunk.first + token, first_row, rows, sums);
+    } else if (problem.y_is_float32) {
+      memcpy(static_cast<float*>(problem.y) + at, sums, sizeof(float) * rows);
     } else {
+      uint16_t outputs[kBlockRows];
+      for (int row = 0; row < kBlockRows; ++row) outputs[row] = encode_half(kDtype, sums[row]);
       memcpy(static_cast<uint16_t*>(problem.y) + at, outputs, 2 * rows);
     }
   }

@@ -22,4 +22,7 @@ struct CpuKernel {
 
 extern const CpuKernel baseline_kernel, avx2_kernel, avx512_kernel;
 
+// Applies the activation function or the residual to some of a token's sums, and stores them.
+void store_fused(const GemmProblem& problem, int64_t token, int first_row, int rows, const float* sums);
+
 }  // namespace humming

@@ -54,6 +54,7 @@ bool can_load_scales_by_tma(const GemmParams& p) {
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate) {
   const PackedWeight& weight = problem.weight;
   const PackedShape& shape = weight.shape;
+  HUMMING_REQUIRE(!problem.is_fused() && !problem.x.norm.weight, "fused_gemm does not run on a GPU yet");
   Preparation preparation{weight, problem.m, problem.x, kVectorBytes};
   std::optional<PreparedInputs> x;
   if (!problem.x.quantized && ctas_can_quantize(weight.format)) x = inputs_in_place(preparation, sizeof(uint16_t));

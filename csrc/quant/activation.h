@@ -1,4 +1,4 @@
-// The activation functions, once for every back end: the expert GEMM's epilogue, the input pass and the CPU.
+// The activation functions, once for every back end: the GEMMs' epilogues, the input pass and the CPU.
 #pragma once
 
 #include <cmath>
@@ -26,6 +26,9 @@ struct Activation {
   ActivationKind kind;  // the last three are always gated
   Gating gating;
   float limit, alpha, beta;
+
+  HUMMING_HOST_DEVICE constexpr bool is_gated() const { return gating != Gating::kNone; }
+  HUMMING_HOST_DEVICE constexpr bool is_identity() const { return kind == ActivationKind::kIdentity && !is_gated(); }
 };
 
 // On a GPU these are the hardware's approximations: good to a few last places of fp32, and free of calls.

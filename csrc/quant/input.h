@@ -1,4 +1,4 @@
-// Activations on their way into a product: an activation function, a rotation and rounding to 8 bits, in that order.
+// Activations on their way into a product: an RMS norm or an activation function, a rotation, and rounding to 8 bits.
 #pragma once
 
 #include "quant/activation.h"
@@ -15,6 +15,20 @@ struct InputScales {
   int64_t row_stride, group_stride;
 };
 
+// Each row becomes (x * weight) * norm_factor().
+struct Norm {
+  const uint16_t* weight;  // [columns] of the format's dtype, aligned to 16 bytes. If it is null, there is no norm.
+  float epsilon;
+};
+
+HUMMING_HOST_DEVICE float norm_factor(const Norm& norm, float sum_of_squares, int columns) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(__fdividef(sum_of_squares, columns) + norm.epsilon);
+#else
+  return 1 / std::sqrt(sum_of_squares / columns + norm.epsilon);
+#endif
+}
+
 // The activations of a product.
 struct Inputs {
   const void* data;    // with adjacent columns; any alignment
@@ -22,6 +36,7 @@ struct Inputs {
   bool quantized;      // they are already rotated and of the format's 8-bit type; otherwise they are of its dtype
   InputScales scales;  // if they are quantized, or the scale is static
   const int32_t* zero_point;  // one value, if the format has it
+  Norm norm;                  // that remains to be applied, to activations that are not quantized
 };
 
 // Which rows of a mixture's input are in use, and by whom. Route i reads row i / top_k.
