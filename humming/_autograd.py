@@ -14,8 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from humming import _ops
-from humming.config import Format
-from humming.hadamard import rotate
+from humming._backward_gemm import times_weight
 
 # Only torch.func's transforms and torch.jit.trace switch these dispatch keys on. Under them a tensor
 # does not show whether it requires a gradient, or the call is recorded to be run on other tensors.
@@ -138,15 +137,14 @@ def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -
 
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen, and is dequantized only for this call. Quantizing x counts as the identity."""
+    """The weight is frozen."""
     needed = ctx.needs_input_grad  # the dispatcher leaves out the last arguments if they have their defaults
     if any(needed[8:9]) or (ctx.was_quantized and needed[0]):
         _quantizer_backward(ctx)
     grads: list[Tensor | None] = [None] * len(needed)
     if needed[0]:
-        grad_x = grad @ _ops.dequantize(*ctx.saved_tensors, *ctx.format_and_shape, False)
-        log2_hadamard = Format.decode(ctx.format_and_shape[0]).log2_hadamard
-        grads[0] = rotate(grad_x, 2**log2_hadamard).to(grad.dtype) if log2_hadamard else grad_x
+        weight, weight_scale = ctx.saved_tensors
+        grads[0] = times_weight(grad, weight, weight_scale, *ctx.format_and_shape)
     if needed[3]:
         grads[3] = grad.reshape(-1, grad.shape[-1]).sum(0)
     return tuple(grads)

@@ -1,0 +1,36 @@
+"""The backward pass decodes a bounded band of a weight at a time, and every band lands in its place."""
+
+import pytest
+import torch
+
+from humming import _backward_gemm, _ops
+from tests.support.reference import assert_product, random_layer
+
+N, K = 72, 600
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Makes a band two k-blocks of 128 rows, and lists the sizes of what is decoded."""
+    sizes, dequantize = [], _ops.dequantize
+
+    def counted(*arguments):
+        sizes.append((result := dequantize(*arguments)).numel())
+        return result
+
+    monkeypatch.setattr(_backward_gemm, "BAND_WEIGHTS", 2**15)
+    monkeypatch.setattr(_ops, "dequantize", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "name, act_order",
+    [("int4-g128", False), ("int3-g32-zp", True), ("int8-g256", False), ("nvfp4", False), ("int8-aint8", False)],
+)
+def test_a_dense_gradient_is_right_in_bands(device, decoded, name, act_order, dtype):
+    layer, weight = random_layer(name, N, K, dtype, device, g_idx=torch.randperm(K) // 32 if act_order else None)
+    x, grad = (torch.randn(2, 3, width, device=device).to(dtype) for width in (K, N))
+    layer(x.requires_grad_()).backward(grad)
+    assert_product(x.grad, grad, weight.T)
+    assert len(decoded) >= 3 and max(decoded) <= 2**15
