@@ -13,7 +13,7 @@ from torch._C import _AutoDispatchBelowAutograd, _increment_version, _len_torch_
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from humming import _ops
+from humming import _autocast, _backward_moe, _ops  # noqa: F401 (importing `_autocast` registers its kernels)
 from humming._backward_gemm import times_weight
 
 # Only torch.func's transforms and torch.jit.trace switch these dispatch keys on. Under them a tensor
@@ -125,9 +125,6 @@ _quantizer_backward = refusing_gradient(
     "quantize_activations, 8-bit activations and their scales have no gradient; "
     "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
 )
-_moe_backward = refusing_gradient(
-    "fused_moe has no gradient; detach x and topk_weights, or run it under torch.no_grad()"
-)
 
 
 def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -151,7 +148,7 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 register_backward(_ops.gemm, _gemm_backward, _save_for_gemm_backward, no_grad=_ops.gemm_no_grad)
-register_backward(_ops.fused_moe, _moe_backward, no_grad=_ops.fused_moe_no_grad)
+register_backward(_ops.fused_moe, _backward_moe.backward, _backward_moe.save, no_grad=_ops.fused_moe_no_grad)
 register_backward(_ops.quantize_activations, _quantizer_backward)
 for _operator in (_ops.gemm_out, _ops.fused_moe_out, _ops.moe_gemm, _ops.quantize_activations_out):
     register_write(_operator)

@@ -124,10 +124,20 @@ def test_gradient_of_a_dense_call_is_right(device, transform):
         assert_product(x.grad, grad, weight.T)
 
 
+@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if name != "plain"])
+def test_gradient_of_experts_is_that_of_the_plain_call(device, transform):
+    calls = other_calls(device)
+    for name in ("MoE", "MoE router"):
+        x, grad = inputs(device), inputs(device)
+        y = TRANSFORMS[transform](calls[name], x)(x.requires_grad_())
+        (y + 0 * x).backward(grad)
+        assert x.grad.any() and torch.equal(x.grad, torch.autograd.grad(calls[name](x), x, grad)[0])
+
+
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_any_other_gradient_is_refused(device, transform):
     calls = dense_calls(device)[0] | other_calls(device)
-    del calls["Linear"], calls["gemm"]
+    del calls["Linear"], calls["gemm"], calls["MoE"], calls["MoE router"]
     for name, call in calls.items():
         x = inputs(device)
         with pytest.raises(RuntimeError, match=REFUSAL):

@@ -235,13 +235,11 @@ def test_the_operators_agree_with_their_fake_kernels(device):
 
 
 @pytest.mark.parametrize("which", [0, 1])
-def test_a_gradient_is_refused_and_never_dropped(device, which):
+def test_out_never_drops_a_gradient(device, which):
     layer = make(device)
     arguments = inputs(layer)
     arguments[which].requires_grad_()
     y = layer.module(*arguments)
-    with pytest.raises(RuntimeError, match="fused_moe has no gradient"):
-        (y + 1).sum().backward()
     with pytest.raises(RuntimeError, match="fused_moe_out records no gradient"):
         layer.module(*arguments, out=torch.empty_like(y))
     with torch.no_grad():

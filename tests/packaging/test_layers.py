@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 # From the lowest layer to the highest. Each name is a file or a folder of humming/.
 FORMATS = ("_device", "dtypes", "config", "activation")
 STANDARD_TENSORS = ("standard", "quantize", "hadamard", "checkpoint")
-OPERATORS = ("_ops", "_autograd", "_backward_gemm", "_planner", "planner")
+OPERATORS = ("_ops", "_autograd", "_autocast", "_backward_gemm", "_backward_moe", "_planner", "planner")
 FUNCTIONS = ("_functional", "experts")
 MODULES = ("_module", "linear", "moe")
 ADAPTERS = ("marlin", "vllm", "model")
