@@ -12,6 +12,7 @@ from humming._facade import lazy_names
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.linear import Linear
+from humming.mlp import MLP
 from humming.model.hook import import_after
 from humming.moe import MoE, MoEConfig
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # HummingConfig is left out, because `import *` would then need transformers.
 __all__ = [
+    "MLP",
     "Activation",
     "Linear",
     "MoE",

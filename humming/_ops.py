@@ -81,6 +81,9 @@ quantize_activations_out = load_operator("quantize_activations_out")
 gemm = load_operator("gemm")
 gemm_no_grad = load_operator("gemm", "no_grad")
 gemm_out = load_operator("gemm_out")
+fused_gemm = load_operator("fused_gemm")
+fused_gemm_no_grad = load_operator("fused_gemm", "no_grad")
+fused_gemm_out = load_operator("fused_gemm_out")
 fused_moe = load_operator("fused_moe")
 fused_moe_no_grad = load_operator("fused_moe", "no_grad")
 fused_moe_out = load_operator("fused_moe_out")
@@ -186,6 +189,38 @@ def _gemm_fake(
 @register_fake(moe_gemm)
 def _gemm_out_fake(out: Tensor, *arguments: Any) -> None:
     _gemm_fake(*arguments)
+
+
+@register_fake(fused_gemm)
+@register_fake(fused_gemm_no_grad)
+def _fused_gemm_fake(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    format: int,
+    n: int,
+    k: int,
+    plan: int,
+    x_scale: Tensor | None,
+    x_zero_point: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_eps: float,
+    residual: Tensor | None,
+    function: int = 0,
+    gated: bool = False,
+    *parameters: float,
+) -> Tensor:
+    result = x.new_empty(*x.shape[:-1], n // 2 if gated else n, dtype=_check_fake_x(x, weight, format, k))
+    if residual is not None:
+        message = "residual must have the result's shape {}, got {}"
+        torch._check(residual.shape == result.shape, lambda: message.format(list(result.shape), list(residual.shape)))
+    return result
+
+
+@register_fake(fused_gemm_out)
+def _fused_gemm_out_fake(out: Tensor, *arguments: Any) -> None:
+    _fused_gemm_fake(*arguments)
 
 
 @register_fake(fused_moe)

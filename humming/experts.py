@@ -5,7 +5,7 @@ reordered exactly, and keeps both the launches and the temporary memory small.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -42,14 +42,15 @@ class ExpertsConfig(LayerConfig):
     def expert(self, index: int) -> LayerConfig:
         """Describes `weight[index]` and `weight_scale[index]` as a dense packed weight."""
         repeats = self.expert_repeats[index] if self.expert_repeats else ()
-        return LayerConfig(**_fields(self, quant=_per_row(self.quant), group_repeats=repeats))
+        return LayerConfig(**_fields(self, quant=per_row(self.quant), group_repeats=repeats))
 
 
 def _fields(layer_config: LayerConfig, **changes: Any) -> dict[str, Any]:
     return {key.name: getattr(layer_config, key.name) for key in fields(LayerConfig) if key.init} | changes
 
 
-def _per_row(config: QuantConfig) -> QuantConfig:
+def per_row(config: QuantConfig) -> QuantConfig:
+    """The format in which no two rows share a scale."""
     return replace(config, group_size_n=None, scale_type=None, scale_2_type=config.scale_2_type and "channel")
 
 
@@ -174,7 +175,7 @@ def shard_rows(
     rows = _Rows(config.shape_n, config.shape_k, config.gated)
     quant, tensors = rows.normalize(unpack_experts(config, packed), config.quant)
     chosen = torch.arange(rows.n, device=tensors["weight"].device).view(rows.parts, -1)[:, start:end].flatten()
-    return repack_experts(rows.take(tensors, quant, chosen), _per_row(quant), rows.k, config.dtype, gated=config.gated)
+    return repack_experts(rows.take(tensors, quant, chosen), per_row(quant), rows.k, config.dtype, gated=config.gated)
 
 
 def shard_columns(
@@ -201,6 +202,76 @@ def shard_columns(
             for name in tensors.keys() & {"weight_scale", "zero_point"}:
                 tensors[name] = standard.select_rows(tensors[name].mT, groups).mT
     return repack_experts(tensors, quant, end - start, config.dtype, gated=config.gated)
+
+
+# ---- Dense weights, as stacks of one expert ----
+
+
+def repack_gated(
+    tensors: Mapping[str, Tensor | None],
+    config: QuantConfig,
+    k: int,
+    dtype: torch.dtype,
+    device: torch.device | None = None,
+    interleaved: bool = False,
+    fold: bool = True,
+) -> tuple[ExpertsConfig, Tensors]:
+    """Packs gate and up rows as `fused_gemm` wants them. No tensor has a leading E, and the bias has the gate first."""
+    return _dense(*repack_experts(_stacked(tensors), config, k, dtype, device, True, interleaved, fold))
+
+
+def quantize_gated(
+    weight: Tensor, config: QuantConfig, dtype: torch.dtype, interleaved: bool, bias: Tensor | None, static: Tensors
+) -> tuple[ExpertsConfig, Tensors]:
+    """As `repack_gated`, from a float weight."""
+    others = _stacked({"bias": bias, **static})
+    return _dense(*quantize_experts(weight[None], config, dtype, True, interleaved, **others))
+
+
+def unpack_gated(config: ExpertsConfig, packed: Mapping[str, Tensor | None]) -> Tensors:
+    """The inverse of `repack_gated`, for packed tensors without their bias."""
+    return _unstacked(unpack_experts(config, _stacked(packed)))
+
+
+def concatenate_rows(parts: Sequence[tuple[QuantConfig, Tensors]], k: int) -> Tensors:
+    """The standard tensors of weights that lie one below the other, in the `per_row` format.
+
+    The weights must have that format, their `g_idx` and their static scales in common.
+    """
+    tables = []
+    for config, tensors in parts:
+        rows = _Rows(len(tensors["weight"]), k, gated=False)
+        config, stack = rows.normalize(_stacked(tensors), config)
+        table = _unstacked(rows.take(stack, config, torch.arange(rows.n, device=tensors["weight"].device)))
+        if has_streams := config.zero_point and not config.float_zero_point:
+            table["zero_point"] = _from_streams(table["zero_point"], config, rows.n)
+        tables.append(table)
+    shared = (*INPUT_KEYS, "g_idx")
+    joined = {
+        name: first if name in shared else torch.cat([table[name] for table in tables])
+        for name, first in tables[0].items()
+    }
+    if has_streams:
+        joined["zero_point"] = _to_streams(joined["zero_point"], config)
+    return joined
+
+
+def _stacked(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+    return {
+        name: tensor[None] if isinstance(tensor, Tensor) and name not in INPUT_KEYS else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _unstacked(tensors: Tensors) -> Tensors:
+    return {name: tensor if name in INPUT_KEYS else tensor[0] for name, tensor in tensors.items()}
+
+
+def _dense(config: ExpertsConfig, packed: Tensors) -> tuple[ExpertsConfig, Tensors]:
+    packed = _unstacked(packed)
+    if "bias" in packed:
+        packed["bias"] = packed["bias"].view(-1, 2).T.flatten()
+    return config, packed
 
 
 # ---- Rows ----
@@ -368,7 +439,7 @@ def _pack(
             tensors["weight_scale"] = tensors["weight_scale"].float()
         order = torch.arange(n, device=device) if in_source_order else rows.packed_order(device)
         matrix = _as_matrix(rows.take(tensors, source, order), source, n)
-        return source, *packing.repack(matrix, _per_row(source), length, k, dtype, fold, arrangement)
+        return source, *packing.repack(matrix, per_row(source), length, k, dtype, fold, arrangement)
 
     def blame(experts: slice) -> None:
         """Raises the error of the first faulty expert, in terms of its own rows."""
@@ -376,7 +447,7 @@ def _pack(
             try:
                 pack(slice(index, index + 1), in_source_order=True)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"expert {index}: {error}") from None
+                raise type(error)(f"expert {index}: " * (count > 1) + str(error)) from None
 
     layers: list[LayerConfig] = []
     result: Tensors = {}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from humming import _ops, dtypes, standard
 from humming._functional import packing
 from humming._functional.dense import linear
+from humming._functional.fused import fused_linear
 from humming._module import PackedModule, fast_plan, invariant_plan, named_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
@@ -188,14 +189,27 @@ class Linear(PackedModule):
         self._invariant_plan = invariant
         self._fast_plan = fast
 
-    def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None) -> Tensor:
-        """`x` has the layer's 16-bit type, or is the result of `quantize_input`, with its scales as `input_scale`."""
+    def forward(
+        self,
+        x: Tensor,
+        out: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        *,
+        norm_weight: Tensor | None = None,
+        norm_eps: float = 1e-6,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Computes residual + linear(rms_norm(x) * norm_weight). Without `norm_weight` there is no norm.
+
+        `x` has the layer's 16-bit type. Without a norm it may be the result of `quantize_input`, with its scales as
+        `input_scale`. `out` may be `residual`.
+        """
         # `self.weight` would reach these dicts only after a failed lookup and a call of Module.__getattr__.
         buffers: dict[str, Any] = self._buffers
         bias = self._parameters["bias"]
         if bias is not None and bias.dtype is torch.float32:  # as in a float32 model
             bias = bias.to(self.dtype)  # type: ignore[assignment]
-        return linear(
+        arguments = (
             self.layer_config,
             x,
             buffers["weight"],
@@ -206,6 +220,9 @@ class Linear(PackedModule):
             buffers["input_scale"] if input_scale is None else input_scale,
             buffers["input_zero_point"],
         )
+        if norm_weight is None and residual is None:
+            return linear(*arguments)
+        return fused_linear(*arguments, norm_weight, norm_eps, residual)
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The activations as the product takes them, and their float32 scales, for layers that share an input.

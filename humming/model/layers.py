@@ -72,10 +72,10 @@ class Linear(linear.Linear):
             weight = rotate(weight, size)
         return (weight.t() if self.is_transposed else weight).to(self.float_dtype).contiguous()
 
-    def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None, **fused: Any) -> Tensor:
         if out is None and (dtype := getattr(x, "dtype", None)) is not self.layer_config.dtype and dtype in WIDE_FLOATS:
-            return super().forward(x.to(self.dtype), None, input_scale).to(dtype)
-        return super().forward(x, out, input_scale)
+            return super().forward(x.to(self.dtype), None, input_scale, **fused).to(dtype)
+        return super().forward(x, out, input_scale, **fused)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         super()._apply(fn, recurse)
