@@ -1,7 +1,8 @@
 """Random formats, shapes, strides, routings and forced plans, against float64.
 
 A seed makes one layer and calls it ten times. HUMMING_FUZZ_CASES sets the number of calls, and HUMMING_FUZZ_SEED the
-first seed. Inputs and outputs lie in buffers of NaN, and so does scratch memory on a GPU.
+first seed. `fused_gemm` gets as many calls again. Inputs and outputs lie in buffers of NaN, and so does scratch memory
+on a GPU.
 """
 
 import math
@@ -20,6 +21,7 @@ from humming.moe import moe_gemm
 from humming.planner import Plan, legal_launches
 from tests.kernels.test_moe import ACTIVATIONS
 from tests.kernels.test_plans import BYTE_FORMATS, FORMATS
+from tests.support.fused_reference import IDENTITY, random_product
 from tests.support.moe_reference import (
     FORMS,
     ROUTINGS,
@@ -184,6 +186,35 @@ def dense(draw):
         out.assert_nothing_written_but(slice(None))
 
 
+def fused_product(draw):
+    config = draw.config()
+    activation = draw.choice([IDENTITY, IDENTITY, "silu", draw.choice(ACTIVATIONS)])
+    rows, columns = (300, 20000) if draw.chance(0.15) else (2500, 4096)
+    n, k = draw.size(rows), draw.columns(columns, config)
+    act_order = draw.act_order(config)
+    draw.story.update(config=str(config), activation=activation, outputs=n, k=k, act_order=act_order)
+    product = random_product(
+        config, n, k, draw.dtype, draw.device, activation, draw.layer_seed, draw.chance(0.5), act_order
+    )
+
+    def run(norm_weight, residual, in_place, x, out, plan):
+        if residual is not None:
+            residual = (out if in_place else Guarded(draw, *out.shape, out.dtype, out.device).tensor).copy_(residual)
+        product(x, norm_weight, residual, plan, out=out)
+
+    for _ in range(CALLS // 2):
+        m = draw.randint(1, 4) if draw.chance(0.4) else draw.size(700)
+        x, norm_weight = product.inputs(m, draw.chance(0.6))
+        residual = product.residual(m) if product.activation == IDENTITY and draw.chance(0.8) else None
+        expected = product.expected(x, norm_weight, residual)
+        for in_place in (False, True):
+            draw.story.update(norm=norm_weight is not None, residual=residual is not None, in_place=in_place)
+            plan = draw.plan(product.quant, m, *product.shape)
+            out = draw.call(partial(run, norm_weight, residual, in_place), x, m, n, plan)
+            assert_estimate(out.tensor, expected)
+            out.assert_nothing_written_but(slice(None))
+
+
 def expert_product(draw):
     config = draw.config()
     device = draw.device
@@ -260,11 +291,14 @@ def fused_layer(draw):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_random_cases(device, shard, record_property):
+@pytest.mark.parametrize(
+    "kinds", [[dense, dense, expert_product, fused_layer], [fused_product]], ids=["plain", "fused"]
+)
+def test_random_cases(device, kinds, shard, record_property):
     counts = Counter()
     for seed in SEEDS[shard::SHARDS]:
         draw = Draw(seed).begin(device)
-        kind = draw.choice([dense, dense, expert_product, fused_layer])
+        kind = draw.choice(kinds)
         try:
             kind(draw)
         except Exception as error:

@@ -7,6 +7,7 @@ import torch
 
 from humming import Linear, marlin
 from humming.planner import Plan, legal_launches
+from tests.kernels.test_fused import both_products, check, forced_plans
 from tests.kernels.test_plans import run_forced, sample_by
 from tests.support.moe_reference import (
     FORMS,
@@ -62,6 +63,39 @@ def test_dense_stream_k(gpu, name, fast):
     wide = [each for each in launches if each.plan.tokens > 128 and each.plan.row_groups == 2]
     for launch in sample_by(wide, lambda each: (each.kernel, each.plan.stream_k > 1), name):
         run_forced(layer, launch, x, weight, band=8)
+
+
+def check_fused(device, name, m, n=201, k=640, band=2, **choice):
+    """A norm with a residual in place, and a norm with a gate. Each family gets each way to cut the work."""
+
+    def kind(launch):
+        plan = launch.plan
+        return plan.family, plan.tokens > 128, plan.k_groups > 1, plan.split > 1, plan.multicast, plan.stream_k > 1
+
+    for product in both_products(name, n, k, torch.float16, device):
+        check(product, m, [0, *forced_plans(product, m, key=kind, **choice)], [True], band)
+
+
+@pytest.mark.parametrize(("name", "m"), [("int4-g128", 1), ("int3-g32-zp", 3), ("int4-g128", 150)])
+def test_dense_halves_fused(gpu, name, m):
+    check_fused(gpu, name, m, keep=lambda plan: m > 8 or plan.tokens <= 16)
+
+
+@pytest.mark.parametrize(("name", "m"), [("fp8-afp8", 3), ("int8-aint8", 150), ("fp8-afp8-ag128", 300)])
+def test_dense_bytes_fused(gpu, name, m):
+    n, band = (448, 8) if m == 300 else (201, 2)
+    check_fused(gpu, name, m, n, band=band, keep=lambda plan: m > 8 or plan.tokens <= 16)
+
+
+def test_dense_stream_k_fused(gpu):
+    check_fused(gpu, "int4-g128", 300, 512, 2048, 8, keep=lambda plan: plan.stream_k > 1 and plan.row_groups == 2)
+
+
+@pytest.mark.parametrize(("name", "k"), [("int4-g32", 77), ("int4-g32-h16", 208), ("int4-g32-aint8-atensor", 203)])
+def test_passes_that_normalize(gpu, name, k):
+    for product in both_products(name, 70, k, torch.float16, gpu, act_order=True):
+        for m in (2, 19):
+            check(product, m, norms=[True])
 
 
 @pytest.mark.parametrize("name", A16 + A8)
