@@ -18,7 +18,7 @@ from humming.moe import MoE, MoEConfig
 
 if TYPE_CHECKING:
     from humming.model import HummingConfig as HummingConfig
-    from humming.model import enable, load_model, quantize_model
+    from humming.model import enable, generate, load_model, quantize_model
     from humming.planner import explain
 
 # HummingConfig is left out, because `import *` would then need transformers.
@@ -32,6 +32,7 @@ __all__ = [
     "dtypes",
     "enable",
     "explain",
+    "generate",
     "load_model",
     "quantize_model",
 ]
@@ -39,7 +40,10 @@ __all__ = [
 # Imported on first use: a layer's call needs neither transformers nor the planner's extension module.
 __getattr__ = lazy_names(
     __name__,
-    {"humming.planner": ["explain"], "humming.model": ["HummingConfig", "enable", "load_model", "quantize_model"]},
+    {
+        "humming.planner": ["explain"],
+        "humming.model": ["HummingConfig", "enable", "generate", "load_model", "quantize_model"],
+    },
 )
 
 import_after("transformers.quantizers.auto", "humming.model.quantizer")

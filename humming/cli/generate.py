@@ -15,6 +15,7 @@ from humming.linear import Linear
 from humming.model.architecture import build_empty_model
 from humming.model.build import find_folder, require_transformers
 from humming.model.formats import EVERYTHING
+from humming.model.generation import generate as generate_tokens
 from humming.model.pretrained import load_model
 from humming.moe import MoE
 
@@ -61,7 +62,8 @@ def stream_text(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: in
             times.append(time.perf_counter())
             super().put(value)
 
-    model.generate(
+    generate_tokens(
+        model,
         prompt,
         attention_mask=torch.ones_like(prompt),
         streamer=TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
@@ -97,8 +99,9 @@ def generate(args: argparse.Namespace) -> None:
     if not 0 < length < context:
         raise ValueError(f"the prompt has {length} tokens; this model accepts 1 to {context - 1}")
 
+    memory = describe_memory(model, checkpoint)  # later, this would separate the joined layers again
     max_tokens = min(args.max_tokens, context - length)
     start, first, *rest = stream_text(model, tokenizer, prompt.to(model.device), max_tokens, args.temperature)
     speed = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
     print(f"\n{1 + len(rest)} tokens on {model.device}: the first after {first - start:.2f} s{speed}", file=sys.stderr)
-    print(describe_memory(model, checkpoint), file=sys.stderr)
+    print(memory, file=sys.stderr)

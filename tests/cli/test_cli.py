@@ -42,9 +42,19 @@ def test_generate_command(chatty, device, capsys, template, prompt):
     text, report = capsys.readouterr()
 
     model = humming.load_model(chatty, device, quantize="int4-g32")
-    expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=7)[0, len(prompt) :]
+    expected = humming.generate(model, torch.tensor([prompt], device=device), max_new_tokens=7)[0, len(prompt) :]
     assert text.split() == [f"w{token}" for token in expected.tolist()]
     assert re.search(rf"7 tokens on {device}.* tokens/s\n15 quantized layers; .*% saved", report)
+    assert "warning" not in report
+
+
+@pytest.mark.filterwarnings("default")
+def test_generate_says_when_it_takes_the_loop_of_transformers(tmp_path, capsys):
+    save_tokenizer(save_tiny(tmp_path, "gpt2", eos_token_id=None))
+    assert cli.main(["generate", "w5", "--model", str(tmp_path), "--max-tokens", "3", "--temperature", "0.5"]) == 0
+    text, report = capsys.readouterr()
+    assert len(text.split()) == 3
+    assert re.search("humming: warning: generating with transformers' own loop.* GPT2LMHeadModel is not", report)
 
 
 @pytest.mark.parametrize(

@@ -93,3 +93,11 @@ def test_check_of_fast_accumulation_refuses_more_than_its_error(load, fmt, error
     layer.register_forward_hook(lambda module, inputs, output: output * (1 + error))
     with pytest.raises(ValueError, match="wrong result at 4 tokens"):
         check(contenders.OursFast(), fmt, call)
+
+
+def test_generate_times_both_loops(load, device, capsys):
+    load("generate").main(["--tiny", "--prompt", "5", "--tokens", "4", "--device", device, "--profile"])
+    lines = capsys.readouterr().out.splitlines()
+    rates = [float(line[26:].split()[0]) for line in starting(lines, "model.generate", "humming.generate")]
+    assert len(rates) == 3 and min(rates) > 0
+    assert float(lines[4].split()[0]) > 0  # the time of the step's longest kernel
