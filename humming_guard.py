@@ -23,8 +23,9 @@ def register_with_vllm() -> None:
     if spec is None or spec.origin is None:
         raise ImportError(f"Removing humming-kernels has deleted files of humming-gemm. {_repair()}")
     check_folder(os.path.dirname(spec.origin))
-    if os.environ.get("HUMMING_VLLM_FUSED_MOE") == "1":
-        import_module("humming.vllm.plugin")
+    call_after = import_module("humming.model.hook").call_after
+    for module, extend in import_module("humming.vllm.plugin").extensions().items():
+        call_after(module, extend)
 
 
 def _repair() -> str:

@@ -4,7 +4,7 @@ transformers has no plugins, and is too slow to import with Humming. So this fil
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -12,14 +12,18 @@ from typing import Any
 
 
 def import_after(theirs: str, ours: str) -> None:
+    call_after(theirs, lambda: import_module(ours))
+
+
+def call_after(theirs: str, ours: Callable[[], object]) -> None:
     if theirs in sys.modules:
-        import_module(ours)
+        ours()
     else:
         sys.meta_path.insert(0, _Finder(theirs, ours))
 
 
 class _Finder:
-    def __init__(self, theirs: str, ours: str) -> None:
+    def __init__(self, theirs: str, ours: Callable[[], object]) -> None:
         self.theirs = theirs
         self.ours = ours
 
@@ -31,9 +35,9 @@ class _Finder:
 
 
 class _DelegatingLoader:
-    """Leaves everything to the module's own loader, and imports ours once that has run the module."""
+    """Leaves everything to the module's own loader, and calls ours once that has run the module."""
 
-    def __init__(self, loader: Any, ours: str) -> None:
+    def __init__(self, loader: Any, ours: Callable[[], object]) -> None:
         self.loader = loader
         self.ours = ours
 
@@ -42,4 +46,4 @@ class _DelegatingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self.loader.exec_module(module)
-        import_module(self.ours)
+        self.ours()

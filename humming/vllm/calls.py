@@ -113,7 +113,7 @@ def humming_forward(
         return outputs
 
     if getattr(config.layer, "gated", False):
-        raise ValueError("these experts were packed for fused_moe; unset HUMMING_VLLM_FUSED_MOE")
+        raise ValueError("these experts were packed for fused_moe; set HUMMING_VLLM_FUSED_MOE=0")
     if outputs is None:
         outputs = inputs.new_empty(inputs.shape[0] * top_k, n, dtype=config.layer.dtype)
     block_size, offsets, counts = 0, None, None

@@ -12,6 +12,7 @@ from humming.config import QuantConfig, ceil_div
 from humming.standard import Tensors, check_tensor, select_rows
 from humming.standard.stream import pack_stream
 from humming.vllm.layouts import Layout, Stored
+from humming.vllm.parameters import find
 
 
 def gather(tensors: Mapping[str, Tensor], layout: Layout, sizes: Sequence[int], experts: int | None) -> Tensors:
@@ -21,7 +22,7 @@ def gather(tensors: Mapping[str, Tensor], layout: Layout, sizes: Sequence[int], 
     for name, stored in layout.items():
         if not stored.is_read:
             continue
-        if (given := tensors.get(name)) is None:
+        if (given := find(tensors, name)) is None:
             raise ValueError(f"the tensor {name} is missing; got {', '.join(tensors)}")
         tensor = check_tensor(name, given, [given.dtype])
         if experts and tensor.shape[:1] != (experts,):

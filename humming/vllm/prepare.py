@@ -7,13 +7,16 @@ from torch import Tensor
 
 from humming import dtypes
 from humming._functional import packing
+from humming.config import LayerConfig, has_folded_form
 from humming.experts import repack_experts
 from humming.planner import Plan
 from humming.standard import Tensors
 from humming.vllm.calls import PreparedLayer
 from humming.vllm.enums import InputQuantizationMode
 from humming.vllm.errors import refusing
+from humming.vllm.folding import make_foldable
 from humming.vllm.inputs import BaseInputSchema, HummingInputSchema
+from humming.vllm.parameters import as_parameters
 from humming.vllm.weights import BaseWeightSchema
 
 
@@ -34,19 +37,23 @@ def prepare_and_transform_humming_tensors(
     device = torch.device(device or next(iter(tensors.values())).device)
     dtype = torch_dtype or dtypes.default_dtype(device)
     arguments = tensors, [shape_n], [shape_k], dtype, num_experts
-    schema, standard = weight_schema.convert_humming(*arguments)
+    schema, standard = weight_schema.to_standard(*arguments)
     inputs, static = (input_schema or HummingInputSchema()).convert_humming(*arguments)
     with refusing(f"{schema} with {inputs.a_dtype or '16-bit'} activations"):
         config = inputs.applied_to(schema.quant_config(), dtype)
-        if num_experts:
-            experts, packed = repack_experts(standard | static, config, shape_k, dtype, device)
-        else:
-            standard["weight"] = standard["weight"].to(device)
-            layer, packed = packing.repack(standard | static, config, shape_n, shape_k, dtype)
+        standard |= static
+        fold = has_folded_form(config) and not config.group_size_n
 
-    # vLLM writes a tensor into the storage of the parameter that has its name, and keeps all of that storage. The
-    # checkpoint's scales and zero points are inside `weight` now, so empty tensors take their names and free them.
-    packed["weight_scale_2"] = tables = packed["weight_scale"]
-    packed |= {name: tables.new_empty(0) for name in standard.keys() & {"weight_scale", "zero_point"}}
+        def pack(tensors: Tensors) -> tuple[LayerConfig, Tensors]:
+            if num_experts:
+                return repack_experts(tensors, config, shape_k, dtype, device, fold=fold)
+            tensors = tensors | {"weight": tensors["weight"].to(device)}
+            return packing.repack(tensors, config, shape_n, shape_k, dtype, fold)
+
+        layer, packed = pack(standard)
+        if fold and not layer.folded:
+            layer, packed = pack(make_foldable(standard, shape_k))
+
     mode = inputs.input_quant_mode or InputQuantizationMode.Disabled
-    return PreparedLayer(experts if num_experts else layer, mode, Plan(batch_invariant=True).code), packed
+    prepared = PreparedLayer(layer, mode, Plan(batch_invariant=True).code)
+    return prepared, as_parameters(packed, [*tensors, *standard])

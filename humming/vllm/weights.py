@@ -25,6 +25,7 @@ from humming.vllm import fused
 from humming.vllm.enums import WeightScale2Type, WeightScaleType
 from humming.vllm.errors import refusing
 from humming.vllm.layouts import FACTOR, UNREAD, Layout, format_of, layout_of, standard_layout
+from humming.vllm.parameters import keep_for_reloading
 
 Attrs = dict[str, dict[str, Any]]
 
@@ -175,6 +176,19 @@ class BaseWeightSchema(ABC):
         param_dtype: torch.dtype,
         num_experts: int | None = None,
     ) -> tuple["HummingWeightSchema", Tensors]:
+        """`to_standard`, for a caller that makes the result the layer's parameters."""
+        schema, result = self.to_standard(tensors, shape_n_stacks, shape_k_stacks, param_dtype, num_experts)
+        names = [name for name, stored in self._layout(param_dtype).items() if stored.is_read]
+        return schema, keep_for_reloading(result, tensors, names)
+
+    def to_standard(
+        self,
+        tensors: Mapping[str, Tensor],
+        shape_n_stacks: Sequence[int],
+        shape_k_stacks: Sequence[int],
+        param_dtype: torch.dtype,
+        num_experts: int | None = None,
+    ) -> tuple["HummingWeightSchema", Tensors]:
         """Standard tensors, with any bias, from a layer's parameters. `shape_n_stacks` has its fused modules' sizes."""
         with refusing(self):
             layout = self._layout(param_dtype)
@@ -293,7 +307,7 @@ class HummingWeightSchema(BaseWeightSchema):
         codes = tensors["weight"]
         n, k = codes.shape[-2], codes.shape[-1] * 32 // self.b_dtype.num_bits
         count = len(codes) if codes.dim() == 3 else None
-        schema, source = self.convert_humming({**tensors, "bias": None}, [n], [k], param_dtype, count)  # type: ignore[dict-item]
+        schema, source = self.to_standard({**tensors, "bias": None}, [n], [k], param_dtype, count)  # type: ignore[dict-item]
 
         def requantize(matrix: Tensors) -> Tensors:
             with refusing(self):

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,9 +18,11 @@ from humming import QuantConfig, dtypes
 from humming.forward import humming_forward, may_process_input, may_quant_input
 from humming.ops import process_input
 from humming.planner import Plan
+from humming.quantize import dequantize
 from humming.schema import BaseInputSchema, BaseWeightSchema, HummingInputSchema, HummingWeightSchema
-from humming.transform import prepare_and_transform_humming_tensors
+from humming.transform import prepare_and_transform_humming_tensors, unpack
 from humming.tune import get_heuristics_config
+from humming.vllm import plugin
 from tests.support import writers
 from tests.support.moe_reference import gemm_routing
 from tests.support.reference import input_values, quantize_inputs, random_tensors, rotated
@@ -194,3 +198,52 @@ def test_a_checkpoints_short_keys_describe_only_its_weights():
     assert BaseWeightSchema.from_config(config).b_dtype == dtypes.uint8 != dtypes.int8
     assert BaseInputSchema.from_config(config).to_humming_schema(torch.float16) == HummingInputSchema()
     assert HummingInputSchema.from_config(config) == HummingInputSchema(a_dtype="int8", input_scale_group_size=128)
+
+
+@given(k=st.sampled_from([32, 72, 256]), spread=st.integers(0, 40), lowest=st.integers(0, 100), seed=st.integers(0, 9))
+def test_mxfp4_under_fp8_packs_alike_whatever_its_values(device, k, spread, lowest, seed):
+    config = QuantConfig.parse("mxfp4")
+    random = torch.Generator().manual_seed(seed)
+    codes = torch.randint(-(2**31), 2**31, (N, k // 8), dtype=torch.int32, generator=random)
+    exponents = torch.randint(lowest, lowest + spread + 1, (N, -(-k // 32)), dtype=torch.uint8, generator=random)
+    codes[0, :4], exponents[0, 0] = 0x08080808, 200  # the scale of a group of zeros does not count
+
+    def pack(scales):
+        tensors = {"weight": codes.to(device), "weight_scale": scales.to(device)}
+        schemas = HummingWeightSchema.describing(config), HummingInputSchema(a_dtype="float8e4m3")
+        return prepare_and_transform_humming_tensors(tensors, N, k, *schemas, torch_dtype=torch.bfloat16)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        prepared, packed = pack(exponents)
+    usual, usual_packed = pack(torch.full_like(exponents, 127))
+    assert (prepared.format_code, packed["weight"].shape) == (usual.format_code, usual_packed["weight"].shape)
+
+    kept = unpack(prepared.layer, {"weight": packed["weight"], "weight_scale": packed["weight_scale_2"]})
+    actual = dequantize(kept, config, N, k).double().cpu()
+    weight = dequantize({"weight": codes, "weight_scale": exponents}, config, N, k).double()
+    scales = (2.0 ** (exponents.double() - 127)).repeat_interleave(32, 1)[:, :k]
+    largest = scales.where(weight != 0, 0).amax(1, keepdim=True)
+    assert ((actual - weight).abs() <= 2**-13 * largest * (scales < 2**-11 * largest)).all()
+    assert bool(caught) == bool((weight.where(scales < 2**-11 * largest, 0) != 0).any())
+
+
+@pytest.mark.parametrize(
+    ("version", "switch", "count"),
+    [
+        *(("0.35.0", switch, count) for switch, count in (("", 4), ("1", 4), ("0", 1))),
+        ("0.35.2+cu130", "", 4),
+        *((version, "1", 0) for version in ("0.34.1", "0.36.0", "0.350.0", "0.35.1rc1.dev7+g4cc0dd4", "dev")),
+    ],
+)
+def test_the_plugin_follows_its_switch_and_steps_aside_for_other_versions(monkeypatch, caplog, version, switch, count):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+    monkeypatch.setenv("HUMMING_VLLM_FUSED_MOE", switch)
+    assert len(plugin.extensions()) == count
+    assert [version in line for line in caplog.messages] == [True] * (count == 0)
+
+
+def test_the_plugins_switch_is_checked(monkeypatch):
+    monkeypatch.setenv("HUMMING_VLLM_FUSED_MOE", "off")
+    with pytest.raises(ValueError, match="HUMMING_VLLM_FUSED_MOE must be 0 or 1, got 'off'"):
+        plugin.extensions()

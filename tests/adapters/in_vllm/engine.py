@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 import torch._dynamo  # before Triton is hidden from vLLM
 
+import humming_guard
+
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1")
 sys.modules.update({name: mock.MagicMock() for name in ("xgrammar", "llguidance")})  # for structured output
@@ -42,6 +44,7 @@ class Hopper(Platform):
 
 
 vllm.platforms.current_platform = Hopper()
+humming_guard.register_with_vllm()  # as in an engine, before any layer is imported
 with mock.patch("importlib.util.find_spec", return_value=None):  # no Triton kernel runs here
     import vllm.triton_utils
 
@@ -50,6 +53,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
+from vllm.model_executor import custom_op
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
@@ -111,49 +115,67 @@ def engine(dtype, rank=0, ranks=1, backend="humming", expert_parallel=False, fla
             torch.set_default_dtype(default)
 
 
-def finish(layer):
-    model = torch.nn.ModuleList([layer])
+def finish(*layers):
+    model = torch.nn.ModuleList(layers)
     process_weights_after_loading(model, CONFIG.model_config, DEVICE)
-    return layer
+    return model
+
+
+def create_dense(config, prefix, sizes, k, dtype, bias=False, kind="column", flag=None):
+    """`sizes` has the rows of each fused module."""
+    keys = dict(bias=bias, quant_config=quantization(config, flag), prefix=prefix)
+    keys |= dict(params_dtype=dtype, return_bias=False)
+    if kind == "row":
+        layer = linear.RowParallelLinear(k, *sizes, **keys)
+        layer.reduce_results = False
+        return layer
+    if kind == "replicated":
+        return linear.ReplicatedLinear(k, *sizes, **keys)
+    if len(sizes) == 1:
+        return linear.ColumnParallelLinear(k, *sizes, **keys)
+    if len(sizes) == 2:
+        return linear.MergedColumnParallelLinear(k, list(sizes), **keys)
+    return linear.QKVParallelLinear(k, 32, sizes[0] // 32, sizes[1] // 32, **keys)
+
+
+def load_dense(layer, modules):
+    """`modules` has the stored tensors of each fused module."""
+    for shard, stored in zip([[None], [0, 1], "qkv"][len(modules) - 1], modules, strict=True):
+        for name, tensor in stored.items():
+            if name not in ("g_idx", "k_scale", "v_scale"):  # vLLM's models drop the first, and rename the others
+                parameter = getattr(layer, name)
+                parameter.weight_loader(parameter, tensor, *[shard][: shard is not None])
 
 
 def dense_layer(config, prefix, modules, sizes, k, dtype, kind="column", flag=None, **options):
-    """`modules` has the stored tensors of each fused module, and `sizes` their rows."""
     with engine(dtype, flag=flag, **options):
-        keys = dict(bias="bias" in modules[0], quant_config=quantization(config, flag), prefix=prefix)
-        keys |= dict(params_dtype=dtype, return_bias=False)
-        shards = [None]
-        if kind == "row":
-            layer = linear.RowParallelLinear(k, *sizes, **keys)
-            layer.reduce_results = False
-        elif kind == "replicated":
-            layer = linear.ReplicatedLinear(k, *sizes, **keys)
-        elif len(sizes) == 1:
-            layer = linear.ColumnParallelLinear(k, *sizes, **keys)
-        elif len(sizes) == 2:
-            layer = linear.MergedColumnParallelLinear(k, list(sizes), **keys)
-            shards = [0, 1]
-        else:
-            layer = linear.QKVParallelLinear(k, 32, sizes[0] // 32, sizes[1] // 32, **keys)
-            shards = "qkv"
-        for shard, stored in zip(shards, modules, strict=True):
-            for name, tensor in stored.items():
-                if name not in ("g_idx", "k_scale", "v_scale"):  # vLLM's models drop the first, and rename the others
-                    parameter = getattr(layer, name)
-                    parameter.weight_loader(parameter, tensor, *[shard][: shard is not None])
-        return finish(layer)
+        layer = create_dense(config, prefix, sizes, k, dtype, "bias" in modules[0], kind, flag)
+        load_dense(layer, modules)
+        return finish(layer)[0]
 
 
-def moe_layer(config, prefix, stored, count, hidden, intermediate, dtype, flag=None, top_k=2, layer=None, **options):
-    """`stored` has tensors by their names under the prefix. `layer` has further arguments of vLLM's layer."""
+def create_moe(config, prefix, count, hidden, intermediate, dtype, flag=None, layer=None, fused=True):
+    """`layer` has further arguments of vLLM's layer. If it is not `fused`, the plugin's classes are hidden."""
+    keys = dict(params_dtype=dtype, quant_config=quantization(config, flag), prefix=prefix, **layer or {})
+    with mock.patch.dict(custom_op.op_registry_oot, clear=not fused):
+        return FusedMoEFactory(count, 2, hidden, intermediate, **keys).routed_experts
+
+
+def load_moe(experts, stored):
+    """`stored` has tensors by their names under the prefix, or is a function that loads them."""
+    if callable(stored):
+        stored(experts)
+    else:
+        list(experts.load_weights((name, tensor) for name, tensor in stored.items() if "g_idx" not in name))
+
+
+def moe_layer(
+    config, prefix, stored, count, hidden, intermediate, dtype, flag=None, layer=None, fused=False, **options
+):
     with engine(dtype, flag=flag, **options):
-        keys = dict(params_dtype=dtype, quant_config=quantization(config, flag), prefix=prefix, **layer or {})
-        experts = FusedMoEFactory(count, top_k, hidden, intermediate, **keys).routed_experts
-        if callable(stored):
-            stored(experts)
-        else:
-            list(experts.load_weights((name, tensor) for name, tensor in stored.items() if "g_idx" not in name))
-        return finish(experts)
+        experts = create_moe(config, prefix, count, hidden, intermediate, dtype, flag, layer, fused)
+        load_moe(experts, stored)
+        return finish(experts)[0]
 
 
 def run_moe(experts, x, topk_weights, topk_ids):

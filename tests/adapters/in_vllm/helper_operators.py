@@ -99,3 +99,4 @@ flags = "float least,float low,float high,bool a,bool b,bool c"
 define("_C", "per_token_group_fp8_quant", tensors(f"x,codes,scales,int size,{flags}"), quantize_groups)
 define("_C", "static_scaled_fp8_quant", tensors("codes,x,scale,int[]? group_shape=None"), quantize_static)
 define("_C", "cutlass_scaled_mm_supports_fp4", "int capability", lambda capability: False, "bool")
+define("_C", "cutlass_scaled_mm_supports_fp8", "int capability", lambda capability: True, "bool")

@@ -59,9 +59,9 @@ FIXTURES = {
     "bitnet_autobitlinear": (None, "int2-tensor"),
     "bitnet_bitlinear": (None, "int2-tensor"),
     "ct_2025_w3a16_g128_naive": (None, "int3-g128"),
-    "ct_fp8_block": ("fp8-block",) * 2,
-    "ct_fp8_channel_dynamic": ("fp8", "fp8-afp8"),
-    "ct_fp8_tensor_static": ("fp8-tensor", "fp8-tensor-afp8-astatic"),
+    "ct_fp8_block": ("fp8-block-afp8-ag128", "fp8-block"),
+    "ct_fp8_channel_dynamic": ("fp8-afp8",) * 2,
+    "ct_fp8_tensor_static": ("fp8-tensor-afp8", "fp8-tensor-afp8-astatic"),
     "ct_mxfp4": ("mxfp4-afp8",) * 2,
     "ct_mxfp8": ("mxfp8",) * 2,
     "ct_nvfp4": ("nvfp4",) * 2,
@@ -74,8 +74,8 @@ FIXTURES = {
     "ct_w8a16_channel_sym": ("int8",) * 2,
     "ct_w8a8_int_dynamic": ("int8", "int8-aint8"),
     "ct_w8a8_int_static": ("int8", "int8-aint8-astatic"),
-    "fp8_block": ("fp8-block",) * 2,
-    "fp8_block_n192": ("fp8-block",) * 2,
+    "fp8_block": ("fp8-block-afp8-ag128", "fp8-block"),
+    "fp8_block_n192": ("fp8-block-afp8-ag128", "fp8-block"),
     "gptq_v2_w4_g128_asym": (None, "int4-g128-zp"),
     "gptq_w2_g32_sym": (None, "int2-g32"),
     "gptq_w3_g128_asym": (None, "int3-g128-zp"),
@@ -83,7 +83,7 @@ FIXTURES = {
     "gptq_w4_g32_asym": (None, "int4-g32-zp"),
     "gptq_w4_g32_asym_zero_wrap": (None, "int4-g32-zp"),
     "gptq_w8_channel_sym": ("int8",) * 2,
-    "modelopt_fp8": ("fp8-tensor", "fp8-tensor-afp8-astatic"),
+    "modelopt_fp8": ("fp8-tensor-afp8", "fp8-tensor-afp8-astatic"),
     "modelopt_mxfp8": ("mxfp8",) * 2,
     "modelopt_nvfp4": ("nvfp4",) * 2,
 }
@@ -227,9 +227,40 @@ def test_a_gpu_without_fp8_falls_back():
     assert [str(as_linear(layer).config) for layer in layers] == ["int4-g64-aint8", "fp8"]
 
 
-def test_strict_mode_keeps_the_checkpoints_activations():
+@pytest.mark.parametrize(
+    ("capability", "inputs", "runs"),
+    [
+        ((8, 9), {}, "fp8-block-afp8-ag128"),
+        ((8, 0), {}, "fp8-block"),
+        ((9, 0), {"dtype": "bfloat16"}, "fp8-block"),
+        ((9, 0), {"dtype": "float8e4m3"}, "fp8-block-afp8"),
+        ((9, 0), {"dtype": "bfloat16", "ignore": ["mlp"]}, "fp8-block-afp8-ag128"),
+        ((9, 0), {"dtype": "int8"}, "fp8-block-afp8"),  # vLLM's fallback
+    ],
+)
+def test_the_plugins_activations_for_fp8(capability, inputs, runs):
+    with (
+        mock.patch.object(engine.Hopper, "capability", engine.DeviceCapability(*capability)),
+        variable("VLLM_HUMMING_INPUT_QUANT_CONFIG", inputs),
+    ):
+        layer, (weight,) = build("fp8-128")
+    assert str(as_linear(layer).config) == runs
+    check(layer, weight)
+
+
+def test_fp8_without_the_plugin_has_16_bit_activations():
+    kernels = engine.vllm.model_executor.kernels.linear
+    theirs = {engine.PlatformEnum.CUDA: [kernels.HummingFP8ScaledMMLinearKernel]}
+    with mock.patch.dict(kernels._POSSIBLE_FP8_BLOCK_KERNELS, theirs):
+        layer, (weight,) = build("fp8-128")
+    assert str(as_linear(layer).config) == "fp8-block"
+    check(layer, weight)
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_strict_mode_keeps_the_checkpoints_activations(flag):
     with variable("VLLM_STRICT_QUANT_SCHEME", "1"):
-        layer, (weight,) = build("fp8-128", flag="humming")
+        layer, (weight,) = build("fp8-128", flag=flag)
     assert str(as_linear(layer).config) == "fp8-block-afp8-ag128"
     check(layer, weight)
 
@@ -296,7 +327,9 @@ def test_requantizing_on_load(source, name):
     check(layer, rounded(rotate(weight, 32) if "h32" in source else weight, name))
 
 
-@pytest.mark.parametrize(("name", "flag"), [("gptq:4,64,sym", None), ("humming:int8-aint8-h32", "humming")])
+@pytest.mark.parametrize(
+    ("name", "flag"), [("gptq:4,64,sym", None), ("fp8-128", None), ("humming:int8-aint8-h32", "humming")]
+)
 def test_compiles_whole_and_is_batch_invariant(name, flag):
     with variable("VLLM_BATCH_INVARIANT", "1" if flag else "0"):
         layer, (weight,) = build(name, bias=True, flag=flag)

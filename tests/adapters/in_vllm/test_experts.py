@@ -1,17 +1,17 @@
-"""vLLM's layers of experts, in its three forms and through the plugin."""
+"""vLLM's layers of experts, in its three forms and as the plugin's fused layer."""
 
-from types import SimpleNamespace
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from vllm.model_executor import custom_op
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
 from vllm.model_executor.layers.quantization.utils.humming.activation import _HUMMING_ACTIVATIONS
 
-import humming_guard
 from humming import Activation, QuantConfig
 from humming.experts import dequantize_experts
 from humming.quantize import dequantize, quantize
@@ -108,7 +108,7 @@ def check(layer, activation=SILU, inputs=None, form=None):
     return y, estimate
 
 
-def checkpoint(name, count=4, hidden=128, intermediate=128, gated=True):
+def checkpoint(name, count=4, hidden=128, intermediate=128, gated=True, write=module):
     stored = {}
     weights = {"gate": [], "up": [], "down": []}
     for expert in range(count):
@@ -119,7 +119,7 @@ def checkpoint(name, count=4, hidden=128, intermediate=128, gated=True):
                 config = None
                 tensors = {"weight": weight.to(BF16)}
             else:
-                config, tensors, weight = module(name, *shape, seed)
+                config, tensors, weight = write(name, *shape, seed)
             if gated or projection != "gate":
                 stored |= {f"{expert}.{projection}_proj.{leaf}": tensor for leaf, tensor in tensors.items()}
             values.append(weight)
@@ -185,7 +185,7 @@ def test_fixture(fixtures, name, flag):
     check(layer)
 
 
-def gpt_oss(fixtures, form=None):
+def gpt_oss(fixtures, form=None, fused=False, **keys):
     config, stored, weights = fixture(fixtures / "gptoss_mxfp4")
     stored, weights = under(PREFIX, stored), under(PREFIX, weights)
 
@@ -197,7 +197,9 @@ def gpt_oss(fixtures, form=None):
                 layer.weight_loader(getattr(layer, f"{ours}_{name}"), tensor, f"{ours}_{name}", None, None)
 
     source = SimpleNamespace(config=config, stored=fill, down=weights["down_proj"])
-    layer = load(source, form, flag="gpt_oss_mxfp4", layer=dict(activation="swigluoai", has_bias=True))
+    layer = load(
+        source, form, flag="gpt_oss_mxfp4", fused=fused, layer=dict(activation="swigluoai", has_bias=True, **keys)
+    )
     gate_up = weights["gate_up_proj"]
     assert_weights(layer, gate_up[:, ::2], gate_up[:, 1::2], weights["down_proj"], assert_fixture_weight)
     assert torch.equal(layer.w2_bias.cpu(), stored["down_proj_bias"].to(BF16))
@@ -389,10 +391,10 @@ FUNCTIONS = [
 ]
 
 
-def load_with(name, keys, activation):
+def load_with(name, keys, activation, fused=False):
     source = checkpoint("humming:nvfp4", 2, 64, 32, activation.gated)
     names = {} if activation.gated else {"ckpt_names": ("up_proj", "down_proj", None)}
-    return load(source, flag="humming", layer=dict(activation=name, **keys, **names))
+    return load(source, flag="humming", fused=fused, layer=dict(activation=name, **keys, **names))
 
 
 @pytest.mark.parametrize(("name", "keys", "activation"), FUNCTIONS)
@@ -432,33 +434,55 @@ def test_replays_in_a_graph_with_new_routing(gpu, source, form, any_scheme):
 
 
 @pytest.fixture
-def plugin():
-    with variable("HUMMING_VLLM_FUSED_MOE", "1"):
-        humming_guard.register_with_vllm()
-    from humming.vllm.plugin import FusedRoutedExperts
-
-    custom_op.op_registry_oot.setdefault("RoutedExperts", FusedRoutedExperts)  # the import above happens only once
+def no_single_gemm():
     with mock.patch.object(fused_humming_moe.HummingExpertsBase, "humming_forward", None):
         yield
-    del custom_op.op_registry_oot["RoutedExperts"]
 
 
 @pytest.mark.parametrize("parallel", [{}, dict(rank=1, ranks=2, expert_parallel=True)])
-def test_plugin_runs_the_fused_layer(source, parallel, plugin, any_scheme):
-    layer = load(source, flag="humming", **parallel)
+def test_plugin_runs_the_fused_layer(source, parallel, no_single_gemm, any_scheme):
+    layer = load(source, flag="humming", fused=True, **parallel)
     assert_weights(layer, *(w[2:] if parallel else w for w in (source.gate, source.up, source.down)))
-    check(layer)
+    x, weights, ids = batch(layer)
+    ids[3::7] = -1
+    check(layer, inputs=(x, weights, ids))
 
 
 @pytest.mark.parametrize("name", ["awq:4,32,asym", "fp8-128", "modelopt-mxfp8"])
-def test_plugin_with_vllms_own_methods(name, plugin):
+def test_plugin_with_vllms_own_methods(name, no_single_gemm):
     source = checkpoint(name, 2)
-    layer = load(source)
+    layer = load(source, fused=True)
     assert_weights(layer, source.gate, source.up, source.down)
     check(layer)
 
 
-def test_plugin_with_other_functions(fixtures, plugin):
-    check(gpt_oss(fixtures), Activation.parse("swigluoai"))
+def test_plugin_with_other_functions(no_single_gemm):
     for name, keys, activation in FUNCTIONS[9:11]:
-        check(load_with(name, keys, activation), activation)
+        check(load_with(name, keys, activation, fused=True), activation)
+
+
+def test_plugin_fuses_the_layer_of_gpt_oss(fixtures, no_single_gemm):
+    from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+    layer = gpt_oss(fixtures, fused=True, routed_experts_cls=GptOssRoutedExperts)
+    assert isinstance(layer, GptOssRoutedExperts)
+    check(layer, Activation.parse("swigluoai"))
+
+
+def test_plugin_fuses_the_layer_of_the_transformers_back_end(no_single_gemm):
+    package = ModuleType("vllm.model_executor.models.transformers")  # the real one needs the server's dependencies
+    package.__path__ = [str(Path(engine.vllm.__path__[0], "model_executor/models/transformers"))]
+    sys.modules[package.__name__] = package
+    from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts
+
+    source = checkpoint("gptq:4,32,sym", 2)
+    layer = load(source, fused=True, layer=dict(routed_experts_cls=TransformersRoutedExperts))
+    assert isinstance(layer, TransformersRoutedExperts)
+    assert_weights(layer, source.gate, source.up, source.down)
+    check(layer)
+
+
+def test_plugin_leaves_a_forced_form_of_gemm():
+    layer = load(checkpoint("gptq:4,32,sym", 2), "grouped_contiguous", fused=True)
+    with mock.patch("humming._ops.fused_moe_no_grad", None):
+        check(layer)
