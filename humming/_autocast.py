@@ -21,6 +21,15 @@ _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _library = torch.library.Library("humming", "IMPL")
 
 
+def is_autocast(x: Tensor) -> bool:
+    return x.device.type in _KEYS and torch.is_autocast_enabled(x.device.type)
+
+
+def narrowed(parameter: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """A float32 parameter in the layer's type. Autocast casts it later, and then scales its gradient."""
+    return parameter if out is None and is_autocast(parameter) else parameter.to(dtype)
+
+
 def call_with_casts(
     function: Callable[..., Tensor],
     tensors: Sequence[Tensor],
@@ -96,5 +105,7 @@ def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept
 
 for _operator in (_ops.gemm, _ops.gemm_no_grad):
     register_autocast(_operator, "format", ("x", "bias"))
+for _operator in (_ops.fused_gemm, _ops.fused_gemm_no_grad):
+    register_autocast(_operator, "format", ("x", "bias", "norm_weight", "residual"))
 for _operator in (_ops.fused_moe, _ops.fused_moe_no_grad):
     register_autocast(_operator, "w13_format", ("x",), ("topk_weights",))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from humming import _ops, dtypes, standard
+from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.dense import linear
 from humming._functional.fused import fused_linear
@@ -208,7 +209,7 @@ class Linear(PackedModule):
         buffers: dict[str, Any] = self._buffers
         bias = self._parameters["bias"]
         if bias is not None and bias.dtype is torch.float32:  # as in a float32 model
-            bias = bias.to(self.dtype)  # type: ignore[assignment]
+            bias = narrowed(bias, self.dtype, out)  # type: ignore[assignment]
         arguments = (
             self.layer_config,
             x,

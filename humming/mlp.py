@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from humming import _ops, dtypes, standard
+from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.fused import fused_linear
 from humming._module import TAKEN, Layer, PackedModule, fast_plan, invariant_plan, named_dtype
@@ -72,7 +73,7 @@ class Projection(PackedModule):
         buffers: dict[str, Any] = self._buffers
         bias: Tensor | None = self._parameters["bias"]
         if bias is not None:
-            bias = bias.to(self.dtype) if bias.dtype is torch.float32 else bias
+            bias = narrowed(bias, self.dtype, out) if bias.dtype is torch.float32 else bias
             bias = bias.view(2, -1).T.flatten() if _is_gated(self.layer_config) else bias
         input_scale = buffers["input_scale"] if input_scale is None else input_scale
         weight, scale, zero_point = buffers["weight"], buffers["weight_scale"], buffers["input_zero_point"]

@@ -2,6 +2,7 @@
 
 from torch import Tensor, float32, is_grad_enabled
 
+from humming._autocast import narrowed
 from humming._autograd import may_be_differentiated, write
 from humming._functional import fused_gradient  # noqa: F401 (it registers the operators' gradient)
 from humming._ops import fused_gemm, fused_gemm_no_grad, fused_gemm_out
@@ -35,7 +36,7 @@ def fused_linear(
     if not isinstance(norm_eps, (float, int)):
         raise TypeError(f"norm_eps must be a number, got {norm_eps!r}")
     if norm_weight is not None and norm_weight.dtype is float32:  # as in a float32 model
-        norm_weight = norm_weight.to(config.dtype)
+        norm_weight = narrowed(norm_weight, config.dtype, out)
 
     needs_grad = is_grad_enabled() and any(
         [getattr(tensor, "requires_grad", False) for tensor in (x, bias, input_scale, norm_weight, residual, out)]

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from humming._autocast import call_with_casts, is_autocast
 from humming.activation import Activation
 from humming.checkpoint.base import Json, option
 from humming.checkpoint.expert_functions import ACTIVATION_KEYS, expert_activation, model_type, refuse_function_keys
@@ -15,26 +15,38 @@ from humming.config import QuantConfig
 from humming.moe import MoE, MoEConfig
 
 LLAMA4 = "Llama4TextExperts"  # older than transformers' common interface for experts
-FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
-    "relu2": lambda a: F.relu(a).square(),
-    "identity": lambda a: a,
-}
+PLAIN_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2", "identity")
+ACCELERATE_ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
 
 
 class Experts(nn.Module):
-    """Takes the place of transformers' experts, whose arguments come in another order."""
+    """Takes the place of transformers' experts, whose arguments come in another order.
+
+    Attributes:
+        replaced: the module of transformers without its parameters, for `dequantize`. It is no submodule.
+    """
+
+    replaced: nn.Module
 
     def __init__(self, moe: MoE) -> None:
         super().__init__()
         self.moe = moe
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if hidden_states.dtype is self.moe.dtype:
-            return self.moe(hidden_states, top_k_weights, top_k_index)
-        return self.moe(hidden_states.to(self.moe.dtype), top_k_weights, top_k_index).to(hidden_states.dtype)
+        moe, dtype = self.moe, hidden_states.dtype
+        if dtype is moe.dtype or is_autocast(hidden_states):
+            return moe(hidden_states, top_k_weights, top_k_index).to(dtype)
+        tensors, dtypes = [hidden_states, top_k_weights], [moe.dtype, top_k_weights.dtype]
+        return call_with_casts(lambda x, weights: moe(x, weights, top_k_index), tensors, dtypes, dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """PEFT loads without `strict`, so it would drop the adapters of experts without a word."""
+        if keys := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key]:
+            raise ValueError(
+                f"the adapter has {keys[0]}, but quantized experts take no adapters; call model.dequantize() first, "
+                "or give the experts the format None"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 class Llama4Experts(Experts):
@@ -48,7 +60,22 @@ class Llama4Experts(Experts):
 
 
 def wrap_experts(module: nn.Module, moe: MoE) -> Experts:
-    return (Llama4Experts if type(module).__name__ == LLAMA4 else Experts)(moe).train(module.training)
+    experts = (Llama4Experts if type(module).__name__ == LLAMA4 else Experts)(moe)
+    vars(experts)["replaced"] = without_parameters(module)
+    return experts.train(module.training)
+
+
+def without_parameters(module: nn.Module) -> nn.Module:
+    """A shallow copy of transformers' experts that has neither their tensors nor their hooks."""
+    empty = object.__new__(type(module))
+    nn.Module.__init__(empty)
+    dropped = {*vars(empty), *parameter_names(module), *ACCELERATE_ATTRIBUTES}
+    vars(empty).update({name: value for name, value in vars(module).items() if name not in dropped})
+    empty._parameters.update({name: None for name, value in module._parameters.items() if value is None})
+    empty._modules.update(module._modules)
+    for name, buffer in module._buffers.items():
+        empty.register_buffer(name, buffer, persistent=False)  # `find_activation` has refused any other
+    return empty
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -62,6 +89,10 @@ def projection_names(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
+def parameter_names(module: nn.Module) -> set[str]:
+    return {name + ending for name in projection_names(module) for ending in ("", "_bias")}
+
+
 def is_transposed(module: nn.Module) -> bool:
     return getattr(module, "is_transposed", type(module).__name__ == LLAMA4)
 
@@ -71,17 +102,17 @@ def find_activation(module: Any, config: Json) -> Activation:
 
     Each architecture writes its own function, so that is compared with ours on a grid of inputs.
     """
-    names = {*projection_names(module), *(f"{name}_bias" for name in projection_names(module))}
     has_interface = hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False)
-    if (has_interface or type(module).__name__ == LLAMA4) and module.state_dict().keys() <= names:
+    if (has_interface or type(module).__name__ == LLAMA4) and module.state_dict().keys() <= parameter_names(module):
         if model_type(config) == "gpt_oss":  # older releases of transformers ignore its two keys
             return expert_activation(config, "")
         magnitudes = torch.logspace(-4, 12, 65, base=2, device="cpu")
         a, b = torch.cartesian_prod(*[torch.cat([magnitudes, -magnitudes])] * 2).split(1, 1)
         theirs = apply_theirs(module, a, b)
         for activation in candidates(module):
+            ours = activation(a, b if activation.gated else None)
             # Both sides are float32, and 1 + tanh(u) loses the digits of small results.
-            if ((apply_ours(activation, a, b) - theirs).abs() <= 2**-18 * (theirs.abs() + (a * b).abs())).all():
+            if ((ours - theirs).abs() <= 2**-18 * (theirs.abs() + (a * b).abs())).all():
                 if activation.limit is None and not hasattr(module, "limit") and activation.function != "situ":
                     refuse_function_keys(config)
                 return activation
@@ -102,7 +133,7 @@ def candidates(module: Any) -> Iterator[Activation]:
         ("clamped_silu", {"limit": limit, "alpha": alpha, "beta": 1}),
         ("capped_silu", {"limit": limit}),
         ("situ", dict(zip(("alpha", "beta"), caps, strict=False))),
-        *((function, {"gated": getattr(module, "has_gate", True)}) for function in FUNCTIONS),
+        *((function, {"gated": getattr(module, "has_gate", True)}) for function in PLAIN_FUNCTIONS),
     ]
     for function, parameters in options:
         with suppress(TypeError, ValueError):  # the module lacks these parameters
@@ -113,17 +144,6 @@ def apply_theirs(module: Any, a: Tensor, b: Tensor) -> Tensor:
     if not getattr(module, "has_gate", True):
         return module.act_fn(a)
     return module._apply_gate(torch.cat([a, b], 1)) if hasattr(module, "_apply_gate") else module.act_fn(a) * b
-
-
-def apply_ours(activation: Activation, a: Tensor, b: Tensor) -> Tensor:
-    _, gated, limit, alpha, beta = activation.arguments
-    if activation.function == "clamped_silu":
-        return a.clamp(max=limit) * torch.sigmoid(alpha * a.clamp(max=limit)) * (b.clamp(-limit, limit) + beta)
-    if activation.function == "capped_silu":
-        return F.silu(a).clamp(max=limit) * b.clamp(-limit, limit)
-    if activation.function == "situ":
-        return alpha * torch.tanh(a / alpha) * torch.sigmoid(a) * (beta * torch.tanh(b / beta) if beta else b)
-    return FUNCTIONS[activation.function](a) * (b if gated else 1)
 
 
 def float_projections(module: nn.Module, read: Callable[[str], Tensor]) -> list[tuple[Tensor, Tensor | None]]:

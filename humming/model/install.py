@@ -4,10 +4,13 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
+from humming.model.dequantize import dequantize_layers
 from humming.model.names import StoredNames, owner
 from humming.model.save import save_model
+from humming.model.training import train
 
 
 def untie(model: nn.Module, layers: Collection[str]) -> None:
@@ -33,3 +36,17 @@ def install(model: Any, layers: Mapping[str, nn.Module], names: StoredNames) -> 
         model.save_pretrained = partial(save_model, model, names)
         # transformers forbids these two casts for all quantized models. Our layers follow them.
         model.half, model.float = partial(nn.Module.half, model), partial(nn.Module.float, model)
+        model.train, model.dequantize = partial(train, model), partial(dequantize, model)
+
+
+def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """Makes the model a float model again, in place, and returns it. `dtype` is that of the decoded weights."""
+    dequantize_layers(model, dtype)
+    for name in ("save_pretrained", "half", "float", "train", "dequantize"):
+        vars(model).pop(name, None)
+    if quantizer := getattr(model, "hf_quantizer", None):
+        quantizer.remove_quantization_config(model)
+    for config in (model.config, model.config.get_text_config()):
+        for key in ("quantization_config", "compression_config"):
+            vars(config).pop(key, None)
+    return model

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from humming import linear
+from humming._autocast import call_with_casts, is_autocast
 from humming.config import QuantConfig
 from humming.hadamard import rotate
 from humming.standard import WIDE_FLOATS
@@ -17,6 +19,7 @@ from humming.standard import WIDE_FLOATS
 ROUTER = re.compile(r"(^|\.)(router|shared_expert_gate)(\.|$)|\.gate(\.|$)")
 # The methods that compute x W^T + bias and nothing else. The last holds W as [K, N].
 PLAIN_FORWARDS = ("Linear.forward", "FalconLinear.forward", "Conv1D.forward")
+HOOK_TABLES = re.compile(r"_(forward|backward)(_pre)?_hooks.*|_is_full_backward_hook")
 
 
 def is_linear(name: str, module: nn.Module) -> bool:
@@ -36,7 +39,12 @@ def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
     return weight if isinstance(module, nn.Linear) else weight.t()
 
 
-class Linear(linear.Linear):
+def with_hooks_of(old: nn.Module, new: nn.Module) -> nn.Module:
+    vars(new).update({name: table for name, table in vars(old).items() if HOOK_TABLES.fullmatch(name)})
+    return new
+
+
+class Replacement(linear.Linear):
     """A `humming.Linear` for code that was written around a float layer.
 
     Such code casts its input to `weight.dtype`, passes float32, or multiplies by `weight` itself.
@@ -44,15 +52,8 @@ class Linear(linear.Linear):
 
     float_dtype: torch.dtype
     is_transposed: bool
+    _is_hf_initialized = True  # or else transformers would try to fill the weight with random numbers
     runs_on: torch.device | None = None  # set if the packed weight is kept elsewhere
-
-    @staticmethod
-    def replacing(module: Any, layer: Any) -> "Linear":
-        """Makes `layer`, a `humming.Linear`, one of these, with the type and orientation of `module`'s weight."""
-        layer.__class__, layer._buffers = Linear, _Buffers(layer._buffers)
-        layer.is_transposed = not isinstance(module, nn.Linear)
-        layer._set_float_dtype(module.weight.dtype)
-        return layer.train(module.training)
 
     def _set_float_dtype(self, dtype: torch.dtype) -> None:
         """A model's code may take its own type from a bias."""
@@ -66,31 +67,49 @@ class Linear(linear.Linear):
             return self.float_weight()
         return FloatWeight(self, self.runs_on or self._packed("weight").device)
 
-    def float_weight(self) -> Tensor:
+    def float_weight(self, dtype: torch.dtype | None = None) -> Tensor:
         weight = self.dequantize()
         if size := self.config.hadamard_block_size:
             weight = rotate(weight, size)
-        return (weight.t() if self.is_transposed else weight).to(self.float_dtype).contiguous()
+        return (weight.t() if self.is_transposed else weight).to(dtype or self.float_dtype).contiguous()
 
     def forward(self, x: Tensor, out: Tensor | None = None, input_scale: Tensor | None = None, **fused: Any) -> Tensor:
-        if out is None and (dtype := getattr(x, "dtype", None)) is not self.layer_config.dtype and dtype in WIDE_FLOATS:
-            return super().forward(x.to(self.dtype), None, input_scale, **fused).to(dtype)
-        return super().forward(x, out, input_scale, **fused)
+        dtype = getattr(x, "dtype", None)
+        if dtype is self.layer_config.dtype or out is not None or dtype not in WIDE_FLOATS or is_autocast(x):
+            return linear.Linear.forward(self, x, out, input_scale, **fused)
+        call: Any = partial(linear.Linear.forward, self, input_scale=input_scale, **fused)
+        if fused or (self.bias is not None and self.bias.requires_grad):
+            return call(x.to(self.dtype)).to(x.dtype)
+        return call_with_casts(call, [x], [self.dtype], x.dtype)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Replacement":
         super()._apply(fn, recurse)
         if not self._packed("weight").is_meta:
             self._set_float_dtype(fn(self._packed("weight").new_empty(0, dtype=self.float_dtype)).dtype)
         return self
 
 
+class Linear(Replacement, nn.Linear):  # type: ignore[misc, override]
+    """PEFT finds the layers that it can adapt by their class."""
+
+
+def replace_linear(module: Any, layer: Any) -> Replacement:
+    """Gives `layer`, a `humming.Linear`, the kind of class that `module` has, and the type of its weight."""
+    layer.is_transposed = not isinstance(module, nn.Linear)
+    if layer.is_transposed:
+        from humming.model.conv1d import Conv1D  # it needs transformers
+    layer.__class__, layer._buffers = Conv1D if layer.is_transposed else Linear, _Buffers(layer._buffers)
+    layer._set_float_dtype(module.weight.dtype)
+    return layer.train(module.training)
+
+
 class FloatWeight(Tensor):
     """Has the shape, type and device of a layer's float weight. Only an operation on it decodes the values."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    layer: Linear
+    layer: Replacement
 
-    def __new__(cls, layer: Linear, device: torch.device) -> "FloatWeight":
+    def __new__(cls, layer: Replacement, device: torch.device) -> "FloatWeight":
         shape = (layer.out_features, layer.in_features)[:: -1 if layer.is_transposed else 1]
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.float_dtype, device=device)
         weight.layer = layer
@@ -110,7 +129,7 @@ class FloatWeight(Tensor):
     def _frozen(self, operation: object) -> RuntimeError:
         return RuntimeError(
             f"{operation} would change the weight of a quantized layer, which is frozen: {self.layer}; "
-            "give this layer the format None"
+            "call model.dequantize() first, as for merging an adapter, or give this layer the format None"
         )
 
     @classmethod
@@ -140,8 +159,8 @@ class _Buffers(dict[str, Tensor | None]):
 
 def round_linear(
     module: nn.Module, weight: Tensor, bias: Tensor | None, config: QuantConfig, dtype: torch.dtype
-) -> Linear:
-    return Linear.replacing(module, linear.Linear.from_float(as_rows(module, weight), config, bias, dtype))
+) -> Replacement:
+    return replace_linear(module, linear.Linear.from_float(as_rows(module, weight), config, bias, dtype))
 
 
 class ScaledActivation(nn.Module):

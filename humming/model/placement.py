@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from humming._functional.packing import wait_for_writes
 from humming._module import PackedModule
-from humming.model.layers import Linear
+from humming.model.layers import Replacement
 
 PLACEHOLDER = "packed_placeholder"
 LARGE_TENSORS = ("weight", "weight_scale")
@@ -34,6 +34,12 @@ def device_hook(module: nn.Module) -> Any:
     """The hook with which accelerate gives a module its device, or None."""
     hook = getattr(module, "_hf_hook", None)
     return next(reversed(getattr(hook, "hooks", [hook])))
+
+
+def is_offloaded(layer: nn.Module) -> bool:
+    """Whether a quantized layer's weights are copied to a GPU for each call."""
+    owners = (getattr(hook, "__self__", None) for hook in layer._forward_pre_hooks.values())
+    return any(isinstance(owner, Placement) and owner.offloaded for owner in owners)
 
 
 @dataclass
@@ -65,7 +71,7 @@ class Placement:
                     part._buffers[leaf] = (
                         map_to_file(tensor, self.folder / f"{part_name}.{leaf}") if self.folder else tensor
                     )
-        if isinstance(layer, Linear) and self.offloaded:
+        if isinstance(layer, Replacement) and self.offloaded:
             layer.runs_on = self.device
         if self.moves_inputs and self.device.type != "cpu":
             layer.register_forward_pre_hook(self.before_call, with_kwargs=True)

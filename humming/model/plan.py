@@ -24,7 +24,7 @@ from humming.model.experts import (
     wrap_experts,
 )
 from humming.model.formats import Rules, assign_formats, find_layers
-from humming.model.layers import ROUTER, Linear, ScaledActivation, as_rows, round_linear
+from humming.model.layers import ROUTER, ScaledActivation, as_rows, replace_linear, round_linear
 from humming.model.names import owner
 from humming.model.sources import Source, Sources
 from humming.moe import MoE, MoEConfig
@@ -181,7 +181,7 @@ class Plan:
         with blame(self.checkpoint.folder, name):
             return round_linear(module, read("weight"), bias, self.formats[name][0], dtype)
 
-    def _read_linear(self, name: str, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Linear:
+    def _read_linear(self, name: str, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> nn.Module:
         module: Any = self.layers[name]
         source, weight = self.sources.of[f"{name}.weight"], self.sources.read_quantized(f"{name}.weight")
         stored = owner(next(iter(source.keys)))
@@ -191,7 +191,7 @@ class Plan:
             weight.check_against(as_rows(module, module.weight).shape, has_bias=False)
             tensors = {"bias": bias, **weight.tensors}
             layer = linear.Linear.from_quantized(tensors, weight.config, weight.shape_k, dtype, device, self.activation)
-        return Linear.replacing(module, layer)
+        return replace_linear(module, layer)
 
     def _read_experts(self, name: str, dtype: torch.dtype, device: torch.device) -> MoE:
         module, where, activation = self.layers[name], self.sources.experts[name], self._activations[name]

@@ -1,6 +1,5 @@
 """Rounds the layers of a model that is already in memory."""
 
-import re
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,12 +11,10 @@ from humming.dtypes import default_dtype
 from humming.model.experts import find_activation, is_experts, round_experts
 from humming.model.formats import Formats, assign_formats, find_layers, parse_formats
 from humming.model.install import install, untie
-from humming.model.layers import round_linear
+from humming.model.layers import round_linear, with_hooks_of
 from humming.model.names import StoredNames
 
 Model = TypeVar("Model", bound=nn.Module)
-
-HOOK_TABLES = re.compile(r"_(forward|backward)(_pre)?_hooks.*|_is_full_backward_hook")
 
 
 def quantize_model(module: Model, formats: Formats) -> Model:
@@ -67,5 +64,4 @@ def round_layer(layer: Any, formats: tuple[QuantConfig, ...]) -> nn.Module:
         new = round_experts(layer, partial(getattr, layer), formats, find_activation(layer, config), dtype)
     else:
         new = round_linear(layer, layer.weight, layer.bias, formats[0], dtype)
-    vars(new).update({name: table for name, table in vars(layer).items() if HOOK_TABLES.fullmatch(name)})
-    return new
+    return with_hooks_of(layer, new)

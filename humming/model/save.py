@@ -24,7 +24,7 @@ from humming.checkpoint.stacks import split, unstack
 from humming.linear import Linear
 from humming.model.experts import Experts
 from humming.model.folder import replacing
-from humming.model.layers import Linear as ModelLinear
+from humming.model.layers import Replacement
 from humming.model.names import StoredNames
 from humming.model.placement import device_hook
 
@@ -87,7 +87,7 @@ def write_model(folder: Path, contents: "Contents", limit: int, more: Iterable[t
 
 def model_dtype(model: "PreTrainedModel") -> torch.dtype:
     """transformers takes that of the first parameter, which a 16-bit model may keep in float32."""
-    matrices = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.Linear | ModelLinear))
+    matrices = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.Linear | Replacement))
     return min((module.weight.dtype for module in matrices), key=lambda dtype: dtype.itemsize, default=model.dtype)
 
 

@@ -96,6 +96,17 @@ def assert_matches_twin(kind, model, folder, steps, run=logits):
     if kind not in NOT_RUN:
         expected = run(exact)
         torch.testing.assert_close(run(model), expected, rtol=0, atol=3 * (run(plain) - expected).abs().max().item())
+    return plain
+
+
+def assert_dequantizes(kind, model, twin):
+    """The float model is the twin, once both compute their experts alike."""
+    assert model.dequantize() is model and not quantized_layers(model) and not expert_layers(model)
+    state = model.state_dict()
+    for name, tensor in twin.state_dict().items():
+        assert state[name].to(tensor.dtype).equal(tensor), name
+    model.set_experts_implementation("eager")
+    assert kind in NOT_RUN or logits(model).equal(logits(twin.requires_grad_(False)))
 
 
 def assert_saves(kind, model, folder):
@@ -116,8 +127,9 @@ def test_rounding(kind, source, device, tmp_path):
             logits(humming.load_model(source, device, quantize=formats))
         formats = dict.fromkeys(RESCALED) | formats
     model = humming.load_model(source, device, quantize=formats)
-    assert_matches_twin(kind, model, source, steps=16)  # the best scale may clip the largest weight of a row
+    twin = assert_matches_twin(kind, model, source, steps=16)  # the best scale may clip the largest weight of a row
     assert_saves(kind, model, tmp_path / "saved")
+    assert_dequantizes(kind, model, twin)
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl_moe"])

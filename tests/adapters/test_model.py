@@ -49,7 +49,7 @@ def test_trained_model_at_int4(device):
     except FileNotFoundError as error:
         pytest.skip(f"no trained model; set HUMMING_TEST_MODEL to a copy of {generate.DEFAULT_MODEL}: {error}")
     model = humming.load_model(folder, device, quantize=default_format(Checkpoint(folder)))
-    assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert not any(type(module) is torch.nn.Linear for module in model.modules())
 
     tokenizer = generate.load_tokenizer(model)
     prompt = generate.encode(tokenizer, "What is the capital of France?").to(device)

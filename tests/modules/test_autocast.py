@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from humming import MLP
 from tests.support.moe_reference import random_moe, random_routing
 from tests.support.reference import random_layer, skip_if_unsupported
 
@@ -20,14 +21,24 @@ def experts(dtype, device):
     return lambda x, other: layer(x, other[:, :2], ids)
 
 
-CALLS = [linear, experts]
+def fused(dtype, device):
+    layer = random_layer("int4-g32", K, K, dtype, device, bias=True)[0]
+    return lambda x, other: layer(x[1:], norm_weight=other[0], residual=other[1:])
+
+
+def mlp(dtype, device):
+    layer = MLP.from_float(*(torch.randn(n, K, device=device).to(dtype) / 8 for n in (2 * K, K)), "int4-g32")
+    return lambda x, other: layer(x, residual=other)
+
+
+CALLS = [linear, fused, experts, mlp]
 
 
 def results(call, tensors, grad):
     """The output, and the gradient of each of `tensors`."""
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     y = call(*leaves)
-    return y, *torch.autograd.grad(y, leaves, grad.to(y.dtype), materialize_grads=True)
+    return y, *torch.autograd.grad(y, leaves, grad[: len(y)].to(y.dtype), materialize_grads=True)
 
 
 def exact_in_all_types(device):
@@ -35,7 +46,7 @@ def exact_in_all_types(device):
     return (torch.randint(-100, 101, (3, M, K), device=device) / 128).unbind()
 
 
-@pytest.mark.parametrize("make", CALLS)
+@pytest.mark.parametrize("make", [linear, fused, experts])
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("autocast, given", [(BF16, F32), (BF16, F16), (BF16, BF16), (F16, F32)])
 def test_the_result_and_gradients_are_those_of_the_layers_own_type(device, make, dtype, autocast, given):
@@ -59,6 +70,14 @@ def test_gradients_beyond_the_range_of_float16_pass_a_float16_layer(device, make
     call, (*tensors, grad) = torch.autocast(device, BF16)(make(F16, device)), exact_in_all_types(device)
     expected, actual = (results(call, tensors, grad * each)[1:] for each in (1, factor))
     assert expected[0].any() and all(torch.equal(a, b * factor) for a, b in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_an_mlp_takes_float32(device, dtype):
+    call, (*tensors, grad) = mlp(dtype, device), exact_in_all_types(device)
+    expected = results(call, [tensor.to(dtype) for tensor in tensors], grad)
+    actual = results(torch.autocast(device, dtype)(call), tensors, grad)
+    assert actual[0].dtype == dtype and all(torch.equal(a.to(dtype), b) for a, b in zip(actual, expected, strict=True))
 
 
 def test_a_float32_bias_is_trained_and_the_compiler_agrees(device):
