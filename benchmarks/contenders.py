@@ -1,8 +1,12 @@
-"""Each contender as two builders, which return None for a format that it does not have.
+"""Each contender as builders, which return None for a format that it does not have.
 
 dense(fmt, n, k) gives f(x); moe(fmt, experts) gives f(x, topk_weights, topk_ids). Both take and
 return bfloat16, so quantizing activations, routing and the top-k sum are all inside the time.
 vLLM's kernels get random bits in their own layouts: they are timed here, not checked. Ours is.
+
+For the fused block, mlp(fmt, hidden, intermediate) gives a contender's own fused layer. Without one,
+a dense layer may offer `quantized(codes, scales)`, which takes FP8 with a scale for each token, and
+`gated(x)`, which applies SiLU's gate as it quantizes.
 """
 
 import json
@@ -10,6 +14,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -88,6 +93,9 @@ class Contender:
     def moe(self, fmt: str, e: Experts) -> Layer | None:
         return None
 
+    def mlp(self, fmt: str, hidden: int, intermediate: int) -> Layer | None:
+        return None
+
     def another(self, layer: Layer, fmt: str, n: int, k: int) -> Layer | None:
         """A dense layer like `layer`, with a weight at another address."""
         return self.dense(fmt, n, k)
@@ -114,6 +122,10 @@ class Ours(Contender):
         w13 = normal(e.count, 2 * e.intermediate, e.hidden, std=0.02)
         w2 = normal(e.count, e.hidden, e.intermediate, std=0.02)
         return self.lib.MoE.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
+
+    def mlp(self, fmt: str, hidden: int, intermediate: int) -> Layer | None:
+        w13, w2 = normal(2 * intermediate, hidden, std=0.02), normal(hidden, intermediate, std=0.02)
+        return self.lib.MLP.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
 
     def another(self, layer: Any, fmt: str, n: int, k: int) -> Layer | None:
         return self.lib.Linear(layer.layer_config, {name: tensor.clone() for name, tensor in layer.named_buffers()})
@@ -144,6 +156,9 @@ class OursFast(Ours):
     def moe(self, fmt: str, e: Experts) -> None:
         return None
 
+    def mlp(self, fmt: str, hidden: int, intermediate: int) -> Layer | None:
+        return self.accumulate_fast(super().mlp(fmt, hidden, intermediate)) if fmt in FAST_FORMATS else None
+
     def another(self, layer: Layer, fmt: str, n: int, k: int) -> Layer:
         return self.accumulate_fast(super().another(layer, fmt, n, k))
 
@@ -167,6 +182,7 @@ class OursInVllm(Ours):
     )
 
     another = Contender.another  # its layers are closures
+    mlp = Contender.mlp  # vLLM runs its own kernels between the products
 
     def prepare(self, fmt: str, n: int, k: int, count: int | None = None) -> tuple:
         from humming.schema import HummingInputSchema, HummingWeightSchema
@@ -381,14 +397,18 @@ class Cutlass(Contender):
         w = normal(n, k, dtype=torch.int8 if fmt == "int8" else FP8, std=30).t()
         w_scale = scales(n // 128, k // 128, dtype=torch.float32).t() if fmt == "fp8_block" else channel
 
-        def w8a8(x: torch.Tensor) -> torch.Tensor:
-            if fmt == "fp8_block" and len(x) % 4:
-                x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4))
-            q, x_scale = quantize_groups(x) if fmt == "fp8_block" else quantize_tokens(x, w.dtype)
-            out = x.new_empty(len(x), n)
+        def quantized(q: torch.Tensor, x_scale: torch.Tensor) -> torch.Tensor:
+            out = q.new_empty(len(q), n, dtype=BF16)
             ops.cutlass_scaled_mm(out, q, w, x_scale, w_scale, None)
             return out
 
+        def w8a8(x: torch.Tensor) -> torch.Tensor:
+            if fmt == "fp8_block" and len(x) % 4:
+                x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4))
+            return quantized(*(quantize_groups(x) if fmt == "fp8_block" else quantize_tokens(x, w.dtype)))
+
+        if fmt == "fp8":
+            w8a8.quantized = quantized
         return w8a8
 
 
@@ -401,10 +421,13 @@ class CublasFp8(Contender):
             return None
         w, channel = normal(n, k, dtype=FP8, std=30).t(), scales(1, n, dtype=torch.float32)
 
-        def layer(x: torch.Tensor) -> torch.Tensor:
-            q, token = quantize_tokens(x, FP8)
+        def quantized(q: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
             return torch._scaled_mm(q, w, token, channel, out_dtype=BF16, use_fast_accum=True)
 
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            return quantized(*quantize_tokens(x, FP8))
+
+        layer.quantized = quantized
         return layer
 
 
@@ -431,6 +454,8 @@ class DeepGemm(Contender):
 
 class HummingJit(Contender):
     """The humming-kernels package. It shares our import name, so it needs its own process."""
+
+    SILU = MappingProxyType(dict(activation_type="binary_split", activation_impl="__fdividef(a, 1.f + __expf(-a)) * b"))
 
     def __init__(self) -> None:
         load_vllm()
@@ -461,8 +486,23 @@ class HummingJit(Contender):
         return layer, table, json.dumps(table)
 
     def dense(self, fmt: str, n: int, k: int) -> Layer:
-        layer, _, tuning = self.build(fmt, n, k, 0, TOKENS)
-        return lambda x: layer(x, tuning_config=tuning)
+        from humming.forward import may_process_input
+
+        gemm, _, tuning = self.build(fmt, n, k, 0, TOKENS)
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            return gemm(x, tuning_config=tuning)
+
+        def quantized(q: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
+            return gemm(q, None, token, tuning_config=tuning)
+
+        def gated(x: torch.Tensor) -> torch.Tensor:
+            q, group, token = may_process_input(gemm.humming_config, x, **self.SILU)
+            return quantized(q, token if group is None else group)
+
+        if fmt == "fp8":
+            layer.quantized, layer.gated = quantized, gated
+        return layer
 
     def moe(self, fmt: str, e: Experts) -> Layer:
         from humming.forward import may_process_input
@@ -470,12 +510,11 @@ class HummingJit(Contender):
         sizes = [m * e.top_k for m in TOKENS]
         w13 = self.build(fmt, 2 * e.intermediate, e.hidden, e.count, sizes)
         w2 = self.build(fmt, e.hidden, e.intermediate, e.count, sizes)
-        silu = dict(activation_type="binary_split", activation_impl="__fdividef(a, 1.f + __expf(-a)) * b")
         compute = json.dumps({"gemm_type": "indexed"})
 
         def layer(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             out, rows, routes = torch.empty_like(x), ids.numel(), {}
-            for (gemm, table, tuning), top_k, extra in ((w13, e.top_k, {}), (w2, 1, silu)):
+            for (gemm, table, tuning), top_k, extra in ((w13, e.top_k, {}), (w2, 1, self.SILU)):
                 block = next(row[2]["block_shape"][0] for row in table if row[0] < rows <= row[1])
                 if block not in routes:
                     routes[block] = align(ids, e.count, block)

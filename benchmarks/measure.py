@@ -8,7 +8,7 @@ from time import sleep
 
 import torch
 import workloads as w
-from blocks import dense_block
+from blocks import build_fused_block, dense_block, expected_fused_block, fused_block, products, vllm_block
 from contenders import Contender, normal
 from timing import COLD_BYTES, graph_us
 
@@ -25,6 +25,13 @@ def router_logits(m: int, e: w.Experts, skewed: bool) -> torch.Tensor:
     return logits
 
 
+def build_chain(contender: Contender, fmt: str, shape: str) -> partial | None:
+    if shape == w.FUSED_BLOCK:
+        return build_fused_block(contender, fmt)
+    layers = [contender.dense(fmt, n, k) for n, k in w.DENSE_SHAPES]
+    return partial(dense_block if shape == w.BLOCK else products, layers) if layers[0] else None
+
+
 def build_calls(contender: Contender, fmt: str, shape: str) -> Iterator[tuple[int, list[partial]]]:
     """For each number of tokens, the calls of one graph. There are none if the contender lacks the format."""
     if e := w.experts_of(shape):
@@ -33,11 +40,11 @@ def build_calls(contender: Contender, fmt: str, shape: str) -> Iterator[tuple[in
             tops = [router_logits(m, e, shape == w.SKEWED).topk(e.top_k) for _ in range(ROUTINGS)]
             x = normal(m, e.hidden)
             yield m, [partial(layer, x, t.values.softmax(-1), t.indices.int()) for t in tops]
-    elif shape == w.BLOCK:
-        blocks = [[contender.dense(fmt, n, k) for n, k in w.DENSE_SHAPES] for _ in range(3)]
-        for m in w.TOKENS if blocks[0][0] else []:
+    elif shape in w.CHAINS:
+        blocks = [build_chain(contender, fmt, shape) for _ in range(3)]
+        for m in w.TOKENS if blocks[0] else []:
             x = normal(m, w.DENSE_SHAPES[0][1])
-            yield m, [partial(dense_block, layers, x) for layers in blocks]
+            yield m, [partial(block.func, *block.args, x) for block in blocks]
     else:
         n, k = map(int, shape.split("x"))
         if first := contender.dense(fmt, n, k):
@@ -53,10 +60,14 @@ def check(contender: Contender, fmt: str, call: partial) -> None:
     got = call().float()
     if not got.isfinite().all():
         raise ValueError(f"the result at {len(got)} tokens is not finite")
-    if call.func is not dense_block and (want := contender.expected(call.func, *call.args)) is not None:
-        error = ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
-        if not error < (limit := contender.tolerance(fmt, call.args[0].shape[1])):
-            raise ValueError(f"wrong result at {len(got)} tokens: relative error {error:.4f}, limit {limit:.4f}")
+    if call.func in (dense_block, products, vllm_block):
+        return
+    if call.func is fused_block:  # Its reference quantizes no activations, whatever the contender's does.
+        want, limit = expected_fused_block(*call.args), Contender().tolerance(fmt, got.shape[1])
+    else:
+        want, limit = contender.expected(call.func, *call.args), contender.tolerance(fmt, call.args[0].shape[1])
+    if want is not None and not (error := ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()) < limit:
+        raise ValueError(f"wrong result at {len(got)} tokens: relative error {error:.4f}, limit {limit:.4f}")
 
 
 class Stopwatch:

@@ -69,7 +69,7 @@ def select_cases(groups: list[str] | None, formats: list[str] | None, shapes: li
         names = [name for group in groups for name in (w.DENSE_GROUPS if group == "dense" else [group])]
         cases = dict.fromkeys(case for name in names for case in w.GROUPS[name])
         return [(fmt, shape) for fmt, shape in cases if fmt in (formats or [fmt]) and shape in (shapes or [shape])]
-    shapes = shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, *w.MOE_MODELS]
+    shapes = shapes or [*(f"{n}x{k}" for n, k in w.DENSE_SHAPES), w.BLOCK, w.FUSED_BLOCK, *w.MOE_MODELS]
     return [(fmt, shape) for fmt in formats or w.MAIN_FORMATS for shape in shapes if w.has_case(fmt, shape)]
 
 
@@ -77,12 +77,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
     parser.add_argument("--contenders", nargs="+", default=["ours", "ours-fast"])
-    parser.add_argument("--groups", nargs="+", choices=["dense", *w.GROUPS], help="dense is all but moe and block")
+    parser.add_argument("--groups", nargs="+", choices=["dense", *w.GROUPS], help="dense: those of single layers")
     parser.add_argument("--formats", nargs="+", choices=w.FORMATS, help="default: the groups', or the main formats")
     parser.add_argument(
         "--shapes",
         nargs="+",
-        help=f"NxK, {w.BLOCK}, a MoE model or {w.SKEWED}; default: the groups', or Llama's layers and the MoE models",
+        help=f"NxK, {', '.join(w.CHAINS)}, a MoE model or {w.SKEWED}; "
+        "default: the groups', or Llama's layers and blocks and the MoE models",
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=list(w.TOKENS))
     parser.add_argument("--skip", nargs="+", type=Path, default=[], help="timings whose cases are not timed again")

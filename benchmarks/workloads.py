@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-Case = tuple[str, str]  # a format, and "NxK", the block or a MoE model's name
+Case = tuple[str, str]  # a format, and "NxK", one of CHAINS or a MoE model's name
 
 # Ceilings. Reading: measured on an H100, and the same share of the datasheet rate for an H200.
 # Arithmetic, by activation width: a little above the best rates seen on random data.
@@ -15,6 +15,9 @@ FLOPS_PER_US = {16: 850e6, 8: 1500e6}
 TOKENS = [1, 16, 32, 64, 128, 256, 1024, 4096]
 DENSE_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama 3.1 8B, (N, K)
 BLOCK, BLOCK_FORMATS = "llama-block", ["int4", "fp8"]  # those four, with torch's kernels between
+FUSED_BLOCK, FUSED_BLOCK_FORMATS = "llama-block-fused", ["int4", "int2", "fp8"]  # with fused norms, gate and residuals
+PRODUCTS = "llama-products"  # outside the scoreboard: those four with nothing between, in any dense format
+CHAINS = (BLOCK, FUSED_BLOCK, PRODUCTS)
 
 # Layers of other models, which are never used to fit the planner.
 OTHER_SHAPES = [
@@ -129,6 +132,7 @@ GROUPS = {
     **DENSE_GROUPS,
     "moe": [(fmt, model) for model, fmt in MOE_CASES],
     "block": [(fmt, BLOCK) for fmt in BLOCK_FORMATS],
+    "fused-block": [(fmt, FUSED_BLOCK) for fmt in FUSED_BLOCK_FORMATS],
 }
 
 
@@ -157,12 +161,12 @@ def has_case(fmt: str, shape: str) -> bool:
         return fmt == "int4"
     if shape in MOE_MODELS:
         return (shape, fmt) in MOE_CASES
-    return fmt in (BLOCK_FORMATS if shape == BLOCK else DENSE_FORMATS)
+    return fmt in {BLOCK: BLOCK_FORMATS, FUSED_BLOCK: FUSED_BLOCK_FORMATS}.get(shape, DENSE_FORMATS)
 
 
 def floor_us(gpu: str, fmt: str, shape: str, m: int) -> float:
     """The time that memory or the tensor cores allow, whichever is longer."""
-    if shape == BLOCK:
+    if shape in CHAINS:
         return sum(floor_us(gpu, fmt, f"{n}x{k}", m) for n, k in DENSE_SHAPES)
     if e := experts_of(shape):
         shares = [(1 / 4, 3 / 4), (3 / 4, 1 / 4)] if shape == SKEWED else [(1, 1)]  # of the experts, and of the routes

@@ -210,20 +210,14 @@ class Linear(PackedModule):
         bias = self._parameters["bias"]
         if bias is not None and bias.dtype is torch.float32:  # as in a float32 model
             bias = narrowed(bias, self.dtype, out)  # type: ignore[assignment]
-        arguments = (
-            self.layer_config,
-            x,
-            buffers["weight"],
-            buffers["weight_scale"],
-            bias,
-            out,
-            self.plan | self._invariant_plan | self._fast_plan,
-            buffers["input_scale"] if input_scale is None else input_scale,
-            buffers["input_zero_point"],
-        )
+        config, weight, weight_scale = self.layer_config, buffers["weight"], buffers["weight_scale"]
+        plan = self.plan | self._invariant_plan | self._fast_plan
+        scale, zero = buffers["input_scale"] if input_scale is None else input_scale, buffers["input_zero_point"]
         if norm_weight is None and residual is None:
-            return linear(*arguments)
-        return fused_linear(*arguments, norm_weight, norm_eps, residual)
+            return linear(config, x, weight, weight_scale, bias, out, plan, scale, zero)
+        return fused_linear(
+            config, x, weight, weight_scale, bias, out, plan, scale, zero, norm_weight, norm_eps, residual
+        )
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The activations as the product takes them, and their float32 scales, for layers that share an input.

@@ -285,6 +285,8 @@ class MLP(Layer):
         hidden = modules["w13"].multiply(
             x, None, plan, input_scale, norm_weight=norm_weight, norm_eps=norm_eps, function=self.activation.arguments
         )
+        if out is not None and hidden.dtype is not (dtype := modules["w2"].layer_config.dtype):
+            hidden = hidden.to(dtype)  # Autocast has changed it, and does not apply to a call with `out`.
         return modules["w2"].multiply(hidden, out, plan, None, residual=residual)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:

@@ -41,10 +41,9 @@ def fused_linear(
     needs_grad = is_grad_enabled() and any(
         [getattr(tensor, "requires_grad", False) for tensor in (x, bias, input_scale, norm_weight, residual, out)]
     )
-    arguments = (
-        *(x, weight, weight_scale, bias, config.format_code, config.shape_n, config.shape_k, plan),
-        *(input_scale, input_zero_point, norm_weight, norm_eps, residual, *function),
-    )
+    code, n, k = config.format_code, config.shape_n, config.shape_k
+    product = (x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
+    arguments = (*product, norm_weight, norm_eps, residual, *function)
     if out is None:
         return (fused_gemm if needs_grad or may_be_differentiated() else fused_gemm_no_grad)(*arguments)
     if needs_grad:

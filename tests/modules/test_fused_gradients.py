@@ -10,7 +10,7 @@ from tests.modules.test_gradients import REFUSAL, TRANSFORMS, UNSUPPORTED
 from tests.modules.test_mlp import both_layers, random_linear
 from tests.support.fused_reference import EPS, IDENTITY, random_mlp, random_product
 from tests.support.moe_reference import Estimate, activation_value, assert_estimate, rotate
-from tests.support.reference import DTYPES
+from tests.support.reference import DTYPES, bfloat16_if_any
 
 F16 = torch.float16
 
@@ -132,6 +132,24 @@ def test_one_input_is_enough_to_need_a_gradient(name):
             assert grad.shape == leaf.shape and grad.any() == bool(m)
             with pytest.raises(RuntimeError, match="out= records no gradient"):
                 module(**arguments, out=torch.empty_like(x))
+
+
+def test_autocast(device):
+    first, second, modules = both_layers(device)
+    (x, norm_weight), residual = first.inputs(3, True), second.residual(3)
+    grad = second.residual(3) / 8
+
+    def results(module, dtype):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (x, norm_weight, residual)]
+        with torch.autocast(device, F16, enabled=dtype != F16):
+            y = module(leaves[0], norm_weight=leaves[1], residual=leaves[2])
+        return y, *(each.half() for each in torch.autograd.grad(y, leaves, grad))
+
+    for module in modules:
+        assert all(map(torch.equal, results(module, torch.float32), results(module, F16)))
+        with torch.autocast(device, bfloat16_if_any(device)):
+            assert module(x.float(), residual=residual.float()).dtype == bfloat16_if_any(device)
+            assert module(x, torch.empty_like(x), residual=residual).dtype == F16
 
 
 def test_only_inputs_are_saved():

@@ -329,6 +329,11 @@ def test_construction_refuses_by_name():
 # ---- Joining ----
 
 
+def all_biases(layers):
+    zeros = [layer.weight.new_zeros(layer.out_features, dtype=F16) for layer in layers]
+    return torch.cat([zero if layer.bias is None else layer.bias for layer, zero in zip(layers, zeros, strict=True)])
+
+
 def alike_layers(config, sizes, k, device, biases, act_order=False):
     """Layers that share their column order and static scales, and their float64 weights."""
     g_idx = torch.randperm(k) // config.group_size if act_order else None
@@ -352,9 +357,8 @@ def test_joined_layers_keep_every_weight(device, config, sizes, biases, act_orde
     layers, weights = alike_layers(config, sizes, 100, device, biases, act_order)
     joined = join_linears(layers)
     assert torch.equal(joined.dequantize(), torch.cat([layer.dequantize() for layer in layers]))
-    zero = torch.zeros(1, 100, dtype=F16, device=device)
     assert (joined.bias is not None) == any(biases)
-    assert torch.equal(joined(zero), torch.cat([layer(zero) for layer in layers], 1))
+    assert joined.bias is None or torch.equal(joined.bias, all_biases(layers))
     x = torch.randn(3, 100, device=device).half()
     assert_output(joined(x), joined, x, torch.cat(weights))
 
@@ -366,8 +370,7 @@ def test_joined_layers_keep_every_weight(device, config, sizes, biases, act_orde
         parts = [layer for layer in (first, second) if layer is not None]
         assert torch.equal(mlp.dequantize()[0], torch.cat([layer.dequantize() for layer in parts]))
         assert torch.equal(mlp.dequantize()[1], down.dequantize())
-        if mlp.w13.bias is not None:
-            assert torch.equal(mlp.w13.bias, torch.cat([layer(zero)[0] for layer in parts]))
+        assert torch.equal(mlp.w13.bias, all_biases(parts)) if mlp.w13.bias is not None else not all_biases(parts).any()
 
 
 def test_joining_keeps_whole_blocks_and_settings():

@@ -101,3 +101,33 @@ def test_generate_times_both_loops(load, device, capsys):
     rates = [float(line[26:].split()[0]) for line in starting(lines, "model.generate", "humming.generate")]
     assert len(rates) == 3 and min(rates) > 0
     assert float(lines[4].split()[0]) > 0  # the time of the step's longest kernel
+
+
+@pytest.fixture
+def small_llama(load, monkeypatch):
+    monkeypatch.setattr(load("workloads"), "DENSE_SHAPES", [(768, 512), (512, 512), (2048, 512), (512, 1024)])
+    monkeypatch.setattr(load("workloads"), "TOKENS", [1, 5])
+    monkeypatch.setattr(load("blocks"), "QUERY_WIDTH", 512)
+    monkeypatch.delenv("HUMMING_PEERS", raising=False)
+    return load("contenders").CONTENDERS, load("measure")
+
+
+@pytest.mark.parametrize(("name", "fmt"), [("ours", "int4"), ("ours", "int2"), ("ours", "fp8"), ("ours-fast", "fp8")])
+def test_the_fused_block_needs_no_peer_and_is_checked(small_llama, name, fmt):
+    contenders, measure = small_llama
+    ours = contenders[name]()
+    calls = dict(measure.build_calls(ours, fmt, "llama-block-fused"))[5]
+    measure.check(ours, fmt, calls[0])
+    layers = calls[0].args[0]
+    assert all(layer.fast_accumulation == (name == "ours-fast") for layer in layers)
+    layers[1].register_forward_pre_hook(lambda module, inputs: inputs[0] / 4)
+    with pytest.raises(ValueError, match="wrong result at 5 tokens"):
+        measure.check(ours, fmt, calls[0])
+
+
+def test_chains_exist_only_in_a_contenders_formats(small_llama):
+    contenders, measure = small_llama
+    for shape in ("llama-block", "llama-block-fused", "llama-products"):
+        assert not dict(measure.build_calls(contenders["ours-fast"](), "int4", shape))
+        calls = dict(measure.build_calls(contenders["ours"](), "int4", shape))
+        assert [calls[m][0]().shape for m in calls] == [(1, 512), (5, 512)]
