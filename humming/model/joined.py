@@ -44,6 +44,7 @@ def join(layers: Sequence[Any], shared: Sequence[Any], make: Callable[[], nn.Mod
         start = 0
         for layer in layers:
             layer._buffers = BuffersOfJoined(layer, joined, start)
+            layer._buffers.buffers["weight"] = None  # last, so that an interruption loses nothing
             start += layer.out_features
     return joined.module
 
@@ -74,7 +75,6 @@ class BuffersOfJoined(MutableMapping[str, Tensor | None]):
         self.scales = {name: tensor.cpu() for name, tensor in layer._unpack().items() if name != "weight"}
         self.layer, self.joined, self.start = layer, joined, start
         self.buffers = layer._buffers
-        self.buffers["weight"] = None
 
     @torch.compiler.disable
     def restore(self) -> None:
@@ -84,7 +84,7 @@ class BuffersOfJoined(MutableMapping[str, Tensor | None]):
                 tensors = {name: tensor.to(codes.device) for name, tensor in self.scales.items()} | {"weight": codes}
                 _, packed = self.layer._pack(tensors, self.layer.config, self.layer.dtype, codes.device)
             self.buffers["weight"] = packed["weight"]
-            self.layer._buffers = self.buffers
+        self.layer._buffers = self.buffers
 
     def __getitem__(self, name: str) -> Tensor | None:
         if name == "weight":

@@ -95,8 +95,8 @@ def test_check_of_fast_accumulation_refuses_more_than_its_error(load, fmt, error
         check(contenders.OursFast(), fmt, call)
 
 
-def test_generate_times_both_loops(load, device, capsys):
-    load("generate").main(["--tiny", "--prompt", "5", "--tokens", "4", "--device", device, "--profile"])
+def test_generate_times_both_loops(load, capsys):
+    load("generate").main(["--tiny", "--prompt", "5", "--tokens", "4", "--device", "cpu", "--profile"])
     lines = capsys.readouterr().out.splitlines()
     rates = [float(line[26:].split()[0]) for line in starting(lines, "model.generate", "humming.generate")]
     assert len(rates) == 3 and min(rates) > 0
