@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_READERS = "autoround awq base bitnet compressed_tensors experts files gptq humming marlin mxfp4 quark row_major stacks"
+_READERS = "awq base bitnet compressed_tensors experts files gptq humming marlin mxfp4 quark row_major stacks"
 
 # Programs and pickles that were written with version 0.1.0 name modules by the paths on the left.
 ALIASES = {

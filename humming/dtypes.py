@@ -95,6 +95,7 @@ TORCH_DTYPES = {
     bfloat16: torch.bfloat16,
     float32: torch.float32,
 }
+torch_dtype_map = TORCH_DTYPES  # SGLang's name
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16)
 
 _NAMED = {

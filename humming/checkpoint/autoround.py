@@ -1,6 +1,6 @@
 """AutoRound's own export: GPTQ's or AWQ's tensors, under a config with rules per module."""
 
-from humming.checkpoint.awq import AwqSchema
+from humming.checkpoint.awq import AUTO_ROUND_BITS, AwqSchema
 from humming.checkpoint.base import (
     InputSchema,
     Json,
@@ -46,7 +46,9 @@ class AutoRoundSchema(GptqSchema):
         bits, group_size = bits_option(config, "bits"), group_size_option(config, "group_size")
         symmetric = option(config, "sym", bool, True)
         if layout == "awq":
-            return AwqSchema.from_config({"bits": bits, "group_size": group_size or -1, "zero_point": not symmetric})
+            if bits not in AUTO_ROUND_BITS:
+                raise ValueError(f"AWQ with {bits} bits is not supported; accepted: {AUTO_ROUND_BITS}")
+            return AwqSchema(group_size, not symmetric, bits)
         return cls(bits, group_size, symmetric, zeros_less_one=layout == "gptq")
 
     @classmethod

@@ -1,4 +1,4 @@
-"""AWQ's GEMM layout: 4-bit codes and zero points, both packed along N in an interleaved order."""
+"""AWQ's GEMM layout: codes and zero points, both packed along N in an interleaved order."""
 
 from dataclasses import dataclass
 
@@ -22,15 +22,15 @@ from humming.config import QuantConfig
 from humming.standard import WIDE_FLOATS
 from humming.standard.stream import pack_stream, unpack_stream
 
-BITS, CODES_PER_WORD = 4, 8
-MIDPOINT = 1 << (BITS - 1)
+BITS = 4
+AUTO_ROUND_BITS = (4, 5, 6, 7)
 LAYOUT_KEYS = ("version", "format", "checkpoint_format")
 
 
-def unpack_interleaved(words: torch.Tensor) -> torch.Tensor:
-    """Codes in their natural order, from words whose nibbles hold columns 0, 2, 4, 6, 1, 3, 5, 7."""
-    nibbles = unpack_stream(words, BITS, words.shape[-1] * CODES_PER_WORD)
-    return nibbles.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3)
+def unpack_interleaved(words: torch.Tensor, bits: int = BITS) -> torch.Tensor:
+    """Codes in their natural order, from a stream in which every eight are the columns 0, 2, 4, 6, 1, 3, 5, 7."""
+    codes = unpack_stream(words, bits, words.shape[-1] * 32 // bits)
+    return codes.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class AwqSchema(WeightSchema):
 
     group_size: int | None
     zero_point: bool
+    bits: int = BITS  # only AutoRound writes other widths
 
     @classmethod
     def from_config(cls, config: Json) -> "AwqSchema":
@@ -55,15 +56,20 @@ class AwqSchema(WeightSchema):
     def convert(self, tensors: Tensors) -> QuantizedWeight:
         codes = take(tensors, "qweight", [torch.int32], [None, None])
         k, words = codes.shape
-        n, groups = words * CODES_PER_WORD, count_groups(k, self.group_size)
+        bits, midpoint = self.bits, 1 << (self.bits - 1)
+        if words * 32 % (8 * bits):
+            raise ValueError(
+                f"qweight has shape {[k, words]}; its rows do not hold whole runs of eight {bits}-bit codes"
+            )
+        n, groups = words * 32 // bits, count_groups(k, self.group_size)
         standard = {
             "weight_scale": take(tensors, "scales", WIDE_FLOATS, [groups, n]).t(),
-            "weight": pack_stream(unpack_interleaved(codes).t(), BITS),
+            "weight": pack_stream(unpack_interleaved(codes, bits).t(), bits),
             **take_group_index(tensors, "g_idx", k, self.group_size, is_stated=False),
         }
         if self.zero_point or "qzeros" in tensors:
-            zeros = unpack_interleaved(take(tensors, "qzeros", [torch.int32], [groups, words]))
-            if self.zero_point or uses_zero_points("qzeros", zeros.int() - MIDPOINT, (-1, -MIDPOINT)):
-                standard["zero_point"] = pack_stream(zeros, BITS).t()
-        config = QuantConfig(weight=f"int{BITS}", group_size=self.group_size, zero_point="zero_point" in standard)
+            zeros = unpack_interleaved(take(tensors, "qzeros", [torch.int32], [groups, words]), bits)
+            if self.zero_point or uses_zero_points("qzeros", zeros.int() - midpoint, (-1, -midpoint)):
+                standard["zero_point"] = pack_stream(zeros, bits).t()
+        config = QuantConfig(weight=f"int{bits}", group_size=self.group_size, zero_point="zero_point" in standard)
         return QuantizedWeight(config, standard, n, k)

@@ -1,4 +1,5 @@
 """vLLM's calls, on top of the library's readers, packing and operators. Only `plugin/` imports vLLM.
 
-vLLM imports these names from `humming.schema`, `humming.transform`, `humming.forward` and so on, which pass them on.
+SGLang and auto-round use the same schemas, with a few calls of their own.
+All three import these names from `humming.schema`, `humming.layer`, `humming.forward` and so on, which pass them on.
 """

@@ -40,5 +40,6 @@ class InputQuantizationMode(str, Enum):
 
     def __init__(self, value: str) -> None:
         self.should_quantize = value != "none"
+        self.has_tensor_scale = value.startswith("static")
         self.has_group_scale = "group" in value
         self.has_secondary_scale = self.has_group_scale and value != "dynamic_group"

@@ -19,9 +19,9 @@ def refusing(scheme: object) -> Iterator[None]:
 
 
 def _layer_name() -> str:
-    """vLLM passes no layer and adds no name to an error, so this looks at its nearest caller that holds one."""
+    """An engine passes no layer and adds no name to an error, so this looks at its nearest caller that holds one."""
     for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").startswith("vllm."):
+        if frame.f_globals.get("__name__", "").startswith(("vllm.", "sglang.")):
             layer = frame.f_locals.get("layer")
             for name in (getattr(layer, "layer_name", ""), getattr(layer, "prefix", ""), frame.f_locals.get("prefix")):
                 if name and isinstance(name, str):

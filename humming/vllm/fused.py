@@ -25,6 +25,8 @@ def gather(tensors: Mapping[str, Tensor], layout: Layout, sizes: Sequence[int], 
         if (given := find(tensors, name)) is None:
             raise ValueError(f"the tensor {name} is missing; got {', '.join(tensors)}")
         tensor = check_tensor(name, given, [given.dtype])
+        if tensor.dtype == torch.int8 and stored.dtype == torch.uint8:  # SGLang keeps FP4 pairs in signed bytes
+            tensor = tensor.view(torch.uint8)
         if experts and tensor.shape[:1] != (experts,):
             raise ValueError(f"{name} must have a leading dimension of {experts} experts, got {list(tensor.shape)}")
         tensor = tensor if experts else tensor[None]
@@ -99,6 +101,8 @@ def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k
             config = replace(config, group_size_n=None)
         elif scale.shape[1] == ceil_div(n, block) + 1:
             result["weight_scale"] = scale[:, :-1]
+        elif scale.shape[1] == n > 1:  # SGLang repeats the block scales of fused modules for each row
+            config = replace(config, group_size_n=None)
     elif not config.group_size or (scale.shape[2] == 1 and config.group_size >= k):
         config = replace(config, group_size=None, scale_type=ungrouped("weight_scale"))
     if config.scale_2_type:

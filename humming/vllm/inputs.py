@@ -41,7 +41,10 @@ class BaseInputSchema(ABC):
     def get_tensors_attrs(
         self, shape_k: int, param_dtype: torch.dtype, stack_size: int = 1, num_experts: int | None = None
     ) -> Attrs:
-        return {name: stored.attrs(1, shape_k, stack_size, num_experts) for name, stored in self.layout.items()}
+        attrs = {name: stored.attrs(1, shape_k, stack_size, num_experts) for name, stored in self.layout.items()}
+        for each in attrs.values():  # otherwise SGLang loads the scales of gate and up into one place
+            each["extra_attrs"]["scale_type"] = "input_scale"
+        return attrs
 
     def convert_humming(
         self,
@@ -162,16 +165,29 @@ class _FamilySchema(BaseInputSchema):
     def to_humming_schema(self, param_dtype: torch.dtype) -> HummingInputSchema:
         return _describing(self.inputs)
 
+    @property
+    def static_tensor_scale_name(self) -> str | None:
+        return _describing(self.inputs).static_tensor_scale_name
+
+    @property
+    def a_dtype(self) -> DataType | None:
+        return _describing(self.inputs).a_dtype
+
+    @property
+    def input_quant_mode(self) -> InputQuantizationMode | None:
+        return _describing(self.inputs).input_quant_mode
+
 
 class HummingCheckpointInputSchema(_FamilySchema):
-    """vLLM sends a checkpoint's dict here, and also VLLM_HUMMING_INPUT_QUANT_CONFIG with the same `quant_method`."""
+    """An engine sends a checkpoint's dict here, and also that of its variable, with the same `quant_method`."""
 
     method = "humming"
 
     def _flatten(self, config: Json) -> Json:
         # In a checkpoint, short keys such as `dtype` describe the weights.
         has_weight_keys = any(key.startswith(("b_dtype", "weight_", "has_zero_point")) for key in config)
-        is_variable = bool(os.environ.get("VLLM_HUMMING_INPUT_QUANT_CONFIG")) and not has_weight_keys
+        is_set = any(os.environ.get(f"{engine}_HUMMING_INPUT_QUANT_CONFIG") for engine in ("VLLM", "SGLANG"))
+        is_variable = is_set and not has_weight_keys
         return _with_full_keys(config) if is_variable else config
 
 

@@ -102,7 +102,7 @@ def format_of(reader: WeightSchema) -> QuantConfig:
     if isinstance(reader, GptqSchema):
         return QuantConfig(f"int{reader.bits}", reader.group_size, zero_point=not reader.symmetric)
     if isinstance(reader, AwqSchema):
-        return QuantConfig("int4", reader.group_size, zero_point=reader.zero_point)
+        return QuantConfig(f"int{reader.bits}", reader.group_size, zero_point=reader.zero_point)
     assert isinstance(reader, RowMajorSchema)
     return reader.config
 

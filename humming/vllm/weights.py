@@ -107,6 +107,7 @@ class BaseWeightSchema(ABC):
         param_dtype: torch.dtype,
         stack_size: int = 1,
         num_experts: int | None = None,
+        has_bias: bool = False,
     ) -> Attrs:
         """The parameters of `stack_size` fused modules with `shape_n` rows in all, named as in the checkpoint."""
         with refusing(self):
@@ -123,14 +124,38 @@ class BaseWeightSchema(ABC):
         if num_experts:  # the last call is for w2, whose columns tensor parallelism cuts
             is_ragged = any(stored.columns and shape_k % stored.columns for stored in layout.values())
             self._whole_size = is_ragged * torch.Size(next(iter(attrs.values()))["shape"][1:]).numel()
-        return attrs
+        bias = {"bias": {"shape": (shape_n,), "dtype": param_dtype, "extra_attrs": {}}} if has_bias else {}
+        return attrs | BaseWeightSchema.may_add_expert_dim(bias, num_experts)
 
     def get_padded_tensors_attrs(
-        self, shape_n: int, shape_k: int, num_experts: int, param_dtype: torch.dtype, has_bias: bool = False
+        self,
+        shape_n: int,
+        shape_k: int,
+        num_experts: int | None,
+        param_dtype: torch.dtype,
+        has_bias: bool = False,
+        pad_n_to_multiple: int = 1,
+        pad_k_to_multiple: int = 1,
+        stack_size: int = 1,
     ) -> Attrs:
-        """The parameters of one projection of experts. Nothing is padded before packing."""
-        attrs = self.get_tensors_attrs(shape_n, shape_k, param_dtype, num_experts=num_experts)
-        return attrs | ({"bias": {"shape": (num_experts, shape_n), "dtype": param_dtype}} if has_bias else {})
+        """Nothing is padded before packing. SGLang also calls this on its own schemas, which have only one method."""
+        return self.get_tensors_attrs(
+            shape_n, shape_k, param_dtype, stack_size=stack_size, num_experts=num_experts, has_bias=has_bias
+        )
+
+    @staticmethod
+    def may_add_expert_dim(attrs: Attrs, num_experts: int | None = None) -> Attrs:
+        """The parameters for `num_experts` of such weights."""
+        if not num_experts:
+            return attrs
+        result = {}
+        for name, each in attrs.items():
+            shape = () if tuple(each["shape"]) == (1,) else each["shape"]
+            extra = {
+                key: value + 1 if key.endswith("_dim") else value for key, value in each.get("extra_attrs", {}).items()
+            }
+            result[name] = each | {"shape": (num_experts, *shape), "extra_attrs": extra}
+        return result
 
     def process_loaded_weight(self, tensor: Tensor, name: str) -> Tensor:
         """A checkpoint's tensor in the form of its parameter, before vLLM shards it and copies it there."""
@@ -374,7 +399,11 @@ class CompressedTensorsWeightSchema(_FamilySchema):
 
 
 class Fp8WeightSchema(_FamilySchema):
-    method = "fp8"
+    method = quant_method = "fp8"
+
+    @property
+    def weight_scale_key(self) -> str:
+        return "weight_scale_inv" if self.weight_block_size else "weight_scale"
 
 
 class QuarkWeightSchema(_FamilySchema):

@@ -19,7 +19,7 @@ FUNCTIONS = ("_functional", "experts")
 MODULES = ("_module", "linear", "moe", "mlp", "_join")
 ADAPTERS = ("marlin", "vllm", "model")
 COMMANDS = ("cli", "__main__")
-FACADES = ("__init__", "_facade", "forward", "transform", "schema", "ops", "tune", "utils")
+FACADES = ("__init__", "_facade", "forward", "layer", "transform", "schema", "ops", "tune", "utils")
 LAYERS = (FORMATS, STANDARD_TENSORS, OPERATORS, FUNCTIONS, MODULES, ADAPTERS, COMMANDS, FACADES)
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer}
 
