@@ -463,7 +463,6 @@ class HummingJit(Contender):
 
     def build(self, fmt: str, n: int, k: int, count: int, sizes: list[int]) -> tuple:
         from humming.layer import HummingLayer
-
         from humming.tune import get_heuristics_config
 
         spec = FORMATS[fmt]
