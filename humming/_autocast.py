@@ -38,10 +38,11 @@ def call_with_casts(
 ) -> Tensor:
     """Calls `function` on `tensors` in `dtypes`, and casts its result. No other input of it may require a gradient.
 
+    The first of `dtypes` is the layer's.
     Training in bfloat16 or float32 scales no loss, so its gradients would underflow in a float16 layer. They are
     therefore scaled on their way through it.
     """
-    is_narrower = result_dtype != torch.float16 and any(dtype == torch.float16 for dtype in dtypes)
+    is_narrower = result_dtype != torch.float16 and torch.float16 in dtypes[:1]
     if not (is_narrower and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return function(*(tensor.to(dtype) for tensor, dtype in zip(tensors, dtypes, strict=True))).to(result_dtype)
     # The gradient of `carrier` is the scale. Autograd hands it from the result's cast to that of the inputs.

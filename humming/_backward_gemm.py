@@ -75,7 +75,7 @@ def _by_blocks(
     rows = weight.shape[1] * _ops.TILE_ROWS
     step = max(BAND_WEIGHTS // (rows * weight.shape[2] * _ops.TILE_COLUMNS), 1)
     results = [
-        _by_bands(partial(torch.bmm, grad[source]), weight[owner], weight_scale[owner], format, n)
+        _by_bands(partial(torch.bmm, grad[source]), weight.index_select(0, owner), weight_scale[owner], format, n)
         for source, owner in zip(sources.split(step), owners.split(step), strict=True)
     ]
     return torch.cat(results).flatten(0, 1)[places]

@@ -13,6 +13,7 @@ from humming.config import LayerConfig, QuantConfig
 from humming.standard import Tensors
 
 TAKEN = "<taken>"  # in a state dict, in place of the tensors of a module that its parent has loaded
+_PEFT_PREFIX = "base_model.model."
 
 
 def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -157,7 +158,9 @@ class PackedModule(Layer):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._unpack().items()})
+        # PEFT takes a whole model's state to pick the adapters from it. A GPU may have no room for that second copy.
+        device = "cpu" if prefix.startswith(_PEFT_PREFIX) and self._packed("weight").is_cuda else None
+        destination.update({prefix + name: tensor.to(device) for name, tensor in self._unpack().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

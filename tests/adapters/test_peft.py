@@ -32,9 +32,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 def checkpoint(tmp_path, kind, scheme="gptq", **options):
     (folder := tmp_path / "quantized").mkdir()
-    quantize_files(save_tiny(tmp_path / "source", kind, **options), folder, scheme)
-    config = folder / "config.json"
-    config.write_text(config.read_text("utf-8-sig"))  # PEFT reads it without regard for a byte-order mark
+    quantize_files(save_tiny(tmp_path / "source", kind, **options), folder, scheme, encoding="utf-8")
     return folder
 
 
@@ -128,6 +126,7 @@ def test_merging_needs_the_float_model_which_can_be_rounded_again(tmp_path, devi
 
     merged.save_pretrained(tmp_path / "merged")
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device)
+    opened.requires_grad_(False)  # as `merged` is; torch may otherwise choose other kernels
     assert not quantized_layers(opened) and run(opened).logits.equal(run(merged).logits)
     humming.quantize_model(merged, "int8-g32")
     assert len(quantized_layers(merged)) + 2 * len(expert_layers(merged)) == len(weights)
@@ -184,6 +183,14 @@ def test_an_offloaded_model_trains_but_is_not_dequantized(tmp_path, gpu):
     torch.testing.assert_close(*grads)
     with pytest.raises(ValueError, match="model.layers.1.* is offloaded"):
         model.dequantize()
+
+
+def test_saving_an_adapter_leaves_no_copy_of_the_weights_on_the_gpu(tmp_path, gpu):
+    model = with_lora(humming.load_model(save_tiny(tmp_path, "mixtral"), gpu, quantize="int8"), ATTENTION)
+    logits, state = run(model).logits, model.state_dict()
+    assert {each.device.type for each in state.values() if each.dtype == torch.int32} == {"cpu"}
+    model.load_state_dict(state)
+    assert run(model).logits.equal(logits)
 
 
 def test_what_peft_leaves_out_is_reported(tmp_path):

@@ -131,3 +131,15 @@ def test_chains_exist_only_in_a_contenders_formats(small_llama):
         assert not dict(measure.build_calls(contenders["ours-fast"](), "int4", shape))
         calls = dict(measure.build_calls(contenders["ours"](), "int4", shape))
         assert [calls[m][0]().shape for m in calls] == [(1, 512), (5, 512)]
+
+
+def test_lora_benchmark_runs_and_judges(load, capsys):
+    pytest.importorskip("peft")
+    lora = load("lora")
+    lora.main(["--tiny", "--tokens", "8", "--layers", "1", "--steps", "1"])
+    assert capsys.readouterr().out.count("int4-g128") == len(lora.MODELS)
+    plain = lora.Result(10, 8 * lora.GIB, 2 * lora.GIB, 11 * lora.GIB)
+    keeps_its_weights = lora.Result(11, 2 * lora.GIB, 10 * lora.GIB, 12 * lora.GIB)
+    assert lora.verdict(keeps_its_weights, plain, 1.15) == (
+        "time 1.100 of at most 1.15: met; 8.00 GiB beyond weights and activations, of at most 1: MISSED"
+    )

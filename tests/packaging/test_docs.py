@@ -48,7 +48,7 @@ def models(tmp_path_factory):
     sources = {"my-gptq-model": (dense, "gptq"), "my-moe-model": (save_tiny(root / "source", "qwen3_moe"), "awq")}
     for name, (source, scheme) in sources.items():
         (root / name).mkdir()
-        quantize_files(source, root / name, scheme)
+        quantize_files(source, root / name, scheme, encoding="utf-8")  # PEFT reads no byte-order mark
     for folder in (dense, experts):
         save_tokenizer(folder)
     return root

@@ -94,7 +94,7 @@ def dequantized(model):
     return weights
 
 
-def quantize_files(source, folder, scheme, routers=False):
+def quantize_files(source, folder, scheme, routers=False, encoding="utf-8-sig"):
     """Copy a tiny model with random quantized projections in place of its own. Returns their values."""
     tensors, values = load_file(source / "model.safetensors"), {}
     chosen = re.compile(rf"(.*(_proj|\.w[123]{'|.gate' * routers}))\.weight")
@@ -104,7 +104,7 @@ def quantize_files(source, folder, scheme, routers=False):
         tensors |= writers.named(name, stored)
     writers.write_tensors(folder / "model.safetensors", tensors)
     content = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
-    (folder / "config.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    (folder / "config.json").write_text(json.dumps(content), encoding=encoding)
     return values
 
 
