@@ -15,7 +15,7 @@ from tests.support.tiny import quantize_files, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ALL_PAGES = [*PAGES, *ROOT.glob("benchmarks/*.md"), *ROOT.glob("csrc/*/*.md")]
+ALL_PAGES = [*PAGES, *ROOT.glob("benchmarks/**/*.md"), *ROOT.glob("csrc/*/*.md")]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 

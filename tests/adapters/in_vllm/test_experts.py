@@ -456,6 +456,23 @@ def test_plugin_with_vllms_own_methods(name, no_single_gemm):
     check(layer)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "name"),
+    [
+        ({"dtype": "bfloat16"}, "fp8-block"),
+        ({"dtype": "float8e4m3"}, "fp8-block-afp8"),
+        ({"dtype": "float8e4m3", "group_size": 128}, "fp8-block-afp8-ag128"),
+    ],
+)
+def test_plugin_with_fp8_experts_and_activations_from_the_environment(inputs, name, no_single_gemm):
+    source = checkpoint("fp8-128", 2, 256, 256)
+    with variable("VLLM_HUMMING_INPUT_QUANT_CONFIG", inputs):
+        layer = load(source, fused=True)
+    assert runs(layer) == name
+    assert_weights(layer, source.gate, source.up, source.down)
+    check(layer)
+
+
 def test_plugin_with_other_functions(no_single_gemm):
     for name, keys, activation in FUNCTIONS[9:11]:
         check(load_with(name, keys, activation, fused=True), activation)
