@@ -4,7 +4,7 @@ Autocast is a dispatch key, so a call outside it pays nothing.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -44,11 +44,15 @@ def call_with_casts(
     """
     is_narrower = result_dtype != torch.float16 and torch.float16 in dtypes[:1]
     if not (is_narrower and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return function(*(tensor.to(dtype) for tensor, dtype in zip(tensors, dtypes, strict=True))).to(result_dtype)
+        return _as(function(*map(_as, tensors, dtypes)), result_dtype)
     # The gradient of `carrier` is the scale. Autograd hands it from the result's cast to that of the inputs.
     carrier, *inputs = _Unscale.apply(dtypes, *tensors)
     inputs = [new if old.requires_grad else new.detach() for old, new in zip(tensors, inputs, strict=True)]
     return _Scale.apply(function(*inputs), carrier, result_dtype)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` takes microseconds even to do nothing
 
 
 class _Scale(torch.autograd.Function):
@@ -79,6 +83,11 @@ class _Unscale(torch.autograd.Function):
         return None, *((grad.float() / scale).to(dtype) for grad, dtype in zip(grads, ctx.dtypes, strict=True))
 
 
+@cache
+def _layer_dtype(format: int) -> torch.dtype:
+    return ACTIVATION_DTYPES[Format.decode(format).dtype]
+
+
 def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept: Sequence[str] = ()) -> None:
     """Under autocast, the arguments `cast` may have any float type, and the result has autocast's.
 
@@ -86,22 +95,24 @@ def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept
     """
     names = [formal.name for formal in operator._schema.arguments]
     format_index = names.index(format_name)
+    cast_indices, indices = ([names.index(name) for name in each] for each in (cast, (*cast, *kept)))
 
-    def kernel(device_type: str, *arguments: Any) -> Tensor:
-        dtype = ACTIVATION_DTYPES[Format.decode(arguments[format_index]).dtype]
-        given = dict(zip(names, arguments, strict=False))
-        floats = [name for name in (*cast, *kept) if getattr(given.get(name), "dtype", None) in WIDE_FLOATS]
+    def kernel(device_type: str, keys: DispatchKeySet, *arguments: Any) -> Tensor:
+        dtype, result_dtype = _layer_dtype(arguments[format_index]), torch.get_autocast_dtype(device_type)
+        floats = [index for index in indices if getattr(arguments[index], "dtype", None) in WIDE_FLOATS]
+        values = list(arguments)
 
         def run(*tensors: Tensor) -> Tensor:
-            return operator(*(given | dict(zip(floats, tensors, strict=True))).values())
+            for index, tensor in zip(floats, tensors, strict=True):
+                values[index] = tensor
+            return operator(*values)
 
-        result_dtype = torch.get_autocast_dtype(device_type)
-        with _ExcludeDispatchKeyGuard(DispatchKeySet(_KEYS[device_type])):
-            dtypes = [dtype if name in cast else given[name].dtype for name in floats]
-            return call_with_casts(run, [given[name] for name in floats], dtypes, result_dtype)
+        with _ExcludeDispatchKeyGuard(keys):
+            dtypes = [dtype if index in cast_indices else arguments[index].dtype for index in floats]
+            return call_with_casts(run, [arguments[index] for index in floats], dtypes, result_dtype)
 
     for device_type, key in _KEYS.items():
-        _library.impl(operator, partial(kernel, device_type), key.name)
+        _library.impl(operator, partial(kernel, device_type, DispatchKeySet(key)), key.name)
 
 
 for _operator in (_ops.gemm, _ops.gemm_no_grad):

@@ -18,8 +18,8 @@ def dequantize_layers(model: Any, dtype: torch.dtype | None) -> None:
     """Each packed weight is freed once it is decoded. If memory runs out, the model still runs."""
     if dtype is not None and dtype not in WIDE_FLOATS:
         raise ValueError(f"dtype is {dtype!r}; accepted: None, {', '.join(map(str, WIDE_FLOATS))}")
-    if dtype is None and model.dtype == torch.float32:  # also after PEFT's `prepare_model_for_kbit_training`
-        dtype = torch.float32
+    if dtype is None and {each.dtype for each in model.parameters()} == {torch.float32}:
+        dtype = torch.float32  # PEFT's `prepare_model_for_kbit_training` casts parameters, and does not tell the layers
     for names in find_quantized(model):
         layer = model.get_submodule(names[0])
         decoded = float_experts(layer, dtype) if isinstance(layer, Experts) else float_linear(layer, dtype)

@@ -46,7 +46,8 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         vars(model).pop(name, None)
     if quantizer := getattr(model, "hf_quantizer", None):
         quantizer.remove_quantization_config(model)
-    for config in (model.config, model.config.get_text_config()):
-        for key in ("quantization_config", "compression_config"):
+    parts = [part.config for part in model.modules() if hasattr(part, "all_tied_weights_keys")]
+    for config in (*parts, model.config.get_text_config()):
+        for key in ("quantization_config", "compression_config", "_is_quantized"):
             vars(config).pop(key, None)
     return model

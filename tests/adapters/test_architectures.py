@@ -103,6 +103,7 @@ def assert_dequantizes(kind, model, twin):
     """The float model is the twin, once both compute their experts alike."""
     assert model.dequantize() is model and not quantized_layers(model) and not expert_layers(model)
     state = model.state_dict()
+    assert not any("quantiz" in key for key in vars(model.config).keys() - vars(twin.config).keys())
     for name, tensor in twin.state_dict().items():
         assert state[name].to(tensor.dtype).equal(tensor), name
     model.set_experts_implementation("eager")
