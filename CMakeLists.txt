@@ -32,7 +32,8 @@ endif()
 add_library(humming_format STATIC csrc/quant/format.cpp)
 target_include_directories(humming_format PUBLIC csrc)
 
-add_library(humming_planner STATIC csrc/planner/cost.cpp csrc/planner/pipelines.cpp csrc/planner/plan.cpp)
+add_library(humming_planner STATIC csrc/planner/cost.cpp csrc/planner/gemv.cpp csrc/planner/pipelines.cpp
+                                   csrc/planner/plan.cpp)
 target_link_libraries(humming_planner PUBLIC humming_format)
 
 add_subdirectory(csrc/cpu)

@@ -33,9 +33,10 @@ class Plan:
     """How a product is cut up. `layer.plan = Plan(...).code` forces the fields that are given.
 
     Attributes:
-        family: "mma.sync"; "wgmma", which is RS wgmma; or "upright", which is SS wgmma for FP8 weights.
+        family: "mma.sync"; "wgmma", which is RS wgmma; "upright", which is SS wgmma for FP8 weights; or "gemv", for
+            one token and integer weights.
         tokens: the tile's size along M.
-        row_groups: the tile's size along N, in blocks of 64 rows.
+        row_groups: the tile's size along N, in blocks of 64 rows. A "gemv" CTA takes at most so many at a time.
         k_groups: the consumers of a CTA that share out K, which is sliced-K.
         split: the CTAs that share out K, which is split-K.
         multicast: the CTAs of a cluster that load their activations together.

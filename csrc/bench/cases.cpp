@@ -187,9 +187,9 @@ class Case::Stager : public Staged {
     std::vector<std::vector<ExpertWeights>> placed;
     for (const Stack& stack : stacks_) {
       PackedWeight first = stack.first;
-      const bool quantizable = !work_.experts && ctas_can_quantize(first.format) && work_.k % 8 == 0;
+      const bool preparable = !work_.experts && ctas_can_prepare(first.format) && work_.k % 8 == 0;
       if (const auto launch = device_.launch_for({first.format, m_ * work_.top_k, first.shape.row_blocks(),
-                                                  first.shape.k_blocks, quantizable, work_.experts, block_size})) {
+                                                  first.shape.k_blocks, preparable, work_.experts, block_size})) {
         label += concat(placed.empty() ? "" : " ", launch->plan.describe());
       }
       placed.emplace_back();

@@ -49,7 +49,7 @@ using Gpu = std::array<int, 3>;
 
 GemmShape make_shape(int64_t code, int m, int n, int k, int experts) {
   const Format format = Format::decode(code);
-  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kBlockK), ctas_can_quantize(format) && k % 8 == 0,
+  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kBlockK), ctas_can_prepare(format) && k % 8 == 0,
           experts, 0, n % kBlockRows != 0};
 }
 

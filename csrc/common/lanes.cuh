@@ -19,6 +19,13 @@ HUMMING_DEVICE uint32_t largest_among(uint32_t value, int lanes) {
   return value;
 }
 
+// Every lane gets the same bits.
+HUMMING_DEVICE float sum_in_warp(float value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 HUMMING_DEVICE uint32_t shared_word(uint32_t at) {
   uint32_t word;
   ptx::load_shared<1>(&word, at);

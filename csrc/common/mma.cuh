@@ -13,10 +13,28 @@ HUMMING_DEVICE void ldmatrix(uint32_t (&to)[4], uint32_t from) {
                : "r"(from));
 }
 
+// The same, with each matrix transposed.
+HUMMING_DEVICE void ldmatrix_transposed(uint32_t (&to)[4], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(from));
+}
+
 #define HUMMING_MMA(kind, constraint)                                                   \
   asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : constraint(acc[0]), constraint(acc[1]), constraint(acc[2]), constraint(acc[3])  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+#define HUMMING_INTEGER_MMA(a_type)                                                              \
+  if constexpr (kArch >= 80) {                                                                   \
+    HUMMING_MMA("m16n8k32.row.col.s32." a_type ".s8.s32", "+r");                                 \
+  } else {                                                                                       \
+    _Pragma("unroll") for (int i = 0; i < 4; ++i) {                                              \
+      asm("mma.sync.aligned.m8n8k16.row.col.s32." a_type ".s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
+          : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])                                       \
+          : "r"(a[i]), "r"(b[i / 2]));                                                           \
+    }                                                                                            \
+  }
 
 // acc[16 x 8] += a[16 x 16] b[16 x 8]
 template <Operands kOperands>
@@ -46,18 +64,14 @@ HUMMING_DEVICE void mma(uint32_t* acc, const uint32_t (&a)[4], const uint32_t* b
     HUMMING_MMA("m16n8k32.row.col.f32.e5m2.e4m3.f32", "+r");
   } else if constexpr (kOperands == Operands::kE5m2) {
     HUMMING_MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32", "+r");
-  } else if constexpr (kArch >= 80) {
-    HUMMING_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (kOperands == Operands::kUint8ByInt8) {
+    HUMMING_INTEGER_MMA("u8")
   } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-          : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
-          : "r"(a[i]), "r"(b[i / 2]));
-    }
+    HUMMING_INTEGER_MMA("s8")
   }
 }
 
+#undef HUMMING_INTEGER_MMA
 #undef HUMMING_MMA
 
 }  // namespace humming::ptx

@@ -72,6 +72,13 @@ struct Pair {
 template <FloatType kType>
 constexpr bool kHasType = kType == FloatType::kFloat16 || kArch >= 80;
 
+// The larger of two numbers that are not negative. Unlike fmaxf, it keeps a NaN.
+HUMMING_DEVICE float max_or_nan(float a, float b) {
+  if constexpr (kArch < 80) return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Four bytes, the first lowest. Both round to nearest even and saturate.
 HUMMING_DEVICE uint32_t round_to_int8(const float* values, int zero_point) {
   int codes[4];

@@ -15,10 +15,16 @@ class Pipeline {
   HUMMING_DEVICE explicit Pipeline(const PipelineLayout& layout, uint32_t base = ptx::shared_base())
       : layout_(layout), base_(base) {}
 
-  // A whole warp calls this.
+  // A whole warp calls this. The instruction takes one address for a warp, and needs a fence after each branch.
   HUMMING_DEVICE void init_barriers(int producers, int consumers) const {
-    const int lane = ptx::lane_index();
-    if (lane < 2 * layout_.stages) ptx::init_barrier(full_barrier() + 8 * lane, lane % 2 ? consumers : producers);
+    if (!ptx::elect_one()) return;
+    constexpr int kTogether = 4;
+#pragma unroll 1
+    for (int first = 0; first < layout_.stages; first += kTogether) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTogether; ++i)
+        ptx::init_barrier(full_barrier() + 16 * first + 8 * i, i % 2 ? consumers : producers);
+    }
   }
 
   HUMMING_DEVICE int stage() const { return stage_; }

@@ -3,7 +3,7 @@
 
 namespace humming {
 
-constexpr int kMaxTmaStages = 16;  // One warp initializes their 32 mbarriers.
+constexpr int kMaxTmaStages = 16;
 constexpr int kMaxCpAsyncStages = 6;
 
 // The mbarriers come first, at fixed offsets. The data after them is aligned for the 128-byte swizzle.

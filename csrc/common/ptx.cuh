@@ -40,6 +40,12 @@ HUMMING_DEVICE void sync_threads(int count) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
 }
 
+// Arrives at such a barrier without waiting.
+template <int kBarrier>
+HUMMING_DEVICE void arrive_threads(int count) {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
+}
+
 // A barrier between two warpgroups, at which one waits and the other only arrives.
 HUMMING_DEVICE void sync_pair(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
 HUMMING_DEVICE void arrive_pair(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
@@ -74,6 +80,12 @@ HUMMING_DEVICE void pdl_wait() {
 template <class Element>
 HUMMING_DEVICE void forget_origin(Element*& pointer) {
   asm volatile("" : "+l"(pointer));
+}
+
+// The same keeps what follows from a value from being hoisted out of a loop, or out of a branch that is seldom taken.
+HUMMING_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // first + row * stride in one instruction. Written as mad.wide, it would become three.
@@ -137,10 +149,31 @@ HUMMING_DEVICE void load_shared(uint32_t* to, uint32_t from) {
   }
 }
 
+template <int kBytes>
+HUMMING_DEVICE uint32_t load_shared_bytes(uint32_t from) {
+  static_assert(kBytes == 1 || kBytes == 2, "load_shared moves whole words");
+  uint32_t value;
+  if constexpr (kBytes == 1) {
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(from));
+  } else {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(from));
+  }
+  return value;
+}
+
 HUMMING_DEVICE float4 load_shared_float4(uint32_t from) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(from));
   return v;
+}
+
+// Gives 0 if it is not wanted. There is no branch, so several such loads overlap.
+HUMMING_DEVICE float load_shared_float_if(bool wanted, uint32_t from) {
+  float value = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.f32 %0, [%1];}"
+               : "+f"(value)
+               : "r"(from), "r"(int{wanted}));
+  return value;
 }
 
 HUMMING_DEVICE void store_shared_if(bool wanted, uint32_t to, float4 v) {

@@ -24,6 +24,7 @@ struct ActivationParams {
   const char* data;               // Rows are aligned to 16 bytes. What follows a row's end counts as zeros.
   uint32_t stride, scale_stride;  // between rows, in bytes
   int m, row_bytes;
+  Norm norm;  // for a kernel that applies it itself
 
   // The rest applies to 8-bit activations.
   InputScales scales;
@@ -38,8 +39,15 @@ struct ActivationParams {
 struct OutputParams {
   uint16_t* data;
   int64_t stride;
-  bool paired_stores;  // Two adjacent values can be stored at once.
-  bool tma_stores;     // TMA can store the output.
+  int alignment;  // So many adjacent values can be stored at once, and loaded from the residual: 1, 2 or 4.
+  // A fused layer has 0 if a stride does not fit 32 bits.
+  bool tma_stores;  // TMA can store the output.
+
+  // A fused layer has one of these two. See GemmProblem.
+  bool is_fused;
+  Activation activation;
+  const uint16_t* residual;
+  int64_t residual_stride;
 };
 
 // A *consumer* is a warpgroup under wgmma, and a pair of warps under mma.sync. Consumers along N share activations.
@@ -110,6 +118,28 @@ struct SharedMemoryParams {
   int tiles_at;           // The grouped scheduler describes its tiles here.
 };
 
+// The codes, scales or zero points of the GEMV kernel's weights. It is all zeros if the format has no such plane.
+struct GemvPlane {
+  int tile_at;                // in a packed tile
+  int run_bytes, run_stride;  // An MMA tile's part of that is a few runs, such as one for each group.
+  int quarter_stride;         // from one MMA tile to the next
+  int warp_bytes;             // of all those runs
+  int stage_at;
+};
+
+constexpr int kGemvPlanes = 3;
+
+// The GEMV kernel deals MMA tiles out to its CTAs, and k-blocks to their warps.
+struct GemvParams {
+  int cta_tiles, longer_ctas;  // The first CTAs have one more tile.
+  int batch_tiles;             // whose partial sums a CTA keeps at once
+  int rounds;                  // in which each warp takes a k-block
+  int warps_at, warp_bytes;    // of each warp's digits and partial sums in shared memory
+  int trigger_stages;          // that remain to be loaded at the PDL trigger
+  float gain;                  // undoes the scales' power of two
+  GemvPlane planes[kGemvPlanes];
+};
+
 struct GemmParams {
   WeightParams weight;
   ActivationParams x;
@@ -119,6 +149,7 @@ struct GemmParams {
   StreamKParams stream_k;
   SplitKParams split_k;
   SharedMemoryParams shared;
+  GemvParams gemv;
 };
 
 // One plane of Marlin's layout (quant/marlin.h), and its TMA box in a stage. It is all zeros if it is not loaded.

@@ -4,13 +4,15 @@
 
 #include <algorithm>
 
+#include "common/pipeline.h"
 #include "quant/codec.h"
+#include "quant/input.h"
 
 namespace humming {
 
-// mma.sync; wgmma with A from registers (RS); and wgmma with both operands from shared memory (SS).
-enum class Family : uint8_t { kAny, kMma, kRs, kSs };
-constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright"};  // as the public Plan spells them
+// mma.sync; wgmma with A from registers (RS); wgmma with both operands from shared memory (SS); and the GEMV kernel.
+enum class Family : uint8_t { kAny, kMma, kRs, kSs, kGemv };
+constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright", "gemv"};  // as the public Plan spells them
 
 // A specialized codec reads a common format and has every tile. The generic ones read the rest, with fewer tiles.
 // The fast sets are for codecs without promotion, and have only the tiles in which that pays.
@@ -30,6 +32,17 @@ constexpr int kMmaConsumerThreads = 64;
 constexpr int kSsConsumers = 2;
 constexpr int kSsScaleBytes = 16;  // The SS kernel loads this much of a packed tile's scales.
 
+constexpr int kLeastGemvGroup = 32;
+constexpr int kMaxGemvWarps = kMaxConsumers * kMmaConsumerThreads / 32;
+constexpr int kGemvTermsAt = 16 * kMaxTmaStages;   // in shared memory, after the mbarriers
+constexpr int kGemvSumBytes = 32 * sizeof(float);  // a warp's partial sums for one MMA tile
+constexpr int kGemvSumsAt = kDigits * kBlockK;     // in a warp's memory, after its digits
+
+// The GEMV kernel multiplies its sums by this before the scales, which in bfloat16 would otherwise overflow them.
+HUMMING_HOST_DEVICE constexpr float gemv_lowering(FloatType dtype) {
+  return dtype == FloatType::kBfloat16 ? 0x1p-126f : 1;
+}
+
 // The grouped scheduler describes a tile by a header and an entry for each token, of 16 bytes each.
 constexpr int kTileStages = 3;
 HUMMING_HOST_DEVICE constexpr int tile_stage_bytes(int tokens) { return 16 * (1 + tokens); }
@@ -46,15 +59,15 @@ struct TileConfig {
   int wgmmas_per_commit;  // in a main loop without promotion
   int consumer_registers, producer_registers;  // after setmaxnreg, or 0 if the kernel does not use it
 
-  constexpr bool uses_wgmma() const { return family != Family::kMma; }
+  constexpr bool uses_wgmma() const { return family == Family::kRs || family == Family::kSs; }
   constexpr bool is_wide() const { return uses_wgmma() && block_m > 64; }
   constexpr int warps_per_consumer() const { return uses_wgmma() ? 4 : kMmaConsumerThreads / 32; }
 };
 
 struct KernelConfig : TileConfig {
   CodecSpec codec;
-  int fixed_consumers = 0;  // or 0 for one consumer to each row block
-  int producer_warps = 0;
+  int fixed_consumers = 0;       // or 0 for one consumer to each row block
+  int producer_warps = 0;        // on Hopper
   int stage_swizzles = 0;        // swizzled rows of one token and k slice in a stage
   int partial_m = 0;             // tokens of the partial accumulator, under promotion
   bool persistent = false;       // A CTA takes tile after tile, and loads the next one during the epilogue.
@@ -133,8 +146,17 @@ constexpr KernelConfig ss_config(const CodecSpec& codec, const TileConfig& tile)
   return config;
 }
 
+// Its consumers are pairs of warps, and each takes all the CTA's rows.
+constexpr KernelConfig gemv_config(const CodecSpec& codec, const TileConfig& tile) {
+  KernelConfig config = mma_config(codec, tile);
+  config.fixed_consumers = 1;
+  config.producer_warps = 1;
+  return config;
+}
+
 constexpr KernelConfig kernel_config(const CodecSpec& codec, const TileConfig& tile) {
   if (tile.family == Family::kMma) return mma_config(codec, tile);
+  if (tile.family == Family::kGemv) return gemv_config(codec, tile);
   if (tile.family == Family::kSs) return ss_config(codec, tile);
   return tile.grouped ? grouped_rs_config(codec, tile) : rs_config(codec, tile);
 }

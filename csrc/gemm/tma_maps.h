@@ -20,4 +20,8 @@ struct SsTmaMaps {
   CUtensorMap x, y;
 };
 
+struct GemvTmaMaps {
+  CUtensorMap planes[kGemvPlanes];
+};
+
 }  // namespace humming

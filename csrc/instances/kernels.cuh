@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm75/gemm_mma.cuh"
+#include "gemm/sm75/gemv_int8.cuh"
 #include "gemm/sm90/gemm_rs.cuh"
 #include "gemm/sm90/gemm_ss.cuh"
 #include "instances/table.h"
@@ -27,6 +28,8 @@ const void* kernel_address() {
   } else if constexpr (kFamily == Family::kMma) {
     using Traits = std::conditional_t<kGrouped, GroupedMmaTraits<Row>, MmaTraits<Row>>;
     return reinterpret_cast<const void*>(sm75_gemm_mma<Traits>);
+  } else if constexpr (kFamily == Family::kGemv) {
+    return reinterpret_cast<const void*>(sm75_gemv_int8<GemvTraits<Row>>);
   } else if constexpr (kFamily == Family::kSs) {
     return reinterpret_cast<const void*>(sm90_gemm_ss<SsTraits<Row>>);
   } else if constexpr (kGrouped) {

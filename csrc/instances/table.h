@@ -167,6 +167,9 @@ constexpr TileConfig kTiles[] = {
 
     {.set = kUnevenMarlin, .family = kMma, .block_m = 16, .registers = 255},
     {.set = kUnevenMarlin, .family = kMma, .block_m = 48, .registers = 255},
+
+    {.set = kSpecializedA16, .family = kGemv, .block_m = 1, .registers = 56},
+    {.set = kGenericA16, .family = kGemv, .block_m = 1, .registers = 56},
 };
 // clang-format on
 
@@ -176,6 +179,7 @@ using table::kCodecs, table::kTiles;
 constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
 constexpr bool has_legal_width(const TileConfig& tile) {
+  if (tile.family == Family::kGemv) return tile.block_m == 1;
   const int unit = tile.family == Family::kMma ? 16 : tile.family == Family::kSs ? 64 * kSsConsumers : 8;
   const int step = tile.m_step ? tile.m_step : unit;
   return tile.block_m <= 256 && tile.block_m % step == 0 && tile.min_m % step == 0 && step % unit == 0;
@@ -200,8 +204,10 @@ static_assert(std::ranges::all_of(kTiles, fits_register_file), "a tile needs mor
 static_assert(std::ranges::all_of(kTiles, suits_its_family), "a tile lacks a field of its family, or has another's");
 
 constexpr bool is_built(int codec, int tile) {
-  if (kTiles[tile].family == Family::kSs && kCodecs[codec].spec.kind != CodecKind::kE4m3) return false;
-
+  const CodecSpec& spec = kCodecs[codec].spec;
+  const bool has_integers = spec.kind == CodecKind::kSymmetric || spec.kind == CodecKind::kAffine;
+  if (kTiles[tile].family == Family::kSs && spec.kind != CodecKind::kE4m3) return false;
+  if (kTiles[tile].family == Family::kGemv && (!has_integers || spec.layout != Layout::kPacked)) return false;
   return kCodecs[codec].set == kTiles[tile].set;
 }
 

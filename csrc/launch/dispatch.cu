@@ -106,6 +106,21 @@ MarlinTmaMaps marlin_maps(const GemmParams& p, const MarlinParams& marlin, int e
   return maps;
 }
 
+GemvTmaMaps gemv_maps(const GemmParams& p, int device) {
+  GemvTmaMaps maps{};
+  for (int i = 0; i < kGemvPlanes; ++i) {
+    const GemvPlane& plane = p.gemv.planes[i];
+    if (!plane.warp_bytes) continue;
+    const cuuint32_t words = plane.run_bytes / 4, runs = plane.warp_bytes / plane.run_bytes;
+    const cuuint64_t packed_tiles = cuuint64_t(p.weight.row_blocks) * p.weight.k_blocks;
+    maps.planes[i] = tensor_map<4>(
+        p.weight.tiles + plane.tile_at, {words, runs, kBlockRows / kMmaRows, packed_tiles},
+        {cuuint64_t(plane.run_stride), cuuint64_t(plane.quarter_stride), cuuint64_t(p.weight.codec.tile_bytes)},
+        {words, runs, 1, cuuint32_t(p.tile.consumer_warps)}, false, device);
+  }
+  return maps;
+}
+
 // Planning takes longer than a launch, so each thread remembers its recent answers.
 const PreparedLaunch& cached_launch(const GemmShape& shape, int64_t plan, int device) {
   constexpr size_t kMostEntries = 1 << 14;
@@ -131,7 +146,7 @@ void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInput
   p.x.last_group = p.x.format.groups(weight.shape.k) - 1;
   p.y.data = static_cast<uint16_t*>(y);
   p.y.stride = y_stride;
-  p.y.paired_stores = (reinterpret_cast<uintptr_t>(y) / 2 | y_stride | p.weight.n) % 2 == 0;
+  p.y.alignment = alignment_of(y, y_stride, p.weight.n);
 }
 
 }  // namespace humming

@@ -18,6 +18,9 @@ MarlinParams marlin_params(const GemmParams& p, const PackedWeight& weight);
 // Views each plane of Marlin's layout as [expert][row block][line] runs of words.
 MarlinTmaMaps marlin_maps(const GemmParams& p, const MarlinParams& marlin, int experts, int device);
 
+// Views each plane of the packed layout as [packed tile][MMA tile][run] words.
+GemvTmaMaps gemv_maps(const GemmParams& p, int device);
+
 struct PreparedLaunch : Launch {
   const void* kernel;
 
@@ -37,6 +40,8 @@ struct PreparedLaunch : Launch {
     } else if (config.family == Family::kSs) {
       const bool stores_by_tma = p.y.tma_stores && p.schedule.splits == 1;
       launcher.run(kernel, grid, p, SsTmaMaps{x_map, stores_by_tma ? output_map(p, device) : CUtensorMap{}});
+    } else if (config.family == Family::kGemv) {
+      launcher.run(kernel, grid, p, profile_of(device).has_wgmma() ? gemv_maps(p, device) : GemvTmaMaps{});
     } else if (config.family == Family::kRs) {
       launcher.run(kernel, grid, p, PackedTmaMaps{x_map});
     } else {
@@ -47,6 +52,11 @@ struct PreparedLaunch : Launch {
 
 // The result holds until this thread's next call.
 const PreparedLaunch& cached_launch(const GemmShape& shape, int64_t plan, int device);
+
+// How many adjacent 16-bit values of such rows can be accessed at once, up to 4.
+inline int alignment_of(const void* data, int64_t stride, int columns) {
+  return 1 << std::countr_zero(reinterpret_cast<uintptr_t>(data) / 2 | stride | columns | 4);
+}
 
 void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInputs& x, const void* bias, void* y,
                   int64_t y_stride);

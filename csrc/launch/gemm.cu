@@ -1,5 +1,5 @@
 // Launches the kernels of a dense product.
-#include "common/lanes.cuh"
+#include "gemm/epilogue/fused_store.cuh"
 #include "launch/dispatch.h"
 #include "launch/launch.h"
 
@@ -10,14 +10,16 @@ constexpr int kFinishThreads = 256;
 
 // Adds up the workspace of split-K, on a GPU without clusters.
 __global__ void __launch_bounds__(kFinishThreads) reduce_split_k(const GemmParams p) {
-  const int row = blockIdx.x * kFinishThreads + threadIdx.x;
+  const int row = 2 * (blockIdx.x * kFinishThreads + threadIdx.x);
   if (row >= p.weight.n) return;
   for (int64_t token = blockIdx.y; token < p.x.m; token += gridDim.y) {
-    float sum = 0;
+    float2 sums = {};
     for (int64_t split = 0; split < p.schedule.splits; ++split) {
-      sum += p.split_k.workspace[(split * p.x.m + token) * (p.weight.row_blocks * kBlockRows) + row];
+      const int64_t at = (split * p.x.m + token) * (p.weight.row_blocks * kBlockRows) + row;
+      const float2 part = *reinterpret_cast<const float2*>(p.split_k.workspace + at);
+      sums = {sums.x + part.x, sums.y + part.y};
     }
-    p.y.data[token * p.y.stride + row] = round_pair(p.weight.codec.dtype, sum, 0);
+    store_fused_pair(p, p.weight.codec.dtype, token, row, sums, p.y.residual);
   }
 }
 
@@ -49,24 +51,44 @@ bool can_load_scales_by_tma(const GemmParams& p) {
   return p.x.groups && scales.row_stride == 1 && floats % 4 == 0;
 }
 
+void set_fusion(OutputParams& y, const GemmProblem& problem) {
+  const int columns = problem.weight.shape.n >> problem.activation.is_gated();
+  y.is_fused = true;
+  y.activation = problem.activation;
+  y.residual = problem.residual;
+  y.residual_stride = problem.residual_stride;
+  y.alignment = std::min(alignment_of(y.data, y.stride, columns), alignment_of(y.residual, y.residual_stride, columns));
+  if (std::max(y.stride, y.residual_stride) > kMaxRowBytes / 2) y.alignment = 0;
+  y.tma_stores = false;
+}
+
 }  // namespace
 
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate) {
   const PackedWeight& weight = problem.weight;
   const PackedShape& shape = weight.shape;
-  HUMMING_REQUIRE(!problem.is_fused() && !problem.x.norm.weight, "fused_gemm does not run on a GPU yet");
   Preparation preparation{weight, problem.m, problem.x, kVectorBytes};
   std::optional<PreparedInputs> x;
-  if (!problem.x.quantized && ctas_can_quantize(weight.format)) x = inputs_in_place(preparation, sizeof(uint16_t));
+  const bool has_norm = problem.x.norm.weight;
+  // Under 16-bit activations only the GEMV kernel prepares its inputs.
+  const int granule = weight.format.input.is_quantized() ? kVectorBytes : kSwizzleBytes;
+  if (!problem.x.quantized && ctas_can_prepare(weight.format, has_norm))
+    x = inputs_in_place({weight, problem.m, problem.x, granule}, sizeof(uint16_t));
 
   GemmShape product{weight.format, problem.m, shape.row_blocks(), shape.k_blocks, x.has_value()};
+  product.has_norm = has_norm;
   product.ragged = !can_store_by_tma(problem.y, problem.y_stride, shape.n);
   const PreparedLaunch& launch = cached_launch(product, plan, device);
   const Launcher launcher{static_cast<cudaStream_t>(stream), profile_of(device).has_clusters()};
   GemmParams p = launch.params;
-  if (launch.config.uses_wgmma()) preparation.granule = kSwizzleBytes;
-  if (!p.x.quantizes) x = prepare_inputs(preparation, launcher, allocate);
+  if (launch.config.family != Family::kMma) preparation.granule = kSwizzleBytes;
+  if (launch.prepares_inputs) {
+    p.x.norm = problem.x.norm;
+  } else {
+    x = prepare_inputs(preparation, launcher, allocate);
+  }
   set_operands(p, weight, *x, problem.bias, problem.y, problem.y_stride);
+  if (problem.is_fused()) set_fusion(p.y, problem);
   if (p.schedule.splits > p.split_k.cluster_ctas) {
     p.split_k.workspace =
         static_cast<float*>(allocate(sizeof(float) * p.schedule.splits * problem.m * shape.padded_n()));
@@ -78,7 +100,7 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
   launch.run(launcher, launch.grid_x, p, weight, 1, device);
 
   if (p.split_k.workspace) {
-    const int across = ceil_div(shape.n, kFinishThreads), down = std::min(problem.m, ceil_div(kEnoughCtas, across));
+    const int across = ceil_div(shape.n, 2 * kFinishThreads), down = std::min(problem.m, ceil_div(kEnoughCtas, across));
     launcher.run(reduce_split_k, {dim3(across, down), kFinishThreads}, p);
   }
 }

@@ -12,19 +12,20 @@ bool is_aligned(const void* data, int64_t stride_bytes, int rows) {
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_bytes % 16 == 0);
 }
 
+// Whether quantize_rows or normalize_rows can do the pass.
 bool is_plain(const InputParams& p) {
   const InputFormat& format = p.format;
-  const bool only_rounds = p.activation.kind == ActivationKind::kIdentity && p.activation.gating == Gating::kNone &&
-                           format.log2_hadamard == 0 && format.is_quantized() && !format.zero_point;
+  const bool only_rounds = p.activation.is_identity() && format.log2_hadamard == 0 && !format.zero_point &&
+                           (format.is_quantized() || p.x.norm.weight);
   const bool whole = (p.columns | p.padded_columns) % kPlainValues == 0 && p.aligned_source && p.aligned_result;
-  return only_rounds && whole && format.scale != InputScale::kTensor &&
-         p.padded_columns <= kPlainValues * kMostPlainThreads;
+  const int most_columns = p.x.norm.weight ? kThreadValues * kMostInputThreads : kPlainValues * kMostPlainThreads;
+  return only_rounds && whole && format.scale != InputScale::kTensor && p.padded_columns <= most_columns;
 }
 
 Grid row_grid(int rows, int threads) {
   constexpr int kEnoughThreads = 1 << 19;
   threads = round_up(threads, 32);
-  return {dim3(std::min(rows, kEnoughThreads / threads)), threads, 32 * sizeof(uint32_t)};
+  return {dim3(std::min(rows, kEnoughThreads / threads)), threads, 32 * sizeof(uint2)};
 }
 
 void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, const AllocateScratch& allocate) {
@@ -32,6 +33,7 @@ void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, co
                 is_aligned(pass.result, pass.format.element_bytes() * pass.result_stride, pass.rows)};
   const int needed = ceil_div(pass.padded_columns, kThreadValues);
   if (is_plain(p)) {
+    if (pass.x.norm.weight) return launcher.run(normalize_rows, row_grid(pass.rows, needed), p);
     // One chunk is quicker. With more threads than this, it would not fit where the planner leaves room for two chunks.
     constexpr int kMostOneChunkThreads = 384;
     if (needed <= kMostOneChunkThreads) return launcher.run(quantize_rows<1>, row_grid(pass.rows, needed), p);
@@ -49,7 +51,7 @@ void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, co
   launcher.run(process_inputs, grid, p);
 }
 
-// Rotates and quantizes into scratch, in whole k-blocks.
+// Normalizes, rotates and quantizes into scratch, in whole k-blocks.
 Inputs process(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate) {
   const Format& format = job.weight.format;
   const int columns = round_up(job.weight.shape.k, kBlockK), size = format.input.group_size();
@@ -84,9 +86,9 @@ PreparedInputs describe(const Preparation& job, const Inputs& x, int columns, in
 const DeviceProfile& profile_of(int device) {
   thread_local std::map<int, DeviceProfile> profiles;
   if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
-  const void* kernels[] = {reinterpret_cast<const void*>(quantize_rows<1>),
-                           reinterpret_cast<const void*>(quantize_rows<2>),
-                           reinterpret_cast<const void*>(process_inputs)};
+  const void* kernels[] = {
+      reinterpret_cast<const void*>(quantize_rows<1>), reinterpret_cast<const void*>(quantize_rows<2>),
+      reinterpret_cast<const void*>(normalize_rows), reinterpret_cast<const void*>(process_inputs)};
   const DeviceProfile profile = device_profile(device, kernels[0]);
   for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
   return profiles.emplace(device, profile).first->second;
@@ -112,7 +114,7 @@ PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, 
   HUMMING_REQUIRE(!x.quantized || (job.rows - 1) * x.scales.row_stride <= kMaxRowBytes / 4,
                   "the rows of x_scale must span at most ", kMaxRowBytes / 4, " elements, got ", job.rows,
                   " rows that are ", x.scales.row_stride, " apart");
-  if (!x.quantized && (format.is_quantized() || format.log2_hadamard)) {
+  if (!x.quantized && (format.is_quantized() || format.log2_hadamard || x.norm.weight)) {
     x = process(job, launcher, allocate);
     if (!weight.order) return describe(job, x, x.stride, element_bytes);
   } else if (const auto unchanged = inputs_in_place(job, element_bytes); unchanged && !weight.order) {

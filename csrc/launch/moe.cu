@@ -12,7 +12,7 @@ ExpertEpilogue choose_epilogue(const ExpertParams& p) {
   };
   if (is(ActivationKind::kSilu, Gating::kInterleaved) && !p.route_weights) return ExpertEpilogue::kGatedSilu;
   const bool plain =
-      is(ActivationKind::kIdentity, Gating::kNone) && p.y.paired_stores && !(p.route_weights && p.weight_on_input);
+      is(ActivationKind::kIdentity, Gating::kNone) && p.y.alignment >= 2 && !(p.route_weights && p.weight_on_input);
   return plain ? ExpertEpilogue::kPairs : ExpertEpilogue::kAny;
 }
 

@@ -164,6 +164,7 @@ float start_cycles(const Launch& launch, const GemmShape& shape, const Load& loa
   cycles += plan.multicast > 1 ? c.multicast_start : launch.cluster > 2 ? c.cluster_start * launch.cluster : 0;
   if (shares_sms_with_quantizer(launch, shape)) cycles += c.sharing_per_warp * (warps - 1);
   if (plan.stream_k > 1) cycles += c.stream_k_start;
+  if (!shape.experts && plan.occupancy == 3) cycles += c.thirds_start;
   if (!shape.experts) return cycles + (launch.params.schedule.m_tiles > 1 ? c.rereading_start : 0);
   return cycles + (config.is_wide() ? c.expert_wide_start : c.expert_start_per_cta * load.busy_tiles / load.waves);
 }
@@ -177,6 +178,33 @@ float quantizing_cycles(const Launch& launch, const GemmShape& shape, const Cost
   return shape.m * (c.quantizing_per_token + c.quantizing_per_k_block * k_blocks);
 }
 
+// A launch of its own for the norm, unless the GEMM or a quantizer applies it.
+float norm_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
+  return shape.has_norm && !launch.prepares_inputs && !shape.format.input.is_quantized() ? c.quantizing_launch : 0;
+}
+
+Cost gemv_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device, const CostModel& c) {
+  const GemvParams& gemv = launch.params.gemv;
+  const PipelineLayout& pipeline = launch.params.shared.weights;
+  const TileLayout packed = tile_layout(shape.format);
+  const int tiles = gemv.cta_tiles + (gemv.longer_ctas > 0), batches = ceil_div(tiles, gemv.batch_tiles);
+  const float rounds = gemv.rounds;
+
+  // The cycles of one warp for each of its k-blocks, if it had a scheduler to itself and never waited.
+  const float stage = c.gemv_stage + c.gemv_per_bit * packed.bits + (packed.group < kHalfK ? c.gemv_second_pass : 0);
+  const float round = tiles * stage + batches * c.gemv_digits;
+  const float arithmetic = overlapped(shape.k_blocks * round / 4, rounds * round * c.gemv_alone);
+
+  const float loads = overlapped(tiles * rounds * pipeline.stage_bytes / c.weight_rate,
+                                 rounds * tiles * c.gemv_latency / pipeline.stages);
+  const float cold = launch.plan.occupancy == 1 ? c.gemv_cold_start : 0, norm = norm_cycles(launch, shape, c);
+  const float all_weights = 1.f * shape.row_blocks * shape.k_blocks * packed.bytes();
+  const float memory =
+      all_weights / (c.memory_rate * device.sm_count) + c.gemv_memory_start + cold + norm * c.quantizing_exposed;
+  return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, batches * c.gemv_batch / kCyclesPerUs,
+          (c.gemv_start + cold + norm) / kCyclesPerUs};
+}
+
 }  // namespace
 
 float Cost::total_us() const { return overlapped(memory, start + overlapped(loads, arithmetic) + epilogue); }
@@ -184,6 +212,7 @@ float Cost::total_us() const { return overlapped(memory, start + overlapped(load
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device, const CostModel& c) {
   const Plan& plan = launch.plan;
   const KernelConfig& config = launch.config;
+  if (config.family == Family::kGemv) return gemv_cost(launch, shape, device, c);
   const MTiles along = m_tiles(launch, shape);
   const Load load = busiest_sm(launch, shape, along.count, device, c);
   const int tile_bytes = tile_layout(shape.format).bytes(), k_block_bytes = config.codec.k_block_bytes();
@@ -215,7 +244,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   if (load.tiles > 1 && plan.occupancy > 1) epilogue *= c.epilogue_exposed;
   if (plan.splits > launch.params.split_k.cluster_ctas) epilogue += kSecondKernelCycles;
 
-  const float quantizing = quantizing_cycles(launch, shape, c);
+  const float quantizing = quantizing_cycles(launch, shape, c) + norm_cycles(launch, shape, c);
   const float start =
       start_cycles(launch, shape, load, along.width, c) + quantizing * (launch.params.x.quantizes ? load.waves : 1);
 

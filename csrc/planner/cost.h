@@ -58,6 +58,7 @@ struct CostModel {
   float start_per_stage = 111;
   float rereading_start = 496;  // if several tiles read the same weights
   float cold_start = 2140;      // if the previous launch leaves no room
+  float thirds_start = 300;     // Thirds of an SM fit badly between the halves and quarters of other launches.
   float mma_start = 4380;
   float next_wave = 4810;
   float multicast_start = 2740;
@@ -81,6 +82,18 @@ struct CostModel {
   float quantizing_per_token = 1120;  // in a CTA that does it itself
   float quantizing_per_k_block = 29.2;
   float quantizing_exposed = 0.572;  // how much of that delays the streaming of weights
+
+  // Of the GEMV kernel.
+  float gemv_stage = 40;
+  float gemv_per_bit = 3;
+  float gemv_second_pass = 25;
+  float gemv_digits = 80;
+  float gemv_alone = 3.5;  // how much longer a warp takes than its instructions, from their latencies
+  float gemv_latency = 1340;
+  float gemv_batch = 400;
+  float gemv_start = 2000;
+  float gemv_memory_start = 1500;
+  float gemv_cold_start = 2500;
 
   // Of experts.
   float gathering_per_token = 0.289;

@@ -6,10 +6,10 @@
 namespace humming {
 namespace {
 
-constexpr int kSwizzleAlignment = 1024, kBoxAlignment = 128;
+constexpr int kSwizzleAlignment = 1024;
 
-// Shared memory for a few CTAs of quantize_rows, and the k-blocks that one of its warps takes.
-constexpr int kQuantizerBytes = 4096, kQuantizerWarpKBlocks = 32 * kPlainValues / kBlockK;
+// The k-blocks that a warp of quantize_rows takes.
+constexpr int kQuantizerWarpKBlocks = 32 * kPlainValues / kBlockK;
 
 // The room for the pipelines. A stage of activations takes a stage of their scales with it.
 struct Room {
@@ -91,8 +91,9 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
   Plan& plan = launch.plan;
   GemmParams& p = launch.params;
   SharedMemoryParams& shared = p.shared;
-  const int available = device.shared_bytes - (shares_sms_with_quantizer(launch, shape) ? kQuantizerBytes : 0);
-  const auto share = [&](int ctas) { return available / ctas / 128 * 128 - device.reserved_shared_bytes - kDataAt; };
+  // Under PDL, the CTAs of different dense layers replace each other on an SM. Shares of equal sizes leave no gaps.
+  const bool takes_whole_share = device.has_clusters() && !shape.experts && !config.is_wide();
+  const auto share = [&](int ctas) { return shared_bytes_of_cta(device, ctas, takes_whole_share) - kDataAt; };
   // Few tokens leave an expert's launch little to do, so even a CTA that is alone keeps room for the next launch.
   const bool is_brief = shape.experts && config.uses_wgmma() && !config.is_wide();
   const int capacity = share(std::max(plan.occupancy, is_brief ? 2 : 1));
@@ -130,7 +131,7 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
   const int used = std::max(end - kDataAt, plan_reduction(p, config));
   // Claim so much that no more CTAs move in than were planned for.
   const int claimed = std::min(share(plan.occupancy), device.shared_bytes / (plan.occupancy + 1));
-  launch.shared_bytes = kDataAt + std::max(used, claimed);
+  launch.shared_bytes = kDataAt + (takes_whole_share ? capacity : std::max(used, claimed));
   return used <= capacity;
 }
 

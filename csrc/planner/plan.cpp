@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "planner/cost.h"
+#include "planner/gemv.h"
 #include "planner/pipelines.h"
 
 namespace humming {
@@ -105,13 +106,32 @@ bool plan_stream_k(GemmParams& p, const KernelConfig& config, const Plan& plan, 
   return stream.tail_k_blocks > 0;
 }
 
+// Completes the launch of any family but GEMV. Returns false if the plan is not legal.
+bool plan_tiles(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
+  const KernelConfig& config = launch.config;
+  const Plan& plan = launch.plan;
+  GemmParams& p = launch.params;
+  const auto schedule = make_schedule(config, plan, shape, device);
+  if (!schedule) return false;
+  p.schedule = *schedule;
+  if (!plan_stream_k(p, config, plan, device)) return false;
+
+  // The quantizer's own kernel adds up a norm's squares in another order.
+  const bool changes_bits = shape.has_norm && plan.batch_invariant;
+  p.x.quantizes = config.can_quantize && shape.preparable && schedule->m_tiles == 1 && !changes_bits;
+  launch.prepares_inputs = p.x.quantizes;
+  launch.grid_y = plan.splits * plan.multicast;
+  launch.grid_x = grid_x(launch, shape, device);
+  launch.cluster = p.split_k.cluster_ctas * plan.multicast;
+  return plan_pipelines(launch, shape, device, request);
+}
+
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
                                   const KernelConfig& config, const Plan& plan, const Plan& request) {
   const int consumers = config.consumers_in_slice(plan.row_blocks) * plan.k_slices;
-  const int consumer_warps = consumers * config.warps_per_consumer(), warps = consumer_warps + config.producer_warps;
+  const int consumer_warps = consumers * config.warps_per_consumer();
+  const int warps = consumer_warps + (device.has_wgmma() ? config.producer_warps : 0);
   if (!can_run(config, plan, consumers, warps, device)) return {};
-  const auto schedule = make_schedule(config, plan, shape, device);
-  if (!schedule) return {};
 
   Launch launch{.plan = plan, .codec = codec, .tile = tile, .config = config, .threads = 32 * warps};
   GemmParams& p = launch.params;
@@ -120,7 +140,6 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   p.x.m = shape.m;
   p.x.format = shape.format.input;
   p.x.groups = p.x.format.group_size() ? kBlockK / p.x.format.group_size() : 0;
-  p.x.quantizes = config.can_quantize && shape.quantizable && schedule->m_tiles == 1;
   p.y.tma_stores = !shape.ragged;
   p.tile = {.row_blocks = plan.row_blocks,
             .row_blocks_reciprocal = ceil_div(256, plan.row_blocks),
@@ -129,14 +148,8 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
             .tokens = tile_tokens(config, plan, shape.m),
             .stage_tokens = stage_tokens(config, plan, shape),
             .multicast = plan.multicast};
-  p.schedule = *schedule;
-  if (!plan_stream_k(p, config, plan, device)) return {};
   p.split_k.cluster_ctas = device.has_clusters() ? plan.splits : 1;
-
-  launch.grid_y = plan.splits * plan.multicast;
-  launch.grid_x = grid_x(launch, shape, device);
-  launch.cluster = p.split_k.cluster_ctas * plan.multicast;
-  if (!plan_pipelines(launch, shape, device, request)) return {};
+  if (!(config.family == Family::kGemv ? plan_gemv : plan_tiles)(launch, shape, device, request)) return {};
   launch.cost_us = estimate_cost(launch, shape, device).total_us();
   return launch;
 }
@@ -162,8 +175,8 @@ void for_each_cut(Plan plan, const KernelConfig& config, const Plan& request, Vi
     }
   };
   each(&Plan::row_blocks, kMaxConsumers, [&] {
-    each(&Plan::k_slices, config.can_slice_k ? kMaxConsumers / plan.row_blocks : 1, [&] {
-      each(&Plan::splits, kMaxSplits, [&] {
+    each(&Plan::k_slices, config.can_slice_k ? kMaxConsumers / config.consumers_in_slice(plan.row_blocks) : 1, [&] {
+      each(&Plan::splits, config.family == Family::kGemv ? 1 : kMaxSplits, [&] {
         const bool can_stream = config.can_stream_k && plan.splits == 1 && !plan.batch_invariant;
         each(&Plan::multicast, config.can_multicast && plan.splits == 1 ? 2 : 1, [&] {
           each(&Plan::occupancy, kMaxOccupancy,
@@ -192,7 +205,8 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   // Tiles of any size give a token the same bits, if one family adds up the same parts of K in the same order.
   const auto is_invariant = [&](const Plan& plan) {
     const bool wgmma = device.has_wgmma() && shape.format.layout != Layout::kMarlinUneven;
-    return (Family(plan.family) != Family::kMma) == wgmma && plan.k_slices == 1 &&
+    const Family family = Family(plan.family);
+    return family != Family::kGemv && (family != Family::kMma) == wgmma && plan.k_slices == 1 &&
            plan.splits == invariant_splits(shape, device);
   };
   for (int tile = 0; tile < kTileCount; ++tile) {
@@ -203,6 +217,7 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
     plan.family = int(config.family);
     if (!agrees(request.family, plan.family) || (config.uses_wgmma() && !device.has_wgmma())) continue;
     if (config.family == Family::kSs && scales_differ_by_row) continue;
+    if (config.family == Family::kGemv && shape.m > config.block_m) continue;
     if (config.grouped != (shape.experts > 0)) continue;
     const int narrowest = config.grouped ? config.block_m : config.min_m;
     for (plan.block_m = narrowest; plan.block_m <= config.block_m; plan.block_m += config.m_step) {

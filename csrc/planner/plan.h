@@ -50,18 +50,20 @@ constexpr PlanField kPlanFields[] = {
 struct GemmShape {
   Format format;
   int m, row_blocks, k_blocks;
-  bool quantizable;  // The activations are aligned and have 16 bits, and ctas_can_quantize() holds.
-  int experts;       // or 0. If there are any, m counts the routes that they share.
-  int block_size;    // If it is set, the caller has cut each expert's routes into blocks of so many.
-  bool ragged;       // TMA cannot store the output.
+  bool preparable;  // The activations are aligned and have 16 bits, and ctas_can_prepare() holds.
+  int experts;      // or 0. If there are any, m counts the routes that they share.
+  int block_size;   // If it is set, the caller has cut each expert's routes into blocks of so many.
+  bool ragged;      // TMA cannot store the output.
+  bool has_norm;
 
   auto operator<=>(const GemmShape&) const = default;
 };
 
-constexpr bool ctas_can_quantize(const Format& format) {
+// Whether activations need a norm or a quantizer, and nothing else that a GEMM's CTAs could not do for themselves.
+constexpr bool ctas_can_prepare(const Format& format, bool has_norm = false) {
   const InputFormat& input = format.input;
-  return input.is_quantized() && input.scale != InputScale::kTensor && !input.zero_point && !input.log2_hadamard &&
-         !format.reordered;
+  return (input.is_quantized() || has_norm) && input.scale != InputScale::kTensor && !input.zero_point &&
+         !input.log2_hadamard && !format.reordered;
 }
 
 // A legal plan with all that follows from it.
@@ -70,7 +72,8 @@ struct Launch {
   int codec, tile;  // rows of instances/table.h
   KernelConfig config;
   int grid_x, grid_y, cluster, threads, shared_bytes;
-  GemmParams params;  // the fields that depend on the plan
+  bool prepares_inputs;  // Its CTAs normalize and quantize their activations, which saves a launch.
+  GemmParams params;     // the fields that depend on the plan
   float cost_us;
 };
 

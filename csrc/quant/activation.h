@@ -52,6 +52,28 @@ HUMMING_HOST_DEVICE float logistic(float x) { return reciprocal(1 + std::exp(-x)
 HUMMING_HOST_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
 HUMMING_HOST_DEVICE float within(float x, float limit) { return -at_most(-at_most(x, limit), limit); }
 
+// SiLU and the tanh form of GELU are both a s(a (linear + cubic a^2)) * b, so one piece of code can serve them.
+class LogisticGate {
+ public:
+  static HUMMING_HOST_DEVICE bool covers(ActivationKind kind) {
+    return kind == ActivationKind::kSilu || kind == ActivationKind::kGeluTanh;
+  }
+
+  HUMMING_HOST_DEVICE explicit LogisticGate(ActivationKind kind)
+      : linear_(kind == ActivationKind::kSilu ? 1 : kGeluLinear),
+        cubic_(kind == ActivationKind::kSilu ? 0 : kGeluCubic) {}
+
+  // The square is kept finite, because SiLU multiplies it by 0.
+  HUMMING_HOST_DEVICE float operator()(float a, float b) const {
+    return a * logistic(a * (linear_ + cubic_ * fminf(a * a, 1e30f))) * b;
+  }
+
+ private:
+  static constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = 0.0713548163f;
+
+  float linear_, cubic_;
+};
+
 // a[i] = f(a[i], b[i]). Pass b = 1 without gating. The choice is made once, so that the elements' work interleaves.
 template <int kCount>
 HUMMING_HOST_DEVICE void activate(const Activation& f, float (&a)[kCount], const float (&b)[kCount]) {
@@ -67,7 +89,7 @@ HUMMING_HOST_DEVICE void activate(const Activation& f, float (&a)[kCount], const
       return u * logistic(f.alpha * u) * (within(b, f.limit) + f.beta);
     });
   } else if (f.kind == ActivationKind::kGeluTanh) {
-    each([](float a, float b) { return a * logistic(a * (1.5957691216f + 0.0713548163f * a * a)) * b; });
+    each(LogisticGate(ActivationKind::kGeluTanh));
   } else if (f.kind == ActivationKind::kGelu) {
     each([](float a, float b) { return 0.5f * a * (1 + erff(0.7071067812f * a)) * b; });
   } else if (f.kind == ActivationKind::kReluSquared) {

@@ -9,6 +9,8 @@ namespace humming {
 // A thread of quantize_rows with two chunks, on Hopper. The planner leaves room for them beside a GEMM's CTAs.
 constexpr int kPlainValues = 32, kPlainRegisters = 40;
 
+constexpr int kDigits = 4;  // of an activation in digits.cuh
+
 // fp32 [rows, groups]. A stride is 0 where one scale serves all rows, or a whole row.
 struct InputScales {
   const float* data;

@@ -108,6 +108,18 @@ HUMMING_DEVICE uint32_t largest_in_cta(uint32_t value) {
   return value;
 }
 
+// Gives every thread the factor of a row's norm, from each thread's sum of squares. It also reduces `largest`.
+HUMMING_DEVICE float norm_factor_in_cta(const InputParams& p, float squares, uint32_t& largest) {
+  uint32_t words[2] = {__float_as_uint(sum_in_warp(squares)), largest_among(largest, 32)};
+  if (ptx::lane_index() == 0) ptx::store_shared(ptx::shared_base() + threadIdx.x / 32 * 8, uint2{words[0], words[1]});
+  __syncthreads();
+  words[0] = words[1] = 0;
+  if (32u * ptx::lane_index() < blockDim.x) ptx::load_shared<2>(words, ptx::shared_base() + 8 * ptx::lane_index());
+  __syncthreads();
+  largest = largest_among(words[1], 32);
+  return norm_factor(p.x.norm, sum_in_warp(__uint_as_float(words[0])), p.columns);
+}
+
 HUMMING_DEVICE bool is_in_use(const InputParams& p, int64_t row) {
   if (p.used_rows && row >= *p.used_rows) return false;
   bool used = !p.use.experts;
@@ -140,6 +152,28 @@ HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int colum
   store_elements(to, p.padded_columns - column, p.aligned_result, words);
 }
 
+// Stores a thread's values in the format's type, of 8 or 16 bits.
+HUMMING_DEVICE void store_values(const InputParams& p, int64_t row, int column, float scale,
+                                 const float (&values)[kThreadValues]) {
+  if (p.format.is_quantized()) return store_quantized(p, row, column, scale, values);
+  uint32_t words[kThreadValues / 2];
+#pragma unroll
+  for (int i = 0; i < kThreadValues; i += 2) words[i / 2] = round_pair(p.dtype, values[i], values[i + 1]);
+  uint16_t* to = static_cast<uint16_t*>(p.result) + row * p.result_stride + column;
+  store_elements(to, p.padded_columns - column, p.aligned_result, words);
+}
+
+HUMMING_DEVICE float row_norm_factor(const InputParams& p, const uint16_t* row) {
+  float squares = 0;
+  for (int column = threadIdx.x * kThreadValues; column < p.columns; column += blockDim.x * kThreadValues) {
+    float values[kThreadValues];
+    load_values(p, row + column, p.columns - column, p.aligned_source, values);
+    squares = add_squares(values, squares);
+  }
+  uint32_t unused = 0;
+  return norm_factor_in_cta(p, squares, unused);
+}
+
 // A CTA takes a row at a time, in chunks of kThreadValues a thread.
 __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid_constant__ InputParams p) {
   ptx::pdl_trigger();
@@ -158,27 +192,26 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
   for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
     if (!is_in_use(p, row)) continue;
     if (per_token) largest = 0;
+    const uint16_t* source = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride;
+    const float factor = p.x.norm.weight ? row_norm_factor(p, source) : 1;
     // A row that needs its largest value first is read backwards to find it, then forwards. Chunk 0 serves both ways.
     for (int turn = per_token || p.measures ? 1 - chunks : 0; turn < (p.measures ? 1 : chunks); ++turn) {
       const int column = abs(turn) * chunk_values + threadIdx.x * kThreadValues;
-      const uint16_t* source = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride;
       float values[kThreadValues];
       load_activated(p, source, column, values);
+      if (p.x.norm.weight) {
+        float weights[kThreadValues];
+        load_values(p, p.x.norm.weight + column, p.columns - column, true, weights);
+#pragma unroll
+        for (int i = 0; i < kThreadValues; ++i) values[i] = values[i] * weights[i] * factor;
+      }
       if (p.format.log2_hadamard) rotate(p.format.log2_hadamard, values);
       if ((per_token || p.measures) && turn <= 0) {
         largest = max(largest, largest_bits(values));
         if (turn < 0 || p.measures) continue;
         scale = dynamic_scale(p.format, largest_in_cta(largest));
       }
-      if (quantizes) {
-        store_quantized(p, row, column, scale, values);
-      } else {
-        uint32_t words[kThreadValues / 2];
-#pragma unroll
-        for (int i = 0; i < kThreadValues; i += 2) words[i / 2] = round_pair(p.dtype, values[i], values[i + 1]);
-        uint16_t* to = static_cast<uint16_t*>(p.result) + row * p.result_stride + column;
-        store_elements(to, p.padded_columns - column, p.aligned_result, words);
-      }
+      store_values(p, row, column, scale, values);
     }
   }
 
@@ -241,6 +274,36 @@ __global__ void __maxnreg__(ptx::kArch < 90 ? 64
       uint8_t* to = static_cast<uint8_t*>(p.result) + row * p.result_stride + column;
       *reinterpret_cast<uint4*>(to) = {words[0][0], words[0][1], words[1][0], words[1][1]};
     }
+  }
+}
+
+// The usual case with a norm, to the same bits: aligned rows of one chunk, which are read once and reduced once.
+__global__ void __maxnreg__(64) normalize_rows(const __grid_constant__ InputParams p) {
+  ptx::pdl_trigger();
+  const int column = threadIdx.x * kThreadValues;
+  if (column < p.columns) ptx::prefetch(p.x.norm.weight + column);
+  ptx::pdl_wait();
+  for (uint32_t row = blockIdx.x; row < uint32_t(p.rows); row += gridDim.x) {
+    uint4 vectors[2] = {}, weights[2] = {};
+    if (column < p.columns) {
+      const uint16_t* from = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride + column;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        vectors[i] = reinterpret_cast<const uint4*>(from)[i];
+        weights[i] = reinterpret_cast<const uint4*>(p.x.norm.weight + column)[i];
+      }
+    }
+    float values[kThreadValues], squares = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      squares = weigh_vector(p.dtype, vectors[i], weights[i], values + i * kVectorValues, squares);
+    uint32_t largest = largest_bits(values);
+    const float factor = norm_factor_in_cta(p, squares, largest);
+#pragma unroll
+    for (float& value : values) value *= factor;
+    const bool is_static = p.format.scale == InputScale::kStatic;
+    const float scale = is_static ? *p.x.scales.data : dynamic_scale(p.format, scaled_bits(largest, factor));
+    store_values(p, row, column, scale, values);
   }
 }
 

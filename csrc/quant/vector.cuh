@@ -16,6 +16,31 @@ HUMMING_DEVICE void widen_vector(FloatType dtype, uint4 vector, float* values) {
   });
 }
 
+template <int kCount>
+HUMMING_DEVICE float add_squares(const float (&values)[kCount], float squares) {
+#pragma unroll
+  for (float value : values) squares = fmaf(value, value, squares);
+  return squares;
+}
+
+// Multiplies a vector by a norm's weights. Returns `squares` with those of the vector added.
+HUMMING_DEVICE float weigh_vector(FloatType dtype, uint4 vector, uint4 weights, float* values, float squares) {
+  float wide[kVectorValues];
+  with_index<2>(int(dtype), [&](auto type) {
+    widen_vector(FloatType(type.value), vector, wide);
+    widen_vector(FloatType(type.value), weights, values);
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) values[i] *= wide[i];
+    squares = add_squares(wide, squares);
+  });
+  return squares;
+}
+
+// Rounding keeps the order of numbers, so the largest magnitude can be found before a norm's factor is known.
+HUMMING_DEVICE uint32_t scaled_bits(uint32_t largest, float factor) {
+  return __float_as_uint(__uint_as_float(largest) * factor) & kMagnitudeBits;
+}
+
 // The argument of dynamic_scale.
 template <int kCount>
 HUMMING_DEVICE uint32_t largest_bits(const float (&values)[kCount]) {

@@ -31,7 +31,7 @@ void for_each_case(auto visit) {
                             one_of({1, 7, 33, 200, 4096, 100000}),
                             one_of({1, 3, 64, 448}),
                             one_of({1, 5, 32, 112}),
-                            !experts && ctas_can_quantize(format),
+                            !experts && ctas_can_prepare(format),
                             experts};
       SCOPED_TRACE(concat(format.describe(), "; m=", shape.m, ", ", shape.row_blocks, " x ", shape.k_blocks,
                           " packed tiles, ", experts, " experts, sm_", device.arch));
@@ -54,11 +54,17 @@ TEST(Planner, EveryLaunchFitsItsGpuAndCoversTheProduct) {
       ASSERT_LE(plan.occupancy * (launch.shared_bytes + device.reserved_shared_bytes), device.shared_bytes);
       ASSERT_LE(launch.cluster, device.arch >= 90 ? 8 : 1);
       ASSERT_EQ(launch.grid_y % launch.cluster, 0);
-      ASSERT_TRUE(Family(plan.family) == Family::kMma || device.arch == 90);
+      ASSERT_TRUE(!launch.config.uses_wgmma() || device.arch == 90);
 
-      ASSERT_GE(p.schedule.n_tiles * plan.row_blocks * plan.multicast, shape.row_blocks);
-      ASSERT_GE(p.schedule.m_tiles * plan.block_m, shape.m);
-      ASSERT_GE(p.schedule.split_k_blocks * plan.splits, shape.k_blocks);
+      if (Family(plan.family) == Family::kGemv) {
+        ASSERT_EQ((p.gemv.cta_tiles * launch.grid_x + p.gemv.longer_ctas) * kMmaRows, shape.row_blocks * kBlockRows);
+        ASSERT_EQ(shape.m, 1);
+        ASSERT_GE(p.gemv.rounds * p.tile.consumer_warps, shape.k_blocks);
+      } else {
+        ASSERT_GE(p.schedule.n_tiles * plan.row_blocks * plan.multicast, shape.row_blocks);
+        ASSERT_GE(p.schedule.m_tiles * plan.block_m, shape.m);
+        ASSERT_GE(p.schedule.split_k_blocks * plan.splits, shape.k_blocks);
+      }
 
       std::vector<std::pair<int, int>> ranges;
       for (const PipelineLayout& layout : {p.shared.activations, p.shared.weights, p.shared.scales}) {
@@ -97,7 +103,7 @@ TEST(Planner, BatchInvariantPlansCutKAlikeForAnyBatch) {
 TEST(Planner, FillsTheGpuForOneTokenAndTakesWideTilesForMany) {
   const Launch decode = choose_launch({kInt4, 1, 16, 112}, kH200, {});
   EXPECT_LE(decode.plan.block_m, 16);
-  EXPECT_GE(decode.params.schedule.ctas * decode.grid_y, 64) << "16 row blocks alone would leave most SMs idle";
+  EXPECT_GE(decode.grid_x * decode.grid_y, 64) << "16 row blocks alone would leave most SMs idle";
   const Plan prefill = choose_launch({kInt4, 8192, 448, 32}, kH200, {}).plan;
   EXPECT_EQ(Family(prefill.family), Family::kRs);
   EXPECT_GE(prefill.block_m, 128);

@@ -25,6 +25,6 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, int, int rank, void* da
       legal &= strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40;
     }
   }
-  legal &= map->box[3] == 1 && (!map->swizzled || box[0] == 32);
+  legal &= !map->swizzled || box[0] == 32;
   return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -11,25 +11,49 @@ namespace {
 
 int device_for(const Plan& plan) { return plan.stream_k > 1; }
 
-void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) {
-  const int n = layer.shape.n;
+enum class Fusion { kNone, kResidual, kResidualInPlace, kGatedSilu, kSilu };
+
+void check_product(const Layer& layer, Activations& x, int m, const Plan& plan, Fusion fusion) {
+  if (fusion == Fusion::kGatedSilu && layer.shape.n % 2) fusion = Fusion::kSilu;
+  const bool gated = fusion == Fusion::kGatedSilu, in_place = fusion == Fusion::kResidualInPlace;
+  const int n = layer.shape.n, columns = n >> gated;
   const FloatType dtype = layer.format.dtype;
-  Matrix y(m, n, one_of({0, 0, 0, 1}), one_of({0, 0, 8, 2, 3})), bias(1, n, below(2), 0);
+  const auto random_matrix = [&] { return Matrix(m, columns, one_of({0, 0, 0, 1}), one_of({0, 0, 8, 2, 3})); };
+  Matrix y = random_matrix(), residual = random_matrix(), bias(1, n, below(2), 0);
   const bool biased = below(2);
   for (int row = 0; row < n; ++row) bias.row(0)[row] = narrow(dtype, biased ? between(-0.1, 0.1) : 0);
+
+  GemmProblem problem{layer.packed(), m, x.inputs(), biased ? bias.row(0) : nullptr, y.row(0), y.stride};
+  if (fusion >= Fusion::kGatedSilu)
+    problem.activation = {ActivationKind::kSilu, gated ? Gating::kInterleaved : Gating::kNone};
+  if (fusion == Fusion::kResidual || in_place) {
+    Matrix& given = in_place ? y : residual;
+    for (int at = 0; at < m * n; ++at)
+      given.row(at / n)[at % n] = residual.row(at / n)[at % n] = narrow(dtype, between(1, 2));
+    problem.residual = given.row(0);
+    problem.residual_stride = given.stride;
+  }
+  constexpr const char* kFusionNames[] = {"", ", residual", ", residual in place", ", gated", ", ungated"};
   emulator::current_case =
       concat(layer.format.describe(), "; m=", m, " n=", n, " k=", x.k, "; x at ", x.x.offset, " by ", x.x.stride,
-             ", y at ", y.offset, " by ", y.stride, biased ? ", bias; " : "; ", plan.describe());
-  gemm_cuda({layer.packed(), m, x.inputs(), biased ? bias.row(0) : nullptr, y.row(0), y.stride}, plan.code(),
-            device_for(plan), nullptr, Scratch().allocate);
+             ", y at ", y.offset, " by ", y.stride, x.has_norm() ? ", norm" : "", kFusionNames[int(fusion)],
+             biased ? ", bias; " : "; ", plan.describe());
+  emulator::packed_weight = {reinterpret_cast<const char*>(layer.tiles.data()), 4 * layer.tiles.size()};
+  gemm_cuda(problem, plan.code(), device_for(plan), nullptr, Scratch().allocate);
 
   float largest = 0;
   for (int token = 0; token < m; ++token) largest = std::max(largest, x.largest(x.rotated(token), 0, x.k));
   for (int token = 0; token < m; ++token) {
     const std::vector<Estimate> values = x.effective(token, largest);
-    for (int row = 0; row < n; ++row) {
+    const auto linear = [&](int row) {
       const Estimate sum = dot(layer, row, values, x.offset(), plan.fast_accumulation);
-      check_element(dtype, y, token, row, with_bias(sum, widen(dtype, bias.row(0)[layer.bias_place(row)])));
+      return with_bias(sum, widen(dtype, bias.row(0)[layer.bias_place(row)]));
+    };
+    for (int column = 0; column < columns; ++column) {
+      Estimate output = linear(column << gated);
+      if (fusion >= Fusion::kGatedSilu) output = silu_times(output, gated ? linear(2 * column + 1) : Estimate{1});
+      if (problem.residual) output = with_bias(output, widen(dtype, residual.row(token)[column]));
+      check_element(dtype, y, token, column, output);
     }
   }
   check_nothing_else(y);
@@ -37,19 +61,23 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan) 
             << std::endl;
 }
 
-// Runs one of the legal plans that agree with the request, if there is any.
+// Runs one of the legal plans that agree with the request, if there is any. Half of the products are fused.
 void check_random_plan(const Format& format, int m, int n, int k, int tile, const Plan& request, bool one_hot) {
   n = legal_n(format, n);
   k = legal_k(format, k);
+  if (kTiles[tile].family == Family::kGemv) m = 1;
   Activations x(format, m, k, one_hot);
+  const bool fused = !one_hot && !format.is_marlin() && below(2);
+  if (fused && below(2)) x.add_norm();
   const bool aligned = x.x.offset % 8 == 0 && k % 8 == 0 && (m == 1 || x.x.stride % 8 == 0);
-  const GemmShape shape{format, m, ceil_div(n, kBlockRows), k_blocks_of(format, k),
-                        aligned && ctas_can_quantize(format)};
+  GemmShape shape{format, m, ceil_div(n, kBlockRows), k_blocks_of(format, k), aligned && ctas_can_prepare(format)};
   std::vector<Launch> launches = legal_launches(shape, profile_of(device_for(request)), request);
   std::erase_if(launches, [&](const Launch& launch) {
     return launch.tile != tile || device_for(launch.plan) != device_for(request);
   });
-  if (!launches.empty()) check_product(Layer(format, n, k), x, m, launches[below(launches.size())].plan);
+  if (launches.empty()) return;
+  check_product(Layer(format, n, k), x, m, launches[below(launches.size())].plan,
+                fused ? Fusion(below(5)) : Fusion::kNone);
 }
 
 // Calls visit(tile, request) for each dense tile that the format has a kernel for.
@@ -123,6 +151,7 @@ void check_plans(Format format) {
                        {.multicast = 2},
                        {}};
   for_each_tile(format, [&](int index, const Plan& tile) {
+    if (Family(tile.family) == Family::kGemv) return;
     for (Plan request : cuts) {
       request.family = tile.family;
       request.block_m = tile.block_m;
@@ -146,6 +175,18 @@ void check_plans(Format format) {
     if (tile.block_m == 16) check_random_plan(format, 35 * 16 - 3, 66, 64, index, request, false);
     if (tile.block_m <= 16 && format.input.is_quantized())
       check_random_plan(format, 2, 3, 17408, index, request, false);
+  });
+}
+
+// Several batches and rounds, warps that have no k-block, and pipelines that wrap around.
+void check_gemv_plans(Format format) {
+  for_each_tile(format, [&](int index, Plan request) {
+    for (int round = 0; round < 12 && Family(request.family) == Family::kGemv; ++round) {
+      format.reordered = below(8) == 0;
+      request.weight_stages = one_of({0, 2, 3});
+      check_random_plan(format, 1, one_of({1, 62, 130, 330}), one_of({40, 192, 448, 601, 896, 2240}), index, request,
+                        false);
+    }
   });
 }
 
@@ -205,6 +246,8 @@ int main(int count, char** arguments) {
     for (FloatType dtype : {kHalf, kBrain}) {
       check_plans(make_format(4, 0, dtype, 128));
       check_plans(make_format(4, 0, dtype, 16, ZeroPoint::kFloat));
+      check_gemv_plans(make_format(4, 0, dtype, 128));
+      check_gemv_plans(make_format(3, 0, dtype, 32, ZeroPoint::kInteger));
     }
     check_plans(make_format(8, 0, kHalf, 0, ZeroPoint::kNone, {InputType::kInt8}));
     check_plans(make_format(4, 0, kHalf, 128, ZeroPoint::kNone, {InputType::kInt8}));

@@ -137,12 +137,6 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
   report(format);
 }
 
-// SiLU's slope is under 1.1.
-Estimate silu_times(Estimate a, Estimate b) {
-  const double silu = a.value / (1 + std::exp(-a.value)), bound = 1.1 * a.bound + std::abs(silu) * 0x1p-20;
-  return {silu * b.value, bound * (std::abs(b.value) + b.bound) + std::abs(silu) * b.bound};
-}
-
 // A code of the hidden values may fall either way, so they are given half a step. Their scale is each row's own.
 void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
   const int count = one_of({2, 7, 40}), top_k = one_of({1, 2, 3, 9}), hidden = one_of({64, 130, 200}),

@@ -13,8 +13,9 @@ namespace {
 constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   const auto& [spec, set] = kCodecs[codec];
   const TileConfig& entry = kTiles[tile];
-  if (codec >= EMULATED_CODECS || (entry.family != Family::kMma && ptx::kArch != 90)) return false;
+  if (codec >= EMULATED_CODECS || (entry.uses_wgmma() && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
+  if (entry.family == Family::kGemv) return dtype == FloatType::kFloat16 || spec.bits == 3 || codec == 0;
   const bool every_tile =
       (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.group == kBlockK) ||
       spec.kind == CodecKind::kInt8 || spec.kind == CodecKind::kInt4AsInt8 || entry.family == Family::kSs ||

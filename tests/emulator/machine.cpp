@@ -270,10 +270,11 @@ template <class Visit>
 void for_each_vector(uint32_t box_at, const CUtensorMap& map, int y, int z, int w, Visit visit) {
   require(box_at % 128 == 0, "a box is misaligned in shared memory");
   const uint32_t line = 4 * map.box[0];
-  for (uint32_t at = 0; at < line * map.box[1] * map.box[2]; at += 16) {
-    const uint64_t row = y + at / line % map.box[1], plane = z + at / line / map.box[1];
-    if (row >= map.sizes[1] || plane >= map.sizes[2] || uint64_t(w) >= map.sizes[3]) continue;
-    const char* global = map.data + row * map.strides[0] + plane * map.strides[1] + w * map.strides[2] + at % line;
+  for (uint32_t at = 0; at < line * map.box[1] * map.box[2] * map.box[3]; at += 16) {
+    const uint64_t row = y + at / line % map.box[1], plane = z + at / line / map.box[1] % map.box[2];
+    const uint64_t volume = w + at / line / map.box[1] / map.box[2];
+    if (row >= map.sizes[1] || plane >= map.sizes[2] || volume >= map.sizes[3]) continue;
+    const char* global = map.data + row * map.strides[0] + plane * map.strides[1] + volume * map.strides[2] + at % line;
     visit(map.swizzled ? swizzle_128(box_at + at) - box_at : at, global_memory(global, 16));
   }
 }
@@ -323,9 +324,12 @@ template <class Column>
 void multiply(const LaneOperands (&lanes)[32], Column b_column) {
   const Operands type = lanes[0].type;
   const int per_word = type < Operands::kInt8 ? 2 : 4;
-  const int a_kind = type == Operands::kInt8 ? 0 : type >= Operands::kE5m2ByE4m3 ? 2 : 1;
-  const int b_kind = type == Operands::kInt8 ? 0 : type == Operands::kE4m3 || type == Operands::kE5m2ByE4m3 ? 1 : 2;
-  const auto element = [&](int kind, uint32_t word, int i) {
+  constexpr int kUnsigned = -1;
+  const bool is_unsigned = type == Operands::kUint8ByInt8, is_integer = is_unsigned || type == Operands::kInt8;
+  const int a_kind = is_unsigned ? kUnsigned : is_integer ? 0 : type >= Operands::kE5m2ByE4m3 ? 2 : 1;
+  const int b_kind = is_integer ? 0 : type == Operands::kE4m3 || type == Operands::kE5m2ByE4m3 ? 1 : 2;
+  const auto element = [&](int kind, uint32_t word, int i) -> float {
+    if (kind == kUnsigned) return word >> 8 * i & 0xff;
     return per_word == 2 ? widen(FloatType(type), word >> 16 * i) : kBytes[kind][word >> 8 * i & 0xff];
   };
   float a[32][16];  // [k][row]
@@ -349,8 +353,7 @@ void multiply(const LaneOperands (&lanes)[32], Column b_column) {
     for (int row = 0; row < 16; ++row) {
       uint32_t& bits = static_cast<uint32_t*>(lanes[row % 8 * 4 + j % 8 / 2].sums)[j / 8 * 4 + row / 8 * 2 + j % 2];
       if (!lanes[0].add) bits = 0;
-      bits = type == Operands::kInt8 ? bits + int(sums[row])
-                                     : std::bit_cast<uint32_t>(std::bit_cast<float>(bits) + sums[row]);
+      bits = is_integer ? bits + int(sums[row]) : std::bit_cast<uint32_t>(std::bit_cast<float>(bits) + sums[row]);
     }
   }
 }
@@ -515,8 +518,8 @@ void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier_addr
 }
 
 void tma_load(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier) {
-  require_pdl_wait();
-  std::vector<char> image(4 * map.box[0] * map.box[1] * map.box[2]);
+  if (map.data < packed_weight.data() || map.data >= packed_weight.data() + packed_weight.size()) require_pdl_wait();
+  std::vector<char> image(4 * map.box[0] * map.box[1] * map.box[2] * map.box[3]);
   for_each_vector(to, map, y, z, w, [&](uint32_t at, const char* from) { memcpy(&image[at], from, 16); });
   write_async(to, image.data(), image.size(), barrier);
 }

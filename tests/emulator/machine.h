@@ -7,6 +7,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "common/device.h"
 #include "common/types.h"
@@ -35,7 +36,8 @@ using humming::FloatType, humming::Operands;
 extern const humming::DeviceProfile kDevice;
 const void* find_kernel(int codec, int tile, FloatType dtype);
 
-inline std::string current_case;  // for messages
+inline std::span<const char> packed_weight;  // Only this may be read through a tensor map before the PDL wait.
+inline std::string current_case;             // for messages
 [[noreturn]] void fail(const char* fault);
 inline void require(bool condition, const char* fault) {
   if (!condition) fail(fault);

@@ -155,6 +155,9 @@ struct Activations {
   float static_scale = between(0.004, 0.008);
   int32_t zero_point = format.input.zero_point ? below(60) - 30 : 0;
 
+  static constexpr float kEpsilon = 0.01f;
+  std::vector<uint16_t> norm_weights;
+
   // One-hot tokens pick out single weights, whose faults a long sum could hide within its tolerance.
   Activations(const Format& format, int m, int k, bool one_hot = false)
       : format(format), k(k), x(m, k, one_of({0, 0, 0, 0, 8, 1}), one_of({0, 0, 0, 8, 8, 3})) {
@@ -164,14 +167,31 @@ struct Activations {
       for (int i = 0; i < k; ++i) {
         x.row(token)[i] = narrow(format.dtype, hot < 0 ? between(-size, size) / (1 + i / 32 % 3) : i == hot);
       }
+      // A few values dwarf the rest of their k-block, which the GEMV kernel then multiplies in floating point.
+      for (int i = 0; m == 1 && hot < 0 && size < 0.5 && i < std::min(k, kBlockK); ++i) {
+        if (below(3)) x.row(token)[i] = narrow(format.dtype, 0x1p-22);
+      }
     }
   }
 
-  Inputs inputs() { return {x.row(0), x.stride, false, {&static_scale}, &zero_point}; }
+  void add_norm() {
+    for (int i = 0; i < k; ++i) norm_weights.push_back(narrow(format.dtype, between(-0.5, 0.5)));
+  }
+
+  Inputs inputs() {
+    return {x.row(0),        x.stride,    false,
+            {&static_scale}, &zero_point, {has_norm() ? norm_weights.data() : nullptr, kEpsilon}};
+  }
+
+  bool has_norm() const { return !norm_weights.empty(); }
 
   std::vector<float> rotated(int token) {
     std::vector<float> values;
     for (int i = 0; i < k; ++i) values.push_back(widen(format.dtype, x.row(token)[i]));
+    double squares = 0;
+    for (double value : values) squares += value * value;
+    for (int i = 0; i < k && has_norm(); ++i)
+      values[i] *= widen(format.dtype, norm_weights[i]) / std::sqrt(squares / k + kEpsilon);
     for (int distance = 1; distance < 1 << format.input.log2_hadamard; distance *= 2) {
       for (int i = 0; i < k; ++i) {
         if (!(i & distance))
@@ -197,19 +217,26 @@ struct Activations {
     const int size = input.group_size() ? input.group_size() : k;
     std::vector<Estimate> result;
     float scale = static_scale;
+    // A kernel adds up a norm's squares in fp32, so a value may round or quantize either way. It may also stay
+    // unrounded.
+    const float noise = has_norm() ? largest(values, 0, k) * 0x1p-18 : 0;
     for (int i = 0; i < k; ++i) {
       if (!input.is_quantized()) {
-        result.push_back({widen(format.dtype, narrow(format.dtype, values[i]))});
+        const Estimate exact{values[i], noise};
+        result.push_back(has_norm() ? exact.rounded(format.dtype)
+                                    : Estimate{widen(format.dtype, narrow(format.dtype, values[i]))});
         continue;
       }
       if (i % size == 0 && input.scale != InputScale::kStatic) {
         scale = dynamic_scale(
             input, bit_cast<uint32_t>(input.scale == InputScale::kTensor ? tensor_largest : largest(values, i, size)));
       }
-      const int code = input_code(input.type, values[i] * (1 / scale), zero_point);
-      const double number =
-          input.is_fp8() ? minifloat_value(8, input.type == InputType::kE4m3 ? 4 : 5, code) : int8_t(code) - zero_point;
-      result.push_back({number * scale});
+      const auto quantized = [&](float value) {
+        const int code = input_code(input.type, value * (1 / scale), zero_point);
+        const int exponent_bits = input.type == InputType::kE4m3 ? 4 : 5;
+        return scale * (input.is_fp8() ? minifloat_value(8, exponent_bits, code) : int8_t(code) - zero_point);
+      };
+      result.push_back({quantized(values[i]), quantized(values[i] + noise) - quantized(values[i] - noise) + noise});
     }
     return result;
   }
@@ -242,6 +269,12 @@ inline Estimate dot(const Layer& layer, int row, const std::vector<Estimate>& x,
 
 inline Estimate with_bias(Estimate sum, double bias) {
   return {sum.value + bias, sum.bound + (std::abs(sum.value) + std::abs(bias)) * 0x1p-22};
+}
+
+// SiLU's slope is under 1.1.
+inline Estimate silu_times(Estimate a, Estimate b) {
+  const double silu = a.value / (1 + std::exp(-a.value)), bound = 1.1 * a.bound + std::abs(silu) * 0x1p-20;
+  return {silu * b.value, bound * (std::abs(b.value) + b.bound) + std::abs(silu) * b.bound};
 }
 
 // Compares an output, and marks it as seen.

@@ -1,5 +1,6 @@
 """Runs the CUDA kernels' source on the host, under AddressSanitizer. tests/emulator/machine.h says how."""
 
+import itertools
 import os
 import re
 import shutil
@@ -77,7 +78,7 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
     def can_run(kernel):
         needs_bfloat16 = kernel["kind"] == "MXFP4" and kernel["layout"]
         needs_fp8 = kernel["kind"].endswith("e4m3")
-        is_for_arch = kernel["family"] == "mma.sync" or arch == 90
+        is_for_arch = kernel["family"] in ("mma.sync", "gemv") or arch == 90
         return is_for_arch and arch >= (89 if needs_fp8 else 80 if needs_bfloat16 else 75)
 
     expected = {(str(kernel["codec"]), str(FAMILIES.index(kernel["family"]))) for kernel in filter(can_run, KERNELS)}
@@ -88,6 +89,8 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
             assert re.search(f"family={family}.*{feature}", plans)
         for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
             assert re.search(f"{feature}.*family={family}", experts)
+    for family, fusion in itertools.product(families + "34"[arch < 90 :], ["norm", "in place", " gated"]):
+        assert re.search(f"{fusion}.*family={family}", plans)
     for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *ONLY_ON_HOPPER * (arch == 90)]:
         assert re.search(feature, plans)
 

@@ -39,7 +39,8 @@ FORMATS = [
     *(f"int{bits}-g16-zp-aint8" for bits in range(1, 9)),
 ]
 
-
+# These use every codec that has a GEMV kernel.
+GEMV_FORMATS = [*FORMATS[:5], *(f"int{bits}-g32-zp" for bits in range(1, 9))]
 FAST_FORMATS = ["fp8-afp8", "mxfp4-afp8", "int4-g128-afp8", "int4-g32-zp-afp8"]
 FAST = Plan(fast_accumulation=True)
 
@@ -73,6 +74,7 @@ def test_formats_reach_every_built_kernel():
     reached |= {
         launch.kernel for name in FAST_FORMATS for launch in legal_launches(name, 768, 200, 384, gpu="H200", plan=FAST)
     }
+    reached |= {launch.kernel for name in GEMV_FORMATS for launch in legal_launches(name, 1, 200, 384, gpu="H200")}
     assert reached == {index for index, name in enumerate(built_kernels()) if "Marlin" not in name}
 
 
@@ -262,7 +264,7 @@ def test_every_gpu_has_a_plan_and_all_of_them_fit(name, config, experts, m, n, k
     for launch in launches:
         assert launch.plan.residency * (launch.shared_bytes + 1024 * (gpu.arch >= 80)) <= 1024 * gpu.shared_kib
         assert launch.threads <= 1024 and launch.estimate_us > 0
-        assert launch.plan.family == "mma.sync" or gpu.arch == 90
+        assert launch.plan.family in ("mma.sync", "gemv") or gpu.arch == 90
 
 
 def test_forcing_a_legal_plan_gives_that_plan():

@@ -17,7 +17,7 @@ import torch
 import humming
 from humming import _planner
 from humming.planner import GPUS, Gpu, Plan, built_architectures, built_kernels, legal_launches
-from tests.kernels.test_plans import BYTE_FORMATS, FAST, FAST_FORMATS, FORMATS
+from tests.kernels.test_plans import BYTE_FORMATS, FAST, FAST_FORMATS, FORMATS, GEMV_FORMATS
 
 
 class Limits(NamedTuple):
@@ -45,7 +45,7 @@ PROFILES = GPUS | {"GB10": Gpu(120, 48, 100)}
 WIDEST_SLOTS = ["int8-g16-fzp", "int8-g16-fzp-scale:float32-aint8-ag32", "float8e5m2-g16-scale:float32-afp8-ag32"]
 MARLIN = [f"int{bits}{group}{zp}" for bits in (4, 8) for group in ("", "-g32", "-g64", "-g128") for zp in ("", "-zp")]
 WEIGHTS = [
-    *((name, "packed") for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *WIDEST_SLOTS])),
+    *((name, "packed") for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *GEMV_FORMATS, *WIDEST_SLOTS])),
     *((name, "marlin") for name in [*MARLIN, "fp8", "nvfp4", "mxfp4"]),
     *((name, "marlin-uneven") for name in ("int4-g128", "int8-g128")),
 ]
@@ -105,7 +105,8 @@ def test_every_plan_fits_shared_memory_and_warps(gpu):
         assert use.residency * -(-(use.shared_bytes + reserved) // unit) * unit <= 1024 * limits.sm_kib, case
         assert use.threads % 32 == 0 and use.threads <= 1024 and use.residency * use.threads <= 32 * limits.warps, case
         assert use.cluster <= 8, case
-        assert names[use.kernel].startswith(use.family) and (use.family == "mma.sync" or CAPABILITIES[gpu] == 90), case
+        assert names[use.kernel].startswith(use.family), case
+        assert use.family in ("mma.sync", "gemv") or CAPABILITIES[gpu] == 90, case
 
 
 def test_the_sweep_reaches_every_kernel():

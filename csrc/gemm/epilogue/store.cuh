@@ -1,7 +1,7 @@
 // The epilogue's store for dense accumulators that have rows along the MMA's M.
 #pragma once
 
-#include "common/lanes.cuh"
+#include "gemm/epilogue/fused_store.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace humming {
@@ -15,7 +15,7 @@ class DirectStore {
       : p_(p),
         row_(WeightLoader::lane_row(warp.first_row(tile))),
         first_token_(tile.first_token()),
-        tokens_(tile.stored_tokens()),
+        tokens_(p.y.is_fused ? tile.owned_tokens() : tile.stored_tokens()),
         split_index_(tile.split_index()) {}
 
   // Stores at most `count` consecutive fragments, from the tile's fragment `first` on.
@@ -43,7 +43,20 @@ class DirectStore {
       for_each_token(partial, stride, [](bool wanted, float* to, float2 outputs) {
         if (wanted) *reinterpret_cast<float2*>(to) = outputs;
       });
-    } else if (p_.y.paired_stores) {
+    } else if (p_.y.is_fused) {
+      const int fragments = min(count, ceil_div(tokens_, 8) - first);
+#pragma unroll 1
+      for (int at = ptx::lane_index(); at < min(8 * count, tokens_ - 8 * first); at += 32) {
+        prefetch_residual(p_, first_token_ + 8 * first + at, row_);
+      }
+      const auto pair_of = [&](const auto& all, int i) {
+        return function(all[i / 2 * 4 + i % 2], all[i / 2 * 4 + i % 2 + 2]);
+      };
+      store_fused<1>(p_, dtype, sums, 2 * fragments, pair_of, [&](int i) {
+        const int later = i / 2 * 8 + i % 2;
+        return RunPlace{token + later, row_, later < tokens};
+      });
+    } else if (p_.y.alignment >= 2) {
       for_each_token(y, p_.y.stride, [&](bool wanted, uint16_t* to, float2 outputs) {
         ptx::store_global_if(wanted, to, round_pair(dtype, outputs.x, outputs.y));
       });

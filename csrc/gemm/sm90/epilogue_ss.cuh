@@ -90,12 +90,13 @@ class SsStore {
  public:
   template <class Tile>
   HUMMING_DEVICE SsStore(const SsEpilogueParams& p, const Tile& tile, const WarpTile& warp)
-      : y_(p.gemm.y),
+      : p_(p.gemm),
+        y_(p.gemm.y),
         weight_(p.gemm.weight),
         y_map_(p.y_map),
         first_row_(tile.first_row_block() * kBlockRows),
         first_token_(tile.first_token() + ss_first_token<kMBlocks>(warp)),
-        tokens_(tile.tokens() - ss_first_token<kMBlocks>(warp)),
+        tokens_((y_.is_fused ? tile.owned_tokens() : tile.tokens()) - ss_first_token<kMBlocks>(warp)),
         staging_(ptx::shared_base() + p.gemm.shared.output_at +
                  (4 * warp.row_block + warp.mma_tile) * kMBlocks * kMBlockBytes) {}
 
@@ -130,21 +131,32 @@ class SsStore {
     ptx::tma_store_commit();
   }
 
-  // Stores at most `count` chunks from registers, from the chunk `first` on. This serves after a reduction, and for
-  // outputs that TMA cannot write.
+  // Stores at most `count` chunks from registers, from the chunk `first` on. This serves after a reduction, for
+  // outputs that TMA cannot write, and for fused layers.
   template <class Function, int kValues>
   HUMMING_DEVICE void write(Function function, const float (&sums)[kValues], int first, int count) const {
+    const auto locate = [&](int i) {
+      const uint32_t chunk = first + i;
+      const int row = first_row_ + chunk / 2 % kMmaTiles * kMmaRows + ptx::lane_index() % 4 * 4;
+      const int token = chunk / 2 / kMmaTiles * 64 + chunk % 2 * 8 + ptx::lane_index() / 4;
+      return RunPlace{first_token_ + token, row, i < min(count, kValues / 4) && token < tokens_ && row < weight_.n};
+    };
     const auto for_each_chunk = [&](auto store) {
 #pragma unroll
       for (int i = 0; i < kValues / 4; ++i) {
-        const uint32_t chunk = first + i;
-        const int row = first_row_ + chunk / 2 % kMmaTiles * kMmaRows + ptx::lane_index() % 4 * 4;
-        const int token = chunk / 2 / kMmaTiles * 64 + chunk % 2 * 8 + ptx::lane_index() / 4;
-        store(i < count && token < tokens_ ? weight_.n - row : 0, y_.data + (first_token_ + token) * y_.stride + row,
+        const RunPlace at = locate(i);
+        store(at.wanted ? weight_.n - at.row : 0, y_.data + at.token * y_.stride + at.row,
               outputs(function, weight_.codec.dtype, sums + 4 * i));
       }
     };
-    if (y_.tma_stores) {
+    if (y_.is_fused) {
+#pragma unroll 1
+      for (int i = ptx::lane_index() % 4; i < count; i += 4) {
+        if (const RunPlace at = locate(i); at.wanted) prefetch_residual(p_, at.token, at.row);
+      }
+      const auto pair_of = [&](const auto& all, int i) { return function(all[2 * i], all[2 * i + 1]); };
+      store_fused<2>(p_, weight_.codec.dtype, sums, count, pair_of, locate);
+    } else if (y_.tma_stores) {
       for_each_chunk([](int rows, uint16_t* to, uint2 words) { ptx::store_global_if(rows > 0, to, words); });
     } else {
       for_each_chunk([](int rows, uint16_t* to, uint2 words) {
@@ -163,6 +175,7 @@ class SsStore {
     return {round_pair(dtype, low.x, low.y), round_pair(dtype, high.x, high.y)};
   }
 
+  const GemmParams& p_;
   const OutputParams& y_;
   const WeightParams& weight_;
   const CUtensorMap& y_map_;

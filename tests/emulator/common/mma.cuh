@@ -10,9 +10,20 @@ void ldmatrix(uint32_t (&to)[kCount], uint32_t from) {
   emulator::ldmatrix(to, kCount, from);
 }
 
+// Lane 4g + t gets column g of rows 2t and 2t + 1.
+inline void ldmatrix_transposed(uint32_t (&to)[4], uint32_t from) {
+  ldmatrix(to, from);
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  for (uint32_t& word : to) {
+    const auto element = [&](int row) { return __shfl_sync(~0u, word, 4 * row + g / 2) >> g % 2 * 16 & 0xffff; };
+    const uint32_t low = element(2 * t);
+    word = low | element(2 * t + 1) << 16;
+  }
+}
+
 template <Operands kType>
 void mma(void* acc, const uint32_t (&a)[4], const uint32_t* b) {
-  static_assert(kType <= Operands::kInt8 || kArch >= 89);
+  static_assert(kType <= Operands::kInt8 || kType == Operands::kUint8ByInt8 || kArch >= 89);
   emulator::mma(kType, acc, a, b);
 }
 

@@ -31,6 +31,8 @@ struct Pair {
 template <FloatType kType>
 constexpr bool kHasType = kArch >= 80 || kType != FloatType::kBfloat16;
 
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+
 inline uint32_t round_to_bytes(InputType type, const float* values, int zero_point) {
   uint32_t word = 0;
   for (int i = 0; i < 4; ++i) word |= input_code(type, values[i], zero_point) << 8 * i;

@@ -47,6 +47,7 @@ void __stcg(auto* to, auto value) {
 }
 
 inline float __frcp_rn(float value) { return 1 / value; }
+inline int __float2int_rn(float value) { return std::fabs(value) < 0x1p31f ? std::lrint(value) : 0; }
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_warp(); }
 
@@ -70,6 +71,12 @@ auto __shfl_xor_sync(uint32_t mask, auto value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
+inline bool __any_sync(uint32_t mask, bool value) {
+  uint32_t any = value;
+  for (int distance = 1; distance < 32; distance *= 2) any |= __shfl_xor_sync(mask, any, distance);
+  return any;
+}
+
 namespace humming::ptx {
 
 constexpr int kArch = EMULATED_ARCH;
@@ -83,6 +90,7 @@ inline void pdl_trigger() {}
 inline uint32_t cycles() { return 0; }
 inline void sleep_until(uint32_t) {}
 inline void forget_origin(auto) {}
+inline int opaque(int value) { return value; }
 inline void prefetch(const void*) {}
 inline void prefetch_tensor_map(const void*) {}
 inline uint64_t cache_policy(bool) { return 0; }
@@ -105,6 +113,11 @@ void sync_threads(int count) {
   emulator::sync_named(kBarrier, count);
 }
 
+template <int kBarrier>
+void arrive_threads(int count) {
+  emulator::arrive_named(kBarrier, count);
+}
+
 inline void sync_pair(int barrier) { emulator::sync_named(barrier, 256); }
 inline void arrive_pair(int barrier) { emulator::arrive_named(barrier, 256); }
 
@@ -124,6 +137,17 @@ inline char* row_address(const void* first, uint32_t row, uint32_t stride) {
 template <int kWords>
 void load_shared(uint32_t* to, uint32_t from) {
   memcpy(to, emulator::shared(from, 4 * kWords, 4 * kWords), 4 * kWords);
+}
+
+template <int kBytes>
+uint32_t load_shared_bytes(uint32_t from) {
+  uint32_t value = 0;
+  memcpy(&value, emulator::shared(from, kBytes, kBytes), kBytes);
+  return value;
+}
+
+inline float load_shared_float_if(bool wanted, uint32_t from) {
+  return wanted ? *reinterpret_cast<float*>(emulator::shared(from, 4, 4)) : 0;
 }
 
 inline float4 load_shared_float4(uint32_t from) { return *reinterpret_cast<float4*>(emulator::shared(from, 16, 16)); }
