@@ -12,13 +12,14 @@ from humming import _ops, dtypes, standard
 from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.fused import fused_linear
-from humming._module import TAKEN, Layer, PackedModule, fast_plan, invariant_plan, named_dtype
+from humming._module import PackedModule, fast_plan, invariant_plan, named_dtype
+from humming._projections import TwoProjections, naming, split_projections, static_tensors
 from humming.activation import Activation
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.experts import ExpertsConfig, quantize_gated, repack_gated, unpack_gated
 from humming.linear import Linear
-from humming.moe import MoEConfig, _as_config, _naming, _static_tensors
+from humming.moe import MoEConfig, _as_config
 from humming.quantize import quantize
 from humming.standard import Tensors
 
@@ -103,7 +104,7 @@ class Projection(PackedModule):
         return _repack(tensors, config, old.shape_k, dtype, device, _is_gated(old), fold=old.folded)
 
 
-class MLP(Layer):
+class MLP(TwoProjections):
     """y = w2 f(w13 x + bias13) + bias2, with frozen, quantized weights. Make one with one of the `from_` methods.
 
     Attributes:
@@ -143,7 +144,7 @@ class MLP(Layer):
         """Quantizes `w13` [2I, H], or [I, H] if not gated, and `w2` [H, I]. The rest is as in `MoE.from_float`."""
         config = _read_config(config)
         config = config if activation is None else replace(config, activation=Activation.parse(activation))
-        first, second = (_static_tensors(index, input_scale, input_zero_point) for index in (0, 1))
+        first, second = (static_tensors(index, input_scale, input_zero_point) for index in (0, 1))
         gated, accepted = config.activation.gated, (*standard.WIDE_FLOATS, torch.float64)
         w13, w2 = standard.check_tensor("w13", w13, accepted), standard.check_tensor("w2", w2, accepted)
         _check_sizes(list(w13.shape), list(w2.shape), gated)
@@ -151,13 +152,13 @@ class MLP(Layer):
             raise ValueError(f"w13 and w2 must be on one device, got {w13.device} and {w2.device}")
         dtype = dtype or dtypes.default_dtype(w13.device, w13.dtype, w2.dtype)
         hidden, intermediate = w2.shape
-        with _naming("w13"):
+        with naming("w13"):
             if gated:
                 up: Packed = quantize_gated(w13, config.w13, dtype, interleaved, w13_bias, first)
             else:
                 tensors = {**quantize(w13, config.w13, dtype), **first, "bias": w13_bias}
                 up = _repack(tensors, config.w13, hidden, dtype, w13.device, interleaved=interleaved)
-        with _naming("w2"):
+        with naming("w2"):
             tensors = {**quantize(w2, config.w2, dtype), **second, "bias": w2_bias}
             down = _repack(tensors, config.w2, intermediate, dtype, w2.device)
         return cls(up, down, config.activation)
@@ -178,14 +179,7 @@ class MLP(Layer):
         `activation` is the number type of activations. Their function is in `config`, and is gated SiLU for a format.
         """
         config, dtype = _read_config(config), named_dtype(activation, dtype)
-        if not isinstance(tensors, Mapping):
-            raise TypeError(f"tensors must be a dict with keys such as 'w13.weight', got {type(tensors).__name__}")
-        parts: dict[str, dict[str, Any]] = {"w13": {}, "w2": {}}
-        for key, tensor in tensors.items():
-            projection, _, name = str(key).partition(".")
-            if projection not in parts:
-                raise ValueError(f"tensors has the unknown key {key!r}; keys start with 'w13.' or 'w2.'")
-            parts[projection][name] = tensor
+        parts = split_projections(tensors)
         w13, w2 = (standard.check_tensor(f"{name}.weight", parts[name].get("weight"), [torch.int32]) for name in parts)
         if w13.dim() != 2 or w2.dim() != 2:
             raise ValueError(
@@ -197,10 +191,10 @@ class MLP(Layer):
         hints = (part.get(name) for name in ("bias", "zero_point", "weight_scale") for part in parts.values())
         dtype = dtype or dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
         hidden, intermediate = len(w2), len(w13) >> gated
-        with _naming("w13"):
+        with naming("w13"):
             chosen = packing.select_activation(parts["w13"], config.w13, hidden, device, activation)
             up = _repack(*chosen, hidden, dtype, device, gated, interleaved)
-        with _naming("w2"):
+        with naming("w2"):
             chosen = packing.select_activation(parts["w2"], config.w2, intermediate, device, activation)
             down = _repack(*chosen, intermediate, dtype, device)
         layer = cls(up, down, config.activation)
@@ -292,34 +286,6 @@ class MLP(Layer):
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """`w13`, with all gate rows first, and `w2` as float32, read back from the packed form."""
         return self.w13.dequantize(), self.w2.dequantize()
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Loads both projections or neither. Torch visits them afterwards, and loads the biases in `state_dict`."""
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        staged = []
-        for name, projection in (("w13", self.w13), ("w2", self.w2)):
-            try:
-                staged.append(projection._stage_state(state_dict, f"{prefix}{name}.", local_metadata, missing_keys))
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"While loading {prefix}{name}.weight: {error}")
-            state_dict[f"{prefix}{name}.{TAKEN}"] = True
-        if len(staged) == 2:
-            for put_in_place in staged:
-                put_in_place()
-            return
-        for name, bias in self.named_parameters():
-            state_dict[prefix + name] = bias
 
     def extra_repr(self) -> str:
         text = f"activation={self.activation}, dtype={self.dtype}" + ", batch_invariant=True" * self.batch_invariant

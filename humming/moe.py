@@ -1,8 +1,7 @@
 """The mixture of experts: the whole layer as a module, and a single expert product for engines."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor, is_grad_enabled
 from humming import _ops, dtypes, standard
 from humming._autograd import may_be_differentiated
 from humming._functional import packing
-from humming._module import TAKEN, Layer, PackedModule, invariant_plan, named_dtype
+from humming._module import PackedModule, invariant_plan, named_dtype
+from humming._projections import TwoProjections, naming, split_projections, static_tensors
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.dtypes import DataType
@@ -66,27 +66,6 @@ def _as_config(config: MoEConfig | QuantConfig | str) -> MoEConfig:
     return config if isinstance(config, MoEConfig) else MoEConfig(config)
 
 
-def _static_tensors(index: int, input_scale: Sequence[Any], input_zero_point: Sequence[Any]) -> Tensors:
-    tensors = {}
-    for name, pair, dtype in (
-        ("input_scale", input_scale, torch.float32),
-        ("input_zero_point", input_zero_point, None),
-    ):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"{name} must be a pair, for the inputs of w13 and of w2, got {pair!r}")
-        if pair[index] is not None:
-            tensors[name] = torch.as_tensor(pair[index], dtype=dtype)
-    return tensors
-
-
-@contextmanager
-def _naming(projection: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{projection}: {error}") from None
-
-
 class Projection(PackedModule):
     """One projection of every expert. Its buffers are packed; its `state_dict()` has standard tensors."""
 
@@ -113,7 +92,7 @@ class Projection(PackedModule):
         return text + ", act_order=True" * config.reordered
 
 
-class MoE(Layer):
+class MoE(TwoProjections):
     """y = the sum over a token's experts of topk_weights * (w2 f(w13 x + bias13) + bias2), with frozen weights.
 
     Make one with `from_float`, `from_quantized` or `from_checkpoint`.
@@ -168,16 +147,16 @@ class MoE(Layer):
         """
         config = _as_config(config)
         config = config if activation is None else replace(config, activation=Activation.parse(activation))
-        statics = [_static_tensors(index, input_scale, input_zero_point) for index in (0, 1)]
+        statics = [static_tensors(index, input_scale, input_zero_point) for index in (0, 1)]
         gated, accepted = config.activation.gated, (*standard.WIDE_FLOATS, torch.float64)
         w13, w2 = standard.check_tensor("w13", w13, accepted), standard.check_tensor("w2", w2, accepted)
         _check_sizes(list(w13.shape), list(w2.shape), gated)
         if w13.device != w2.device:
             raise ValueError(f"w13 and w2 must be on one device, got {w13.device} and {w2.device}")
         dtype = dtype or dtypes.default_dtype(w13.device, w13.dtype, w2.dtype)
-        with _naming("w13"):
+        with naming("w13"):
             up = quantize_experts(w13, config.w13, dtype, gated, interleaved, bias=w13_bias, **statics[0])
-        with _naming("w2"):
+        with naming("w2"):
             down = quantize_experts(w2, config.w2, dtype, False, False, bias=w2_bias, **statics[1])
         return cls(up, down, config.activation, config.weight_on_input)
 
@@ -201,14 +180,7 @@ class MoE(Layer):
             activation: the number type of activations, as in `Linear.from_quantized`. Their function is in `config`.
         """
         config, dtype = _as_config(config), named_dtype(activation, dtype)
-        if not isinstance(tensors, Mapping):
-            raise TypeError(f"tensors must be a dict with keys such as 'w13.weight', got {type(tensors).__name__}")
-        parts: dict[str, dict[str, Any]] = {"w13": {}, "w2": {}}
-        for key, tensor in tensors.items():
-            projection, _, name = str(key).partition(".")
-            if projection not in parts:
-                raise ValueError(f"tensors has the unknown key {key!r}; keys start with 'w13.' or 'w2.'")
-            parts[projection][name] = tensor
+        parts = split_projections(tensors)
         w13, w2 = (standard.check_tensor(f"{name}.weight", parts[name].get("weight"), [torch.int32]) for name in parts)
         if w13.dim() != 3 or w2.dim() != 3 or len(w13) != len(w2):
             shapes = f"{list(w13.shape)} and {list(w2.shape)}"
@@ -221,10 +193,10 @@ class MoE(Layer):
         hints = (part.get(name) for name in ("bias", "zero_point", "weight_scale") for part in parts.values())
         dtype = dtype or dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
         hidden, intermediate = w2.shape[1], w13.shape[1] >> gated
-        with _naming("w13"):
+        with naming("w13"):
             chosen = packing.select_activation(parts["w13"], config.w13, hidden, device, activation)
             up = repack_experts(*chosen, hidden, dtype, device, gated, interleaved)
-        with _naming("w2"):
+        with naming("w2"):
             chosen = packing.select_activation(parts["w2"], config.w2, intermediate, device, activation)
             down = repack_experts(*chosen, intermediate, dtype, device)
         layer = cls(up, down, config.activation, config.weight_on_input)
@@ -336,7 +308,7 @@ class MoE(Layer):
         if not (isinstance(rank, int) and isinstance(ranks, int) and 0 <= rank < ranks and size % ranks == 0):
             raise ValueError(f"ranks must divide the intermediate size {size}, and exceed rank; got {rank} of {ranks}")
         start, end = size // ranks * rank, size // ranks * (rank + 1)
-        with _naming("w2"):
+        with naming("w2"):
             packed = {**self.w2._buffers, "bias": None} if rank else self.w2._buffers
             down = shard_columns(self.w2.layer_config, packed, start, end)
         up = shard_rows(self.w13.layer_config, self.w13._buffers, start, end)
@@ -344,31 +316,6 @@ class MoE(Layer):
         layer.w13.may_fall_back, layer.w2.may_fall_back = self.w13.may_fall_back, self.w2.may_fall_back
         layer.batch_invariant = self.batch_invariant
         return layer
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Loads both projections or neither. Torch visits them afterwards, with what is left in `state_dict`."""
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        staged = []
-        for name, projection in (("w13", self.w13), ("w2", self.w2)):
-            try:
-                staged.append(projection._stage_state(state_dict, f"{prefix}{name}.", local_metadata, missing_keys))
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"While loading {prefix}{name}.weight: {error}")
-            state_dict[f"{prefix}{name}.{TAKEN}"] = True
-        if len(staged) == 2:
-            for put_in_place in staged:
-                put_in_place()
 
     def extra_repr(self) -> str:
         text = f"num_experts={self.num_experts}, activation={self.activation}, dtype={self.dtype}"

@@ -5,7 +5,7 @@ import argparse
 import csv
 import gzip
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,24 +22,27 @@ CONSTANT = re.compile(r"(?<=  float )(\w+) = ([\d.e-]+);")
 def read_case(row: dict[str, str]) -> tuple[int, ...]:
     n, k, experts = [*map(int, row["shape"].split("x")), 0][:3]
     plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:]})
+    plan = replace(plan, weight_stages=0, x_stages=0)  # These follow from the rest, as far as shared memory allows.
     return format_code(row["format"], torch.bfloat16, n, k), int(row["m"]), n, k, experts, plan.code
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", nargs="*", type=Path, default=[Path(__file__).with_name("h200.csv.gz")])
+    parser.add_argument("timings", nargs="*", type=Path, default=sorted(Path(__file__).parent.glob("h200*.csv.gz")))
     parser.add_argument("--gpu", default="H200", choices=GPUS)
     parser.add_argument("--only", default="", help="fit just the constants whose names match this regular expression")
     parser.add_argument("--steps", type=int, default=4000, help="of the random search")
     parser.add_argument("--write", action="store_true", help="put the result into csrc/planner/cost.h")
     args = parser.parse_args()
 
-    rows = [
-        row for path in args.timings for row in csv.DictReader(gzip.decompress(path.read_bytes()).decode().splitlines())
-    ]
-    timings = sorted((int(row["fast_accumulation"]), read_case(row), float(row["us"])) for row in rows)
+    # Plans are ranked only against those of the same file, since a layer takes another time in a chain than alone.
+    timings = sorted(
+        ((file, int(row["fast_accumulation"])), read_case(row), float(row["us"]))
+        for file, path in enumerate(args.timings)
+        for row in csv.DictReader(gzip.decompress(path.read_bytes()).decode().splitlines())
+    )
     _, cases, us = zip(*timings, strict=True)
-    cells = [(fast, *case[:-1]) for fast, case, _ in timings]
+    cells = [(*source, *case[:-1]) for source, case, _ in timings]
     _, firsts, cell_of = np.unique(cells, axis=0, return_index=True, return_inverse=True)
     names, values = zip(*CONSTANT.findall(HEADER.read_text()), strict=True)
     start, measured = np.log([float(value) for value in values]), np.log(us)
@@ -63,8 +66,9 @@ def main() -> None:
         choices = 10 * cell_means(lost, np.exp(-200 * above_least(times)))
         return np.concatenate([0.2 * (constants - start), offsets, ranking, choices])
 
-    def loss(constants: np.ndarray) -> float:
-        return np.exp(cell_means(lost, 1.0 * (above_least(estimated(constants)) == 0)).mean())
+    def loss(constants: np.ndarray) -> str:
+        losses, files = cell_means(lost, 1.0 * (above_least(estimated(constants)) == 0)), np.array(cells)[firsts, 0]
+        return ", ".join(f"{np.exp(losses[files == file].mean()):.3f}" for file in range(len(args.timings)))
 
     free = np.eye(len(names))[[bool(re.search(args.only, name)) for name in names]]
     shift = least_squares(
@@ -78,7 +82,7 @@ def main() -> None:
         trial = fitted + random.normal(0, 0.1, len(free)) * (random.random(len(free)) < 0.08) @ free
         if (cost := np.square(residuals(trial)).sum()) < least:
             fitted, least = trial, cost
-    print(f"The planner's choice over the best time: {loss(start):.3f} before, {loss(fitted):.3f} after.")
+    print(f"The planner's choice over the best time, in each file: {loss(start)} before, {loss(fitted)} after.")
     result = {name: f"{float(f'{value:.3g}'):g}" for name, value in zip(names, np.exp(fitted), strict=True)}
     print(result)
     if args.write:

@@ -11,9 +11,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import astuple, fields
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from time import sleep
 
 import torch
@@ -54,6 +54,61 @@ def dense_timer(fmt: str, n: int, k: int, budget_ms: float) -> Timer:
     return time
 
 
+def chain_timer(fmt: str, shapes: list[tuple[int, int]], index: int, budget_ms: float) -> Timer:
+    """Layer `index` of a block, between the planner's choices for the other three.
+
+    Its time is that of the planner's choice alone, plus what the plan adds to the block. That is the mean of two
+    blocks: the four products alone, and with their norms, gate and residuals.
+    """
+    alone, blocks = dense_timer(fmt, *shapes[index], budget_ms), cold_blocks(fmt, tuple(shapes))
+    inputs = cache(lambda m, k: torch.randn(m, k, dtype=torch.bfloat16, device="cuda"))
+    norm_weight = inputs(1, shapes[0][1])[0]
+
+    def products(m: int, codes: list[int], layers: list[humming.Linear]) -> None:
+        for layer, code in zip(layers, codes, strict=True):
+            fused_gemm(layer, inputs(m, layer.in_features), code)
+
+    def fused(m: int, codes: list[int], layers: list[humming.Linear]) -> None:
+        x = inputs(m, layers[0].in_features)
+        q = fused_gemm(layers[0], x, codes[0], norm_weight)[:, : layers[1].in_features]
+        x = fused_gemm(layers[1], q, codes[1], residual=x)
+        fused_gemm(layers[3], fused_gemm(layers[2], x, codes[2], norm_weight, gated=True), codes[3], residual=x)
+
+    @cache
+    def block_us(m: int, code: int) -> float:
+        codes = [code * (place == index) for place in range(4)]
+        return fmean(
+            graph_us([partial(run, m, codes, each) for each in blocks], budget_ms) for run in (products, fused)
+        )
+
+    default_us = cache(lambda m: alone(m, 0))
+    # A plan can mend its neighbours by more than its own time, which the model has no way to express.
+    return lambda m, code: max(default_us(m) + block_us(m, code) - block_us(m, 0), default_us(m) / 2)
+
+
+@lru_cache(1)
+def cold_blocks(fmt: str, shapes: tuple[tuple[int, int], ...]) -> list[list[humming.Linear]]:
+    weights = (torch.randn(n, k, dtype=torch.bfloat16, device="cuda") / (2 * k**0.5) for n, k in shapes)
+    first = [humming.Linear.from_float(weight, fmt) for weight in weights]
+    copies = max(2, math.ceil(COLD_BYTES / sum(layer.weight.nbytes for layer in first)))
+    return [copy.deepcopy(first) for _ in range(copies)] * math.ceil(6 / copies)
+
+
+def fused_gemm(
+    layer: humming.Linear,
+    x: torch.Tensor,
+    code: int,
+    norm_weight: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    gated: bool = False,
+) -> torch.Tensor:
+    sizes = layer.layer_config.format_code, layer.out_features, layer.in_features
+    fusion = norm_weight, 1e-6, residual, *humming.Activation("silu" if gated else "identity", gated=gated).arguments
+    return torch.ops.humming.fused_gemm.no_grad(
+        x, layer.weight, layer.weight_scale, None, *sizes, code, None, None, *fusion
+    )
+
+
 def expert_timer(fmt: str, n: int, k: int, count: int, budget_ms: float) -> Timer:
     """One projection, in the grouped contiguous form, under random routing."""
     config, packed = random_experts(fmt, count, n, k)
@@ -78,7 +133,7 @@ def varied(launches: list[Launch], count: int) -> list[Launch]:
     seen: Counter[tuple] = Counter()
 
     def rating(launch: Launch) -> float:
-        tile = launch.kernel, launch.plan.row_groups, launch.plan.stream_k > 1
+        tile = launch.kernel, launch.plan.row_groups, launch.plan.stream_k > 1, launch.plan.residency > 1
         seen.update([tile, launch.kernel])
         return launch.estimate_us * 1.04 ** seen[tile] * 1.005 ** seen[launch.kernel]
 
@@ -93,6 +148,7 @@ def main() -> None:
         "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, NxKxE for experts, or others"
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
+    parser.add_argument("--chains", action="store_true", help="each four shapes are the layers of a block, timed in it")
     parser.add_argument("--family", choices=FAMILIES[1:])
     parser.add_argument("--fast-accumulation", action="store_true")
     parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
@@ -107,10 +163,15 @@ def main() -> None:
     with gzip.open(args.out, "wt", newline="") as file:
         out = csv.writer(file, lineterminator="\n")
         out.writerow(["format", "shape", "m", *(field.name for field in fields(Plan)), "estimate_us", "us"])
-        for fmt, shape in itertools.product(args.formats, args.shapes):
+        for fmt, (index, shape) in itertools.product(args.formats, enumerate(args.shapes)):
             n, k, experts = [*map(int, shape.split("x")), 0][:3]
-            time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
-            sleep(0.2)  # the last shape's largest products have lowered the clock
+            if args.chains:
+                block = [tuple(map(int, each.split("x"))) for each in args.shapes[index // 4 * 4 :][:4]]
+                time = chain_timer(fmt, block, index % 4, args.budget)
+            else:
+                time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
+            if max(args.tokens) > 128:
+                sleep(0.2)  # the last shape's largest products have lowered the clock
             for m in args.tokens:
                 launches = varied(legal_launches(fmt, m, n, k, experts=experts, plan=request), args.top)
                 times = [time(m, launch.plan.code) for launch in launches]

@@ -39,8 +39,9 @@ struct ActivationParams {
 struct OutputParams {
   uint16_t* data;
   int64_t stride;
-  int alignment;  // So many adjacent values can be stored at once, and loaded from the residual: 1, 2 or 4.
-  // A fused layer has 0 if a stride does not fit 32 bits.
+  // So many adjacent values can be stored at once, and loaded from the residual: 1, 2 or 4.
+  // A fused layer has 0 here if one of its strides does not fit 32 bits.
+  int alignment;
   bool tma_stores;  // TMA can store the output.
 
   // A fused layer has one of these two. See GemmProblem.

@@ -32,7 +32,7 @@ constexpr int kMmaConsumerThreads = 64;
 constexpr int kSsConsumers = 2;
 constexpr int kSsScaleBytes = 16;  // The SS kernel loads this much of a packed tile's scales.
 
-constexpr int kLeastGemvGroup = 32;
+constexpr int kLeastGemvGroup = 32;  // the columns of an int8 MMA
 constexpr int kMaxGemvWarps = kMaxConsumers * kMmaConsumerThreads / 32;
 constexpr int kGemvTermsAt = 16 * kMaxTmaStages;   // in shared memory, after the mbarriers
 constexpr int kGemvSumBytes = 32 * sizeof(float);  // a warp's partial sums for one MMA tile

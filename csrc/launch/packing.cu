@@ -1,10 +1,10 @@
-// Runs the packing passes on the GPU, one thread for each item.
+// Runs the packing passes on the GPU, one thread for each item. Dequantizing to 16 bits has a kernel of its own.
 #include <cuda_runtime.h>
 
 #include <algorithm>
 
+#include "quant/dequantize_kernel.cuh"
 #include "quant/repack.h"
-#include "quant/unpack.h"
 
 namespace humming {
 namespace {
@@ -27,6 +27,22 @@ struct LaunchPass {
   }
 };
 
+template <class Job>
+void launch(const Job& job, cudaStream_t stream) {
+  run_passes(job, LaunchPass{stream});
+}
+
+void launch(const Dequantize& job, cudaStream_t stream) {
+  const PackedWeight& weight = job.source;
+  const int64_t tiles = int64_t{weight.shape.row_blocks()} * weight.shape.k_blocks;
+  const bool is_usual = job.result_type != FloatType::kFloat32 && !weight.order && weight.shape.k % kDequantizeRun == 0;
+  if (!is_usual || tiles > kMaxCtas) return run_passes(job, LaunchPass{stream});
+  with_code_layout(weight.format, [&](auto bits, auto bytes) {
+    dequantize_tiles<decltype(bits)::value, decltype(bytes)::value>
+        <<<unsigned(tiles), kDequantizeThreads, 0, stream>>>({PackedSource(weight), job.result, job.result_type});
+  });
+}
+
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   const char* hint = status == cudaErrorNoKernelImageForDevice ? kRebuildHint : "";
@@ -39,7 +55,7 @@ template <class Job>
 void run_on_cuda(const Job& job, void* stream_handle) {
   const auto stream = static_cast<cudaStream_t>(stream_handle);
   cudaGetLastError();  // forgets a failed launch that an earlier call has already reported
-  run_passes(job, LaunchPass{stream});
+  launch(job, stream);
   check(cudaGetLastError());
   if constexpr (std::is_same_v<Job, Repack>) {
     cudaStreamCaptureStatus capture;

@@ -34,6 +34,12 @@ struct PackedSource : PackedWeight {
     return float(decode_half(format.dtype, bits) * power_of_two(-scale_exponent(format)) * table(kBase, row));
   }
 
+  // It is NaN if the row's factor is, as the GEMM would have it.
+  HUMMING_HOST_DEVICE float second_scale(int row) const {
+    const float factor = table(kFactor, row);
+    return factor != factor ? factor : table(kSecond, row);
+  }
+
   HUMMING_HOST_DEVICE uint32_t zero_bits(int row, int column) const {
     return load(packed(row, column), layout.zero_at(row % kBlockRows, column % kBlockK / layout.group),
                 layout.zero_bytes);
@@ -174,7 +180,7 @@ struct DequantizePass {
   // Takes the 16 codes of a lane, a byte each. It is compiled once for all widths.
   HUMMING_OUT_OF_LINE void store_codes(int row, int first, int t, uint64_t low, uint64_t high) const {
     const Format& format = source.format;
-    const float factor = source.table(kFactor, row), second = factor != factor ? factor : source.table(kSecond, row);
+    const float second = source.second_scale(row);
     float scale = 0, zero = 0;
     HUMMING_UNROLL
     for (int index = 0; index < 16; ++index) {

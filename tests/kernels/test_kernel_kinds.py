@@ -38,10 +38,18 @@ def check_dense(device, name, m, n=200, band=2):
         run_forced(layer, launch, x, weight, band)
 
 
-@pytest.mark.parametrize("m", [3, 150])
+@pytest.mark.parametrize("m", [1, 3, 150])
 @pytest.mark.parametrize("name", A16)
 def test_dense_halves(gpu, name, m):
     check_dense(gpu, name, m)
+
+
+def test_dense_halves_with_an_outlier(gpu):
+    layer, weight = random_layer("int5-g32-zp", 200, 640, torch.float16, gpu)
+    x = torch.randn(1, 640, device=gpu).half() / 64
+    x[0, 300] = 30000
+    for launch in legal_launches("int5-g32-zp", 1, 200, 640, dtype=torch.float16, plan=Plan(family="gemv"))[:2]:
+        run_forced(layer, launch, x, weight)
 
 
 @pytest.mark.parametrize("m", [3, 150])
@@ -124,6 +132,10 @@ def test_passes_that_pack_unpack_and_stage(gpu, name, k):
     layer, weight = random_layer(name, 70, k, torch.float16, gpu, g_idx=g_idx)
     again = Linear.from_quantized(layer.state_dict(), name, k, torch.float16)
     assert_weight(again.dequantize(), weight)
+    halves = torch.ops.humming.dequantize(
+        again.weight, again.weight_scale, again.layer_config.format_code, 70, k, False
+    )
+    assert torch.equal(halves, again.dequantize().half())
     assert_layer(again, torch.randn(19, k + 1, device=gpu).half()[:, 1:], weight)
 
 

@@ -45,7 +45,10 @@ PROFILES = GPUS | {"GB10": Gpu(120, 48, 100)}
 WIDEST_SLOTS = ["int8-g16-fzp", "int8-g16-fzp-scale:float32-aint8-ag32", "float8e5m2-g16-scale:float32-afp8-ag32"]
 MARLIN = [f"int{bits}{group}{zp}" for bits in (4, 8) for group in ("", "-g32", "-g64", "-g128") for zp in ("", "-zp")]
 WEIGHTS = [
-    *((name, "packed") for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *GEMV_FORMATS, *WIDEST_SLOTS])),
+    *(
+        (name, "packed")
+        for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *GEMV_FORMATS, *WIDEST_SLOTS])
+    ),
     *((name, "marlin") for name in [*MARLIN, "fp8", "nvfp4", "mxfp4"]),
     *((name, "marlin-uneven") for name in ("int4-g128", "int8-g128")),
 ]

@@ -34,7 +34,9 @@ HUMMING_DEVICE void store_fused_pair(const GemmParams& p, FloatType dtype, int t
 template <int kRunPairs, int kValues, class PairOf, class Locate>
 HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const float (&sums)[kValues], int runs,
                                 PairOf pair_of, Locate locate) {
-  constexpr int kRuns = kValues / 2 / kRunPairs, kTogether = 8 / kRunPairs;
+  constexpr int kRuns = kValues / 2 / kRunPairs;
+  // Tiles of 65 to 128 tokens have the fewest registers to spare.
+  constexpr int kTogether = (kValues > 32 && kValues <= 64 ? 4 : 8) / kRunPairs;
   const auto outputs_of = [&](int pair) { return pair_of(sums, pair); };
   const OutputParams& y = p.y;
   const auto address = [](const uint16_t* first, int token, int64_t stride) {
