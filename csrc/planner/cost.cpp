@@ -169,13 +169,14 @@ float start_cycles(const Launch& launch, const GemmShape& shape, const Load& loa
   return cycles + (config.is_wide() ? c.expert_wide_start : c.expert_start_per_cta * load.busy_tiles / load.waves);
 }
 
-float quantizing_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
+float quantizing_cycles(const Launch& launch, const GemmShape& shape, const Load& load, const CostModel& c) {
   if (!shape.format.input.is_quantized()) return 0;
   if (!launch.params.x.quantizes) return c.quantizing_launch;
   const float measured_k_blocks = shape.format.input.scale == InputScale::kToken ? shape.k_blocks : 0;
   const float k_blocks =
       (launch.params.schedule.split_k_blocks + measured_k_blocks / 4) / (launch.plan.row_blocks * launch.plan.k_slices);
-  return shape.m * (c.quantizing_per_token + c.quantizing_per_k_block * k_blocks);
+  const float crowding = 1 + c.quantizing_crowding * (load.tiles / load.waves - 1);
+  return shape.m * (c.quantizing_per_token + c.quantizing_per_k_block * k_blocks) * crowding;
 }
 
 // A launch of its own for the norm, unless the GEMM or a quantizer applies it.
@@ -196,13 +197,21 @@ Cost gemv_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile
   const float arithmetic = overlapped(shape.k_blocks * round / 4, rounds * round * c.gemv_alone);
 
   const float loads = overlapped(tiles * rounds * pipeline.stage_bytes / c.weight_rate,
-                                 rounds * tiles * c.gemv_latency / pipeline.stages);
+                                 tiles * rounds * c.gemv_latency / pipeline.stages);
+
+  // SMs that a launch leaves empty take two CTAs of the next one.
+  const bool piles_up = launch.plan.occupancy > 1 && launch.grid_x < device.sm_count;
+  const float busiest = piles_up ? 1 + c.gemv_piling_up : 1;
   const float cold = launch.plan.occupancy == 1 ? c.gemv_cold_start : 0, norm = norm_cycles(launch, shape, c);
+
+  // Memory idles between two batches, and whenever a short pipeline is full.
   const float all_weights = 1.f * shape.row_blocks * shape.k_blocks * packed.bytes();
+  const float streaming =
+      all_weights / (c.gemv_memory_rate * device.sm_count) * (1 + c.gemv_gaps / (pipeline.stages * pipeline.stages));
   const float memory =
-      all_weights / (c.memory_rate * device.sm_count) + c.gemv_memory_start + cold + norm * c.quantizing_exposed;
-  return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, batches * c.gemv_batch / kCyclesPerUs,
-          (c.gemv_start + cold + norm) / kCyclesPerUs};
+      streaming + c.gemv_memory_start + (batches - 1) * c.gemv_batch_gap + cold + norm * c.quantizing_exposed;
+  return {memory / kCyclesPerUs, loads / kCyclesPerUs, busiest * arithmetic / kCyclesPerUs,
+          batches * c.gemv_batch / kCyclesPerUs, (c.gemv_start + cold + norm) / kCyclesPerUs};
 }
 
 }  // namespace
@@ -244,7 +253,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   if (load.tiles > 1 && plan.occupancy > 1) epilogue *= c.epilogue_exposed;
   if (plan.splits > launch.params.split_k.cluster_ctas) epilogue += kSecondKernelCycles;
 
-  const float quantizing = quantizing_cycles(launch, shape, c) + norm_cycles(launch, shape, c);
+  const float quantizing = quantizing_cycles(launch, shape, load, c) + norm_cycles(launch, shape, c);
   const float start =
       start_cycles(launch, shape, load, along.width, c) + quantizing * (launch.params.x.quantizes ? load.waves : 1);
 

@@ -41,9 +41,9 @@ struct CostModel {
   float per_instruction = 0.444;    // of decoding
   float per_byte = 0.00161;         // at the power limit, every byte moved slows the clock
   float idle_boost = 0.192;         // and idle SMs raise it
-  float piling_up = 0.956;          // CTAs that an SM takes beyond its share, plus a half
-  float piling_up_alone = 0.563;    // if its share is one
-  float cluster_piling_up = 0.212;  // added for clusters of more than two
+  float piling_up = 0.992;          // CTAs that an SM takes beyond its share, plus a half
+  float piling_up_alone = 0.712;    // if its share is one
+  float cluster_piling_up = 0.321;  // added for clusters of more than two
 
   float store_rate = 11.6;         // outputs per cycle
   float epilogue_exposed = 0.669;  // where another CTA on the SM goes on meanwhile
@@ -56,13 +56,15 @@ struct CostModel {
   float start_per_warp = 610;
   float start_per_token = 2.94;
   float start_per_stage = 111;
-  float rereading_start = 496;  // if several tiles read the same weights
+  float rereading_start = 344;  // if several tiles read the same weights
   float cold_start = 2140;      // if the previous launch leaves no room
-  float thirds_start = 300;     // Thirds of an SM fit badly between the halves and quarters of other launches.
+  float thirds_start = 164;     // Thirds of an SM fit badly between the halves and quarters of other launches.
+  float crowding = 500;
+  float crowding_unevenly = 500;  // for each CTA that the average SM has less than the busiest
   float mma_start = 4380;
   float next_wave = 4810;
   float multicast_start = 2740;
-  float cluster_start = 100;  // for each CTA, if more than two
+  float cluster_start = 152;  // for each CTA, if more than two
 
   // Under 8-bit activations.
   float a8_wgmma_shared = 20.7;
@@ -76,24 +78,29 @@ struct CostModel {
   float ss_narrow = 0.0541;  // added for a tile of 64 rows
   float ss_alone = 95.1;
   float ss_reduction = 0.655;
-  float a8_piling_up = 0.956;    // behind a quantizer, which lets CTAs in early
-  float sharing_per_warp = 300;  // beyond the first, on an SM that also holds the quantizer
+  float a8_piling_up = 0.946;    // behind a quantizer, which lets CTAs in early
+  float sharing_per_warp = 815;  // beyond the first, on an SM that also holds the quantizer
   float quantizing_launch = 3140;
-  float quantizing_per_token = 1120;  // in a CTA that does it itself
-  float quantizing_per_k_block = 29.2;
+  float quantizing_per_token = 1600;  // in a CTA that does it itself
+  float quantizing_per_k_block = 26.5;
+  float quantizing_crowding = 0.3;   // for each other CTA that does the same on that SM
   float quantizing_exposed = 0.572;  // how much of that delays the streaming of weights
 
   // Of the GEMV kernel.
-  float gemv_stage = 40;
-  float gemv_per_bit = 3;
-  float gemv_second_pass = 25;
-  float gemv_digits = 80;
-  float gemv_alone = 3.5;  // how much longer a warp takes than its instructions, from their latencies
-  float gemv_latency = 1340;
-  float gemv_batch = 400;
-  float gemv_start = 2000;
-  float gemv_memory_start = 1500;
-  float gemv_cold_start = 2500;
+  float gemv_stage = 49.1;
+  float gemv_per_bit = 2.68;
+  float gemv_second_pass = 1.36;
+  float gemv_digits = 149;
+  float gemv_alone = 3.66;  // how much longer a warp takes than its instructions, from their latencies
+  float gemv_latency = 845;
+  float gemv_batch = 284;
+  float gemv_start = 2210;
+  float gemv_piling_up = 0.563;
+  float gemv_memory_rate = 16.1;
+  float gemv_gaps = 2.05;
+  float gemv_batch_gap = 2340;
+  float gemv_memory_start = 305;
+  float gemv_cold_start = 1630;
 
   // Of experts.
   float gathering_per_token = 0.289;
