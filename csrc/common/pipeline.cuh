@@ -65,9 +65,11 @@ class ProloguePacer {
   HUMMING_DEVICE ProloguePacer(int stages, int stage_cycles)
       : due_(ptx::cycles() - kHeadStart), left_(stages), stage_cycles_(stage_cycles) {}
 
-  HUMMING_DEVICE void wait_for_turn() {
+  // A barrier, if one is given, ends the pacing. It should tell that the previous kernel has left.
+  template <class... Barrier>
+  HUMMING_DEVICE void wait_for_turn(Barrier... barrier) {
     if (left_ <= 0) return;
-    ptx::sleep_until(due_);
+    ptx::sleep_until(due_, barrier...);
     due_ += stage_cycles_;
     --left_;
   }

@@ -302,6 +302,11 @@ HUMMING_DEVICE bool is_phase_done(uint32_t barrier, int phase) {
   return done;
 }
 
+// Sleeps until that time, or until the barrier's first phase is done.
+HUMMING_DEVICE void sleep_until(uint32_t due, uint32_t barrier) {
+  while (int(cycles() - due) < 0 && !is_phase_done(barrier, 0)) __nanosleep(20);
+}
+
 // L2 policy of a TMA load. What is read once should not push out what is read again.
 HUMMING_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t first, normal;

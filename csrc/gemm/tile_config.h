@@ -34,7 +34,8 @@ constexpr int kSsScaleBytes = 16;  // The SS kernel loads this much of a packed 
 
 constexpr int kLeastGemvGroup = 32;  // the columns of an int8 MMA
 constexpr int kMaxGemvWarps = kMaxConsumers * kMmaConsumerThreads / 32;
-constexpr int kGemvTermsAt = 16 * kMaxTmaStages;   // in shared memory, after the mbarriers
+constexpr int kGemvStartBarrierAt = 16 * kMaxTmaStages;  // in shared memory, after the pipeline's mbarriers
+constexpr int kGemvTermsAt = kGemvStartBarrierAt + 16;
 constexpr int kGemvSumBytes = 32 * sizeof(float);  // a warp's partial sums for one MMA tile
 constexpr int kGemvSumsAt = kDigits * kBlockK;     // in a warp's memory, after its digits
 

@@ -31,12 +31,13 @@ HUMMING_DEVICE void store_fused_pair(const GemmParams& p, FloatType dtype, int t
 
 // A lane's pairs of adjacent rows come in runs of kRunPairs. pair_of(sums, j) gives the outputs of pair j, and
 // locate(i) the place of run i. No lane of the warp wants more than its first `runs` runs.
-template <int kRunPairs, int kValues, class PairOf, class Locate>
+template <int kRunPairs, bool kIsA8, int kValues, class PairOf, class Locate>
 HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const float (&sums)[kValues], int runs,
                                 PairOf pair_of, Locate locate) {
   constexpr int kRuns = kValues / 2 / kRunPairs;
-  // Tiles of 65 to 128 tokens have the fewest registers to spare.
-  constexpr int kTogether = (kValues > 32 && kValues <= 64 ? 4 : 8) / kRunPairs;
+  // The runs whose residuals are loaded at once. Tiles of 65 to 128 tokens have the fewest registers to spare, and the
+  // widest tiles of 8-bit activations have the most.
+  constexpr int kTogether = (kValues > 64 ? (kIsA8 ? 32 : 8) : kValues > 32 ? 4 : 8) / kRunPairs;
   const auto outputs_of = [&](int pair) { return pair_of(sums, pair); };
   const OutputParams& y = p.y;
   const auto address = [](const uint16_t* first, int token, int64_t stride) {
@@ -74,7 +75,7 @@ HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const floa
     const LogisticGate gate(y.activation.kind);
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      if (i % kTogether == 0 && i >= runs) return;
+      if (i % min(kTogether, 8) == 0 && i >= runs) return;
       const float2 first = outputs_of(kRunPairs * i), last = outputs_of(kRunPairs * i + kRunPairs - 1);
       const std::conditional_t<kRunPairs == 1, uint16_t, uint32_t> bits =
           round_pair(dtype, gate(first.x, first.y), kRunPairs == 1 ? 0 : gate(last.x, last.y));

@@ -52,7 +52,7 @@ class DirectStore {
       const auto pair_of = [&](const auto& all, int i) {
         return function(all[i / 2 * 4 + i % 2], all[i / 2 * 4 + i % 2 + 2]);
       };
-      store_fused<1>(p_, dtype, sums, 2 * fragments, pair_of, [&](int i) {
+      store_fused<1, WeightLoader::Dequantizer::kIsA8>(p_, dtype, sums, 2 * fragments, pair_of, [&](int i) {
         const int later = i / 2 * 8 + i % 2;
         return RunPlace{token + later, row_, later < tokens};
       });

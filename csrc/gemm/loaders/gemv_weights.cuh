@@ -54,6 +54,7 @@ class GemvTmaPipeline {
   static HUMMING_DEVICE void produce(const GemmParams& p, const GemvTmaMaps& tma, GemvTiles tiles) {
     WeightPipeline pipeline(p.shared.weights);
     pipeline.init_barriers(1, 32 * p.tile.consumer_warps);
+    if (ptx::elect_one()) ptx::init_barrier(start_barrier(), 1);
     ptx::fence_barrier_init();
     __syncwarp();
     ptx::arrive_threads<kBarrier>(blockDim.x);
@@ -69,7 +70,7 @@ class GemvTmaPipeline {
     int left = (tiles.end - tiles.first) * p.gemv.rounds;
     const auto load = [&](uint32_t tile, int k_block) {
       if (--left < p.gemv.trigger_stages) ptx::pdl_trigger();
-      pacer.wait_for_turn();
+      pacer.wait_for_turn(start_barrier());
       pipeline.wait_until_empty();
       ptx::arrive_expect_tx(pipeline.full_barrier(), bytes);
       const ptx::Corner corner{0, int(tile % 4), int(tile / 4 * p.weight.k_blocks + k_block)};
@@ -97,6 +98,11 @@ class GemvTmaPipeline {
         data_(WeightPipeline(layout_).data()),
         barrier_(WeightPipeline(layout_).full_barrier()) {
     ptx::sync_threads<kBarrier>(blockDim.x);
+  }
+
+  // The consumers call this once, after their PDL wait. The producer then fills the pipeline without pacing.
+  HUMMING_DEVICE void start() const {
+    if (threadIdx.x == 0) ptx::arrive(start_barrier());
   }
 
   // Returns the address of the next stage, once it is full.
@@ -127,6 +133,8 @@ class GemvTmaPipeline {
  private:
   static constexpr int kBarrier = 2;  // at which the consumers learn that the mbarriers exist
 
+  static HUMMING_DEVICE uint32_t start_barrier() { return ptx::shared_base() + kGemvStartBarrierAt; }
+
   const PipelineLayout& layout_;
   uint32_t data_, barrier_;
   int phase_ = 0;
@@ -148,6 +156,8 @@ class GemvCopyPipeline {
 #pragma unroll 1
     for (int stage = 0; stage < p.shared.weights.stages; ++stage) release();
   }
+
+  HUMMING_DEVICE void start() const { ptx::pdl_trigger(); }
 
   HUMMING_DEVICE uint32_t wait() const {
     ptx::cp_async_wait<kMaxCpAsyncStages - 1>(p_.shared.weights.stages - 1);

@@ -229,7 +229,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
 #pragma unroll 1
       for (int i = 0; i < count; ++i) ptx::store_shared(sums_at + i * kGemvSumBytes, 0u);
       ptx::pdl_wait();
-      if (ptx::kArch != 90) ptx::pdl_trigger();
+      if (first == tiles.first) pipeline.start();
       x.start_at(warp);
       Epilogue::load_terms(p, warp, first, count);
 

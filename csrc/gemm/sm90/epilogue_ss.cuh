@@ -155,7 +155,7 @@ class SsStore {
         if (const RunPlace at = locate(i); at.wanted) prefetch_residual(p_, at.token, at.row);
       }
       const auto pair_of = [&](const auto& all, int i) { return function(all[2 * i], all[2 * i + 1]); };
-      store_fused<2>(p_, weight_.codec.dtype, sums, count, pair_of, locate);
+      store_fused<2, true>(p_, weight_.codec.dtype, sums, count, pair_of, locate);
     } else if (y_.tma_stores) {
       for_each_chunk([](int rows, uint16_t* to, uint2 words) { ptx::store_global_if(rows > 0, to, words); });
     } else {

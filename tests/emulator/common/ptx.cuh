@@ -88,7 +88,7 @@ using emulator::shared_base, emulator::sync_cluster, emulator::wait_for_phase, e
 // Hints have no effect on results.
 inline void pdl_trigger() {}
 inline uint32_t cycles() { return 0; }
-inline void sleep_until(uint32_t) {}
+inline void sleep_until(uint32_t, uint32_t = 0) {}
 inline void forget_origin(auto) {}
 inline int opaque(int value) { return value; }
 inline void prefetch(const void*) {}
