@@ -15,7 +15,7 @@ class DirectStore {
       : p_(p),
         row_(WeightLoader::lane_row(warp.first_row(tile))),
         first_token_(tile.first_token()),
-        tokens_(p.y.is_fused ? tile.owned_tokens() : tile.stored_tokens()),
+        tokens_(is_fused() ? tile.owned_tokens() : tile.stored_tokens()),
         split_index_(tile.split_index()) {}
 
   // Stores at most `count` consecutive fragments, from the tile's fragment `first` on.
@@ -43,7 +43,7 @@ class DirectStore {
       for_each_token(partial, stride, [](bool wanted, float* to, float2 outputs) {
         if (wanted) *reinterpret_cast<float2*>(to) = outputs;
       });
-    } else if (p_.y.is_fused) {
+    } else if (is_fused()) {
       const int fragments = min(count, ceil_div(tokens_, 8) - first);
 #pragma unroll 1
       for (int at = ptx::lane_index(); at < min(8 * count, tokens_ - 8 * first); at += 32) {
@@ -70,6 +70,8 @@ class DirectStore {
   }
 
  private:
+  HUMMING_DEVICE bool is_fused() const { return WeightLoader::kCanFuse && p_.y.is_fused; }
+
   const GemmParams& p_;
   const int row_, first_token_, tokens_, split_index_;
 };

@@ -12,6 +12,7 @@ namespace humming {
 template <FloatType kType, CodecKind kKind, int kBits, int kGroup, int kSpread, bool kUneven>
 struct MarlinWeightLoader {
   using Dequantizer = MarlinDequantizer<kType, kKind, kBits, kGroup, kSpread, kUneven>;
+  static constexpr bool kCanFuse = false;  // Marlin's calls have no fused form.
   using TmaMaps = MarlinTmaMaps;
   template <class Base>
   using Params = WithMarlin<Base>;

@@ -23,6 +23,7 @@ HUMMING_DEVICE const uint16_t* expert_bias(const WeightParams& weight, int exper
 template <class WeightDequantizer>
 struct PackedWeightLoader {
   using Dequantizer = WeightDequantizer;
+  static constexpr bool kCanFuse = true;
   using TmaMaps = PackedTmaMaps;
   template <class Base>
   using Params = Base;
