@@ -26,7 +26,7 @@ Options (the first three take lists, separated by commas):
   --experts=E        default 128
   --top_k=T          default 8
   --dtype=TYPE       bfloat16 (default) or float16
-  --plan=FIELD=N,..  forces family (wgmma, upright or mma.sync), tokens, row_groups, k_groups, split,
+  --plan=FIELD=N,..  forces family (wgmma, upright, gemv or mma.sync), tokens, row_groups, k_groups, split,
                      multicast, residency, weight_stages, x_stages, batch_invariant, stream_k or
                      fast_accumulation; the rest is planned
   --device=DEVICE    cuda (default; CUDA_VISIBLE_DEVICES chooses the GPU) or cpu
@@ -71,7 +71,7 @@ int64_t read_plan(const std::string& text) {
     HUMMING_REQUIRE(sides.size() == 2, "--plan looks like family=wgmma,split=2, got '", text, "'");
     const PlanField& field = kPlanFields[read_choice("a field of --plan", sides[0], names)];
     const bool named = field.member == &Plan::family && !(sides[1] >= "1" && sides[1] <= "3");
-    plan.*field.member = named ? 1 + read_choice("family", sides[1], "mma.sync|wgmma|upright")
+    plan.*field.member = named ? 1 + read_choice("family", sides[1], "mma.sync|wgmma|upright|gemv")
                                : read_number(field.name, sides[1], 0, (1 << field.width) - 1);
   }
   return plan.code();
