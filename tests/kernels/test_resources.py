@@ -127,13 +127,13 @@ def find_cuobjdump():
 
 
 def read_machine_code(cuobjdump, library):
-    """{(codec, tile): {(architecture, is for bfloat16): (registers, bytes of static shared memory)}}"""
+    """{(codec, tile): {(architecture, is for bfloat16): (registers, bytes of stack, of static shared memory)}}"""
     report = subprocess.run([cuobjdump, "-res-usage", library], capture_output=True, text=True, check=True).stdout
     kernels = defaultdict(dict)
-    function = r"InstanceILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:\d+ SHARED:(\d+)"
+    function = r"InstanceILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
     for arch, functions in itertools.zip_longest(*[iter(re.split(r"arch = sm_(\d+)", report)[1:])] * 2):
-        for codec, tile, dtype, registers, shared in (map(int, each) for each in re.findall(function, functions)):
-            kernels[codec, tile][int(arch), bool(dtype)] = registers, shared
+        for codec, tile, dtype, *sizes in (map(int, each) for each in re.findall(function, functions)):
+            kernels[codec, tile][int(arch), bool(dtype)] = sizes
     return kernels
 
 
@@ -167,8 +167,21 @@ def test_every_plan_has_machine_code_whose_registers_fit(machine_code, gpu):
         runnable = [(arch, is_bfloat16) for arch in range(capability // 10 * 10, capability + 1)]
         found = [machine_code[use.kernel][key] for key in runnable if key in machine_code[use.kernel]]
         assert found, case
-        registers, static_shared = found[-1]
+        registers, _, static_shared = found[-1]
         assert registers > 16, f"an empty kernel for {case}"
         assert static_shared <= 1024 * (capability >= 90), case  # there the report counts what the driver reserves
         # Each of an SM's four schedulers has 512 registers for each lane, and hands them out in eights.
         assert use.residency * use.threads // 32 <= 4 * (512 // (-(-registers // 8) * 8)), case
+
+
+def test_kernels_for_8_bit_activations_have_no_local_memory(machine_code):
+    """If they have any, the compiler keeps their accumulator there, and reports no spill. That is ten times slower."""
+    names = built_kernels()
+    stacks = {
+        names[kernel]: max(stack for _, stack, _ in versions.values())
+        for kernel, versions in machine_code.items()
+        if re.search(r"(e4m3|int8|byte) codec", names[kernel])
+    }
+    if not stacks:
+        pytest.skip("this build has no such kernels")
+    assert not [name for name, stack in stacks.items() if stack]

@@ -83,13 +83,19 @@ HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const floa
       ptx::store_global_if(at.wanted, address(y.data + at.row / 2, at.token, y.stride), bits);
     }
   } else {
-    // The loop's index puts these into local memory, which leaves the registers to the activation functions.
+    // Under 16-bit activations the loop indexes a copy, which goes into local memory and leaves the registers to the
+    // activation functions. The compiler would move a promoted accumulator there as well, so A8 kernels shift
+    // registers.
     float copies[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) copies[i] = sums[i];
 #pragma unroll 1
     for (int i = 0; i < min(runs, kRuns) * kRunPairs; ++i) {
-      const float2 pair = pair_of(copies, i);
+      const float2 pair = !kIsA8 ? pair_of(copies, i) : i % 2 ? pair_of(copies, 1) : pair_of(copies, 0);
+      if (kIsA8 && i % 2) {
+#pragma unroll
+        for (int j = 4; j < kValues; ++j) copies[j - 4] = copies[j];
+      }
       const RunPlace at = locate(i / kRunPairs);
       const int row = at.row + 2 * (i % kRunPairs);
       if (at.wanted && row < p.weight.n) store_fused_pair(p, dtype, at.token, row, pair, y.residual);
