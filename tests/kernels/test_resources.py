@@ -174,13 +174,14 @@ def test_every_plan_has_machine_code_whose_registers_fit(machine_code, gpu):
         assert use.residency * use.threads // 32 <= 4 * (512 // (-(-registers // 8) * 8)), case
 
 
-def test_kernels_for_8_bit_activations_have_no_local_memory(machine_code):
+def test_narrow_tiles_of_8_bit_activations_have_no_local_memory(machine_code):
     """If they have any, the compiler keeps their accumulator there, and reports no spill. That is ten times slower."""
-    names = built_kernels()
+    names, rows = built_kernels(), _planner.kernels()
     stacks = {
         names[kernel]: max(stack for _, stack, _ in versions.values())
         for kernel, versions in machine_code.items()
         if re.search(r"(e4m3|int8|byte) codec", names[kernel])
+        if rows[kernel]["family"] != "upright" and rows[kernel]["tokens"] <= 128
     }
     if not stacks:
         pytest.skip("this build has no such kernels")

@@ -83,16 +83,16 @@ HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const floa
       ptx::store_global_if(at.wanted, address(y.data + at.row / 2, at.token, y.stride), bits);
     }
   } else {
-    // Under 16-bit activations the loop indexes a copy, which goes into local memory and leaves the registers to the
-    // activation functions. The compiler would move a promoted accumulator there as well, so A8 kernels shift
-    // registers.
+    // The loop indexes a copy, which goes into local memory and leaves the registers to the activation functions.
+    // In narrower A8 tiles the compiler would move the promoted accumulator there too, so they shift registers instead.
+    constexpr bool kShifts = kIsA8 && kValues <= 64;
     float copies[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) copies[i] = sums[i];
 #pragma unroll 1
     for (int i = 0; i < min(runs, kRuns) * kRunPairs; ++i) {
-      const float2 pair = !kIsA8 ? pair_of(copies, i) : i % 2 ? pair_of(copies, 1) : pair_of(copies, 0);
-      if (kIsA8 && i % 2) {
+      const float2 pair = !kShifts ? pair_of(copies, i) : i % 2 ? pair_of(copies, 1) : pair_of(copies, 0);
+      if (kShifts && i % 2) {
 #pragma unroll
         for (int j = 4; j < kValues; ++j) copies[j - 4] = copies[j];
       }
