@@ -111,3 +111,8 @@ def restored_transformers(monkeypatch):
 @pytest.fixture
 def enabled(restored_transformers):
     humming.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The emulator's three long tests go first, so that one worker compiles them while the other runs the rest."""
+    items.sort(key=lambda item: not item.name.startswith("test_kernels_compute_the_product"))
