@@ -61,6 +61,51 @@ def fast_plan(fast_accumulation: bool, layer_config: LayerConfig) -> int:
     return Plan(fast_accumulation=True).code
 
 
+class PlanSwitches:
+    """The settings that `Linear` and `MLP` pass to the planner. A subclass names its products."""
+
+    plan: int
+    _invariant_plan: int
+    _fast_plan = 0  # An older pickle of a layer lacks it.
+
+    @property
+    def _products(self) -> tuple[LayerConfig, ...]:
+        raise NotImplementedError
+
+    @property
+    def batch_invariant(self) -> bool:
+        """If set, a token's output has the same bits alone and at any place in any batch."""
+        return bool(self._invariant_plan)
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        self._set_switches(invariant_plan(value, *(product.quant for product in self._products)), self._fast_plan)
+
+    @property
+    def fast_accumulation(self) -> bool:
+        """If set, Hopper multiplies large batches of FP8 activations faster and less exactly."""
+        return bool(self._fast_plan)
+
+    @fast_accumulation.setter
+    def fast_accumulation(self, value: bool) -> None:
+        plan = 0
+        for product in self._products:
+            plan |= fast_plan(value, product)
+        self._set_switches(self._invariant_plan, plan)
+
+    def _set_switches(self, invariant: int, fast: int) -> None:
+        if invariant and fast:
+            raise ValueError(
+                "batch_invariant and fast_accumulation cannot both be set: only large batches are accumulated fast"
+            )
+        self._invariant_plan = invariant
+        self._fast_plan = fast
+
+    def _switches_repr(self) -> str:
+        text = ", batch_invariant=True" * self.batch_invariant + ", fast_accumulation=True" * self.fast_accumulation
+        return text + f", plan={self.plan}" * bool(self.plan)
+
+
 class Layer(nn.Module):
     """A module whose `load_state_dict` changes nothing if it raises."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from humming._module import TAKEN, Layer
+from humming._module import TAKEN, Layer, PackedModule
 from humming.standard import Tensors
 
 
@@ -45,6 +45,20 @@ def split_projections(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 class TwoProjections(Layer):
+    w2: PackedModule
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.w2.dtype
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w2.layer_config.shape_n
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.w2.layer_config.shape_k
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],

@@ -12,7 +12,7 @@ from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.dense import linear
 from humming._functional.fused import fused_linear
-from humming._module import PackedModule, fast_plan, invariant_plan, named_dtype
+from humming._module import PackedModule, PlanSwitches, named_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.quantize import quantize
@@ -20,7 +20,7 @@ from humming.standard import Tensors
 from humming.standard.marlin import WeightType, scalar_types, to_standard
 
 
-class Linear(PackedModule):
+class Linear(PlanSwitches, PackedModule):
     """y = x W^T + bias with a frozen, quantized W. Make one with one of the `from_` methods.
 
     Attributes:
@@ -33,7 +33,6 @@ class Linear(PackedModule):
     """
 
     bias: nn.Parameter | None
-    _fast_plan = 0
 
     def __init__(self, layer_config: LayerConfig, packed: Mapping[str, Tensor]) -> None:
         """Takes the result of `transform.repack`."""
@@ -165,30 +164,8 @@ class Linear(PackedModule):
         return self.layer_config.shape_n
 
     @property
-    def batch_invariant(self) -> bool:
-        """If set, a token's output has the same bits alone and at any place in any batch."""
-        return bool(self._invariant_plan)
-
-    @batch_invariant.setter
-    def batch_invariant(self, value: bool) -> None:
-        self._set_switches(invariant_plan(value, self.config), self._fast_plan)
-
-    @property
-    def fast_accumulation(self) -> bool:
-        """If set, Hopper multiplies large batches of FP8 activations faster and less exactly."""
-        return bool(self._fast_plan)
-
-    @fast_accumulation.setter
-    def fast_accumulation(self, value: bool) -> None:
-        self._set_switches(self._invariant_plan, fast_plan(value, self.layer_config))
-
-    def _set_switches(self, invariant: int, fast: int) -> None:
-        if invariant and fast:
-            raise ValueError(
-                "batch_invariant and fast_accumulation cannot both be set: only large batches are accumulated fast"
-            )
-        self._invariant_plan = invariant
-        self._fast_plan = fast
+    def _products(self) -> tuple[LayerConfig, ...]:
+        return (self.layer_config,)
 
     def forward(
         self,
@@ -238,8 +215,7 @@ class Linear(PackedModule):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"format={self.config}, dtype={self.dtype}"
         )
-        text += ", act_order=True" * self.layer_config.reordered + ", batch_invariant=True" * self.batch_invariant
-        return text + ", fast_accumulation=True" * self.fast_accumulation + f", plan={self.plan}" * bool(self.plan)
+        return text + ", act_order=True" * self.layer_config.reordered + self._switches_repr()
 
     def _unpack(self) -> Tensors:
         return packing.unpack(self.layer_config, self._buffers)

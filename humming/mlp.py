@@ -12,13 +12,12 @@ from humming import _ops, dtypes, standard
 from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.fused import fused_linear
-from humming._module import PackedModule, fast_plan, invariant_plan, named_dtype
+from humming._module import PackedModule, PlanSwitches, named_dtype
 from humming._projections import TwoProjections, naming, split_projections, static_tensors
 from humming.activation import Activation
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.experts import ExpertsConfig, quantize_gated, repack_gated, unpack_gated
-from humming.linear import Linear
 from humming.moe import MoEConfig, _as_config
 from humming.quantize import quantize
 from humming.standard import Tensors
@@ -104,7 +103,7 @@ class Projection(PackedModule):
         return _repack(tensors, config, old.shape_k, dtype, device, _is_gated(old), fold=old.folded)
 
 
-class MLP(TwoProjections):
+class MLP(PlanSwitches, TwoProjections):
     """y = w2 f(w13 x + bias13) + bias2, with frozen, quantized weights. Make one with one of the `from_` methods.
 
     Attributes:
@@ -112,6 +111,8 @@ class MLP(TwoProjections):
         activation: the function f.
         plan: 0 lets the planner choose the GPU kernels; another plan's code forces them.
     """
+
+    w2: Projection
 
     def __init__(self, w13: Packed, w2: Packed, activation: Activation | str = "silu") -> None:
         """Takes two results of `transform.repack`, or for a gated w13 one of `experts.repack_gated`."""
@@ -230,37 +231,8 @@ class MLP(TwoProjections):
         return MoEConfig(self.w13.config, self.w2.config, self.activation)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.w2.dtype
-
-    @property
-    def hidden_size(self) -> int:
-        return self.w2.layer_config.shape_n
-
-    @property
-    def intermediate_size(self) -> int:
-        return self.w2.layer_config.shape_k
-
-    @property
-    def batch_invariant(self) -> bool:
-        """If set, a token's output has the same bits alone and at any place in any batch."""
-        return bool(self._invariant_plan)
-
-    @batch_invariant.setter
-    def batch_invariant(self, value: bool) -> None:
-        self._set_switches(invariant_plan(value, self.w13.config, self.w2.config), self._fast_plan)
-
-    @property
-    def fast_accumulation(self) -> bool:
-        """If set, Hopper multiplies large batches of FP8 activations faster and less exactly."""
-        return bool(self._fast_plan)
-
-    @fast_accumulation.setter
-    def fast_accumulation(self, value: bool) -> None:
-        plan = fast_plan(value, self.w13.layer_config) | fast_plan(value, self.w2.layer_config)
-        self._set_switches(self._invariant_plan, plan)
-
-    _set_switches: Any = Linear._set_switches
+    def _products(self) -> tuple[LayerConfig, ...]:
+        return self.w13.layer_config, self.w2.layer_config
 
     def forward(
         self,
@@ -288,5 +260,4 @@ class MLP(TwoProjections):
         return self.w13.dequantize(), self.w2.dequantize()
 
     def extra_repr(self) -> str:
-        text = f"activation={self.activation}, dtype={self.dtype}" + ", batch_invariant=True" * self.batch_invariant
-        return text + ", fast_accumulation=True" * self.fast_accumulation + f", plan={self.plan}" * bool(self.plan)
+        return f"activation={self.activation}, dtype={self.dtype}" + self._switches_repr()

@@ -102,6 +102,8 @@ class MoE(TwoProjections):
         plan: 0 lets the planner choose the GPU kernels; another plan's code forces them.
     """
 
+    w2: Projection
+
     def __init__(
         self,
         w13: tuple[ExpertsConfig, Tensors],
@@ -232,20 +234,8 @@ class MoE(TwoProjections):
         return MoEConfig(self.w13.config, self.w2.config, self.activation, self.weight_on_input)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.w2.dtype
-
-    @property
     def num_experts(self) -> int:
         return self.w2.layer_config.num_experts
-
-    @property
-    def hidden_size(self) -> int:
-        return self.w2.layer_config.shape_n
-
-    @property
-    def intermediate_size(self) -> int:
-        return self.w2.layer_config.shape_k
 
     @property
     def batch_invariant(self) -> bool:
