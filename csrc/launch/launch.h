@@ -7,6 +7,7 @@
 
 #include "gemm/problem.h"
 #include "moe/problem.h"
+#include "moe/router.h"
 
 namespace humming {
 
@@ -20,6 +21,7 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
 
 void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, void* stream,
                     const AllocateScratch& allocate);
+void route_cuda(const RouterProblem& problem, int device, void* stream, const AllocateScratch& allocate);
 
 void process_inputs_cuda(const InputPass& pass, int device, void* stream, const AllocateScratch& allocate);
 

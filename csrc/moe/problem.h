@@ -58,20 +58,23 @@ struct ExpertGemmProblem {
   int sorted_length, blocks, block_size;
 };
 
-// y[token] = the sum over its slots, in order, of topk_weights * (w2 f(w13 x + bias13) + bias2).
+// y[token] = the sum over its slots, in order, of topk_weights * (w2 f(w13 x + bias13) + bias2), plus its residual.
 // The activation's result and each term of the sum are rounded to the 16-bit type.
 struct FusedMoeProblem {
   ExpertWeights w13, w2;  // a gated w13 has gate and up rows in turn
   Activation activation;  // kNone or kInterleaved
   int tokens, top_k;      // at least 1; their product is at most kMaxTokens
-  Inputs x;
-  Inputs hidden;  // only its static scale and zero point, for w2
+  Inputs x;               // It may have a norm.
+  Inputs hidden;          // only its static scale and zero point, for w2
 
   const float* topk_weights;  // [tokens * top_k]
   bool weight_on_input;       // they multiply x instead of the result
   Integers topk_ids;          // [tokens * top_k]
   const int32_t* expert_map;  // [global_experts], from an id to the local expert, or null
   int global_experts;
+
+  const uint16_t* residual;  // [tokens, w2's n] with adjacent columns, or null. It may be y itself.
+  int64_t residual_stride;
 
   void* y;  // [tokens, w2's n], with adjacent columns
   int64_t y_stride;
