@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(humming LANGUAGES CXX)
 
-set(HUMMING_CUDA_ARCHS "" CACHE STRING "GPU architectures, of 75;80;90a;100f;110f;120f. Empty: the CPU only")
+set(HUMMING_CUDA_ARCHS "" CACHE STRING "GPU architectures, of 75;80;87;90a;100f;110f;120f. Empty: the CPU only")
 set(HUMMING_OUTPUT_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where libhumming.so and the _planner module land")
 set(HUMMING_TORCH_DIR "" CACHE PATH "The folder of the torch package, 2.10 or later, CPU or CUDA")
 option(HUMMING_BENCHMARKS "Build humming_bench, with Google Benchmark" OFF)

@@ -20,7 +20,17 @@ CPU_ONLY_HINT = 'To build for the CPU alone, set TORCH_CUDA_ARCH_LIST="".'
 PYPI_TOOLKIT = "cuda-toolkit[nvcc,cudart,cccl]"  # has nvcc from CUDA 13 on
 
 ARCH_NAMES = {"turing": "7.5", "ampere": "8.0", "ada": "8.9", "hopper": "9.0", "blackwell": "10.0;12.0"}
-ARCH_OF_MAJOR = {7: "75", 8: "80", 9: "90a", 10: "100f", 11: "110f", 12: "120f"}
+NEWEST_CUDA = (13, 0)
+ORIN = (8, 7)  # It does not load the code for 8.0.
+# The best architecture comes first, and each has the oldest CUDA that knows it. An "f" stands for a whole family.
+ARCHS_OF_MAJOR = {
+    7: {"75": (10, 0)},
+    8: {"80": (11, 0)},
+    9: {"90a": (12, 0)},
+    10: {"100f": (12, 9), "100": (12, 8)},
+    11: {"110f": (13, 0)},
+    12: {"120f": (12, 9), "120a": (12, 8)},
+}
 
 DESCRIBE_TORCH = """
 import json, sys, torch
@@ -64,31 +74,55 @@ def nvcc_advice(torch_cuda: str | None) -> str:
     return f"Put the CUDA toolkit's on PATH, or get it with: {install}"
 
 
-def parse_archs(text: str) -> list[str]:
+def nvcc_version(nvcc: str | None) -> tuple[int, int]:
+    """Without an nvcc, this is the version that the build will ask for."""
+    if nvcc is None:
+        return NEWEST_CUDA
+    report = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    if not (match := re.search(r"release (\d+)\.(\d+)", report)):
+        raise SystemExit(f"{nvcc} --version names no release, got {report!r}. Set CUDACXX to a working nvcc.")
+    return int(match[1]), int(match[2])
+
+
+def arch_for(capability: tuple[int, int], cuda: tuple[int, int]) -> str:
+    """The architecture whose code serves a GPU, among those that this version of CUDA knows."""
+    if capability == ORIN:
+        return "87"
+    choices = ARCHS_OF_MAJOR[min(capability[0], max(ARCHS_OF_MAJOR))]
+    for arch, least_cuda in choices.items():
+        if cuda >= least_cuda:
+            return arch
+    gpu, needed, found = (".".join(map(str, each)) for each in (capability, min(choices.values()), cuda))
+    raise SystemExit(f"Compute capability {gpu} needs CUDA {needed} or later, but nvcc is of {found}. {CPU_ONLY_HINT}")
+
+
+def parse_archs(text: str, cuda: tuple[int, int] = NEWEST_CUDA) -> list[str]:
     """Turns a list in the style of TORCH_CUDA_ARCH_LIST into the architectures whose code serves those GPUs."""
     spelled = re.sub(r"[a-z]{3,}", lambda name: ARCH_NAMES.get(name[0], name[0]), text.lower().replace("+ptx", ""))
     entries = re.findall(r"[^;,\s]+", spelled)
-    majors = set()
+    capabilities = []
     for entry in entries:
         match = re.fullmatch(r"(\d+)\.(\d)[af]?", entry)
         if not match:
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected compute capabilities such as '8.0;9.0'")
-        if (int(match[1]), int(match[2])) >= (7, 5):  # container images list older GPUs as a matter of course
-            majors.add(min(int(match[1]), max(ARCH_OF_MAJOR)))
-    if entries and not majors:
+        if (capability := (int(match[1]), int(match[2]))) >= (7, 5):  # container images often list older GPUs too
+            capabilities.append(capability)
+    if entries and not capabilities:
         raise SystemExit(f"Humming needs compute capability 7.5 or later, got {text!r}. {CPU_ONLY_HINT}")
-    return [ARCH_OF_MAJOR[major] for major in sorted(majors)]
+    archs = {arch_for(capability, cuda) for capability in capabilities}
+    return sorted(archs, key=lambda arch: int(arch.rstrip("af")))
 
 
 def select_archs(torch: dict, nvcc: str | None) -> list[str]:
     if "TORCH_CUDA_ARCH_LIST" in os.environ:
-        return parse_archs(os.environ["TORCH_CUDA_ARCH_LIST"])
-    if torch["cuda"] and torch["gpus"]:
-        return parse_archs(";".join(torch["gpus"]))
-    if torch["cuda"] and nvcc:  # an image is being built, for GPUs unknown
-        knows_blackwell = "compute_121" in subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
-        return parse_archs("7.5;8.0;9.0" + (";10.0;12.0" if knows_blackwell else ""))
-    return []
+        listed = os.environ["TORCH_CUDA_ARCH_LIST"]
+    elif torch["cuda"] and torch["gpus"]:
+        listed = ";".join(torch["gpus"])
+    elif torch["cuda"] and nvcc:  # an image is being built, for GPUs unknown
+        listed = "7.5;8.0;9.0" + (";10.0;12.0" if nvcc_version(nvcc) >= (12, 8) else "")
+    else:
+        listed = ""
+    return parse_archs(listed, nvcc_version(nvcc)) if listed else []
 
 
 class CMakeBuild(build_ext):

@@ -13,12 +13,14 @@ function(humming_cuda_target target)
   # Warning 128 is about loops that some instance of a template never reaches.
   set(flags -O3 --expt-relaxed-constexpr -diag-suppress=128 -Xfatbin=-compress-all -Xptxas=-v)
   foreach(arch IN LISTS ARGN)
-    if(arch STREQUAL "120f")  # the newest family also carries PTX, for GPUs that come after it
-      list(APPEND flags -gencode=arch=compute_120,code=sm_120 -gencode=arch=compute_120,code=compute_120)
-    elseif(arch MATCHES "^([0-9]+)-ptx$")
+    if(arch MATCHES "^([0-9]+)-ptx$")
       list(APPEND flags "-gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1}")
     else()
       list(APPEND flags "-gencode=arch=compute_${arch},code=sm_${arch}")
+    endif()
+    # The newest family also carries PTX, for GPUs that come after it. They lack its suffix's instructions.
+    if(arch MATCHES "^120[af]?$")
+      list(APPEND flags -gencode=arch=compute_120,code=compute_120)
     endif()
   endforeach()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -22,10 +22,10 @@ def needed_libraries(library: Path) -> list[str]:
 
 
 def machine_code(library: Path) -> set[str]:
-    """The architectures, without their suffixes."""
+    """The architectures with their suffixes, which `--list-elf` would leave out for a family."""
     tool = next(path for path in files("nvidia-cuda-cuobjdump") or () if path.name == "cuobjdump").locate()
-    listing = subprocess.run([tool, "--list-elf", library], capture_output=True, text=True).stdout
-    return set(re.findall(r"\.sm_(\d+)[af]?\.cubin", listing))
+    listing = subprocess.run([tool, library], capture_output=True, text=True).stdout
+    return set(re.findall(r"Fatbin elf code:\s+=+\s+arch = sm_(\w+)", listing))
 
 
 def find_faults(wheel: Path, archs: list[str]) -> Iterator[str]:
@@ -39,16 +39,16 @@ def find_faults(wheel: Path, archs: list[str]) -> Iterator[str]:
             for needed in needed_libraries(library):
                 if not ALLOWED_LIBRARIES.fullmatch(needed):
                     yield f"needs {needed} for {library.name}"
-        wanted = {arch.rstrip("af") for arch in archs} | ({"89"} if "80" in archs else set())  # Ada's FP8 kernels
+        wanted = set(archs) | ({"89"} if "80" in archs else set())  # Ada's FP8 kernels
         if wanted and (missing := wanted.difference(*map(machine_code, libraries))):
             yield f"has no machine code for {', '.join(f'sm_{arch}' for arch in sorted(missing))}"
 
 
 if __name__ == "__main__":
     (wheel,) = map(Path, sys.argv[1:])
-    archs = runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))["parse_archs"](
-        os.environ["TORCH_CUDA_ARCH_LIST"]
-    )
+    setup = runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))
+    cuda = setup["nvcc_version"](setup["find_nvcc"](sys.path))
+    archs = setup["parse_archs"](os.environ["TORCH_CUDA_ARCH_LIST"], cuda)
     if faults := list(find_faults(wheel, archs)):
         sys.exit("\n".join(f"{wheel.name} {fault}" for fault in faults))
     print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB, for {', '.join(['the CPU', *archs])}")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from importlib.metadata import distributions
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -79,24 +80,85 @@ def select_archs(setup):
         ("7.0 8.0 9.0a 10.3 12.1+PTX", ["80", "90a", "100f", "120f"]),
         ("Ampere;Hopper", ["80", "90a"]),
         ("13.0", ["120f"]),
+        ("8.7", ["87"]),
+        ("8.9 8.7 8.0", ["80", "87"]),
     ],
 )
 def test_listed_architectures_beat_visible_gpus(select_archs, monkeypatch, listed, archs):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    assert select_archs({"cuda": "13.0", "gpus": ["11.0"]}, "nvcc") == archs
+    assert select_archs({"cuda": "13.0", "gpus": ["11.0"]}, None) == archs
 
 
 @pytest.mark.parametrize("listed", ["90", "volta", "7.0"])
 def test_unusable_architectures_are_refused(select_archs, monkeypatch, listed):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     with pytest.raises(SystemExit, match=listed):
-        select_archs({"cuda": "13.0", "gpus": []}, "nvcc")
+        select_archs({"cuda": "13.0", "gpus": []}, None)
+
+
+def mock_nvcc(folder, release):
+    nvcc = folder / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.93'\n")
+    nvcc.chmod(0o755)
+    return nvcc
+
+
+@pytest.mark.parametrize(
+    ("release", "gpus", "archs"),
+    [
+        ("12.6", ["8.7"], ["87"]),
+        ("12.6", [], ["75", "80", "90a"]),
+        ("12.8", ["10.0"], ["100"]),
+        ("12.8", ["12.0", "12.1"], ["120a"]),
+        ("12.8", [], ["75", "80", "90a", "100", "120a"]),
+        ("12.9", ["10.3", "12.1"], ["100f", "120f"]),
+        ("13.0", ["11.0"], ["110f"]),
+    ],
+)
+def test_only_architectures_that_nvcc_knows_are_chosen(select_archs, monkeypatch, tmp_path, release, gpus, archs):
+    nvcc = mock_nvcc(tmp_path, release)
+    assert select_archs({"cuda": release, "gpus": gpus}, nvcc) == archs
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", " ".join(gpus))
+    assert select_archs({"cuda": None, "gpus": []}, nvcc) == (archs if gpus else [])
+
+
+@pytest.mark.parametrize(
+    ("release", "gpu", "message"),
+    [
+        ("12.6", "12.0", "12.0 needs CUDA 12.8 or later, but nvcc is of 12.6"),
+        ("12.9", "11.0", "11.0 needs CUDA 13.0 or later, but nvcc is of 12.9"),
+        ("unknown", "9.0", "names no release"),
+    ],
+)
+def test_an_nvcc_that_is_too_old_is_refused(select_archs, tmp_path, release, gpu, message):
+    with pytest.raises(SystemExit, match=message):
+        select_archs({"cuda": "13.0", "gpus": [gpu]}, mock_nvcc(tmp_path, release))
+
+
+def test_each_architecture_is_compiled_as_it_is_named(setup, tmp_path):
+    """Only the code with a suffix may have its instructions, and the wheel's check tells it from the plain code."""
+    nvcc = shutil.which("nvcc")
+    if not (nvcc and shutil.which("cmake") and setup["nvcc_version"](nvcc) >= (12, 9)):
+        pytest.skip("needs CMake and nvcc 12.9 or later on PATH")
+    if not list(distributions(name="nvidia-cuda-cuobjdump")):
+        pytest.skip("needs cuobjdump: pip install nvidia-cuda-cuobjdump")
+    (tmp_path / "a.cu").write_text("__global__ void kernel() {}")
+    (tmp_path / "CMakeLists.txt").write_text(
+        f"""cmake_minimum_required(VERSION 3.25)
+        project(a LANGUAGES CXX)
+        include("{ROOT}/cmake/cuda.cmake")
+        add_library(a STATIC a.cu)
+        humming_cuda_target(a 87 120f)"""
+    )
+    subprocess.run(["cmake", "-B", "build", f"-DCMAKE_CUDA_COMPILER={nvcc}"], cwd=tmp_path, check=True)
+    commands = subprocess.check_output(["cmake", "--build", "build", "--verbose"], cwd=tmp_path, text=True)
+    assert "-gencode=arch=compute_120,code=compute_120" in commands
+    machine_code = runpy.run_path(str(ROOT / "scripts/check_wheel.py"))["machine_code"]
+    assert machine_code(tmp_path / "build/liba.a") == {"87", "120f"}
 
 
 def test_architectures_without_a_list(select_archs, tmp_path):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho compute_75 compute_121\n")
-    nvcc.chmod(0o755)
+    nvcc = mock_nvcc(tmp_path, "13.0")
     assert select_archs({"cuda": "13.0", "gpus": ["8.6", "9.0"]}, nvcc) == ["80", "90a"]
     assert select_archs({"cuda": "13.0", "gpus": []}, nvcc) == ["75", "80", "90a", "100f", "120f"]
     assert select_archs({"cuda": "13.0", "gpus": []}, None) == []
