@@ -33,6 +33,7 @@ PARTS = [
     Part(KINDS, "dense_stream_k", "3"),
     Part(KINDS, "not dense and not marlin", "3"),
     Part(KINDS, "marlin"),
+    Part("tests/kernels/test_router.py", "small_cases"),
 ]
 FOR_MEMCHECK = [Part(HARD_CASES, "real_models and 2560", sms) for sms in ("", "1", "78")]
 

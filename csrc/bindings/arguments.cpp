@@ -119,13 +119,14 @@ bool Argument::is_contiguous() const {
 }
 
 void Argument::require(int32_t expected_dtype, Sizes expected_sizes, const Argument& on_device_of,
-                       const Format& format) const {
+                       const std::optional<Format>& format) const {
+  const auto reason = [&] { return format ? concat(" (format: ", format->describe(), ")") : ""; };
   HUMMING_REQUIRE(device == on_device_of.device, name, " must be on the device of ", on_device_of.name, ", ",
                   describe(on_device_of.device), ", got ", describe(device));
   HUMMING_REQUIRE(dtype == expected_dtype, name, " must have dtype ", describe_dtype(expected_dtype), ", got ",
-                  describe_dtype(dtype), " (format: ", format.describe(), ")");
+                  describe_dtype(dtype), reason());
   HUMMING_REQUIRE(std::ranges::equal(sizes, expected_sizes), name, " must have shape ", describe(expected_sizes),
-                  ", got ", describe(sizes), " (format: ", format.describe(), ")");
+                  ", got ", describe(sizes), reason());
 }
 
 std::optional<int64_t> leading_stride(const Argument& tensor) {

@@ -49,8 +49,8 @@ struct Argument {
   bool is_contiguous() const;
   int misalignment(int bytes) const { return reinterpret_cast<uintptr_t>(data) & (bytes - 1); }  // for a power of two
 
-  // Checks device, dtype and shape. The format is named in the message as the reason.
-  void require(int32_t dtype, Sizes sizes, const Argument& on_device_of, const Format& format) const;
+  // Checks device, dtype and shape. The format, if there is one, is named in the message as the reason.
+  void require(int32_t dtype, Sizes sizes, const Argument& on_device_of, const std::optional<Format>& format) const;
   void require(int32_t dtype, std::initializer_list<int64_t> sizes, const Argument& on_device_of,
                const Format& format) const {
     require(dtype, Sizes(sizes.begin(), sizes.size()), on_device_of, format);

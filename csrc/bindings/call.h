@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 
 #include "bindings/inputs.h"
 #include "cpu/gemm.h"
@@ -17,8 +18,9 @@ using MaybeTensor = const std::optional<Tensor>&;
 // operator than the allocation.
 class Call {
  public:
-  // `out` is null if the call allocates its result. The others must be on the device of `weight`.
-  Call(const Argument* out, const Argument& weight, const Format& format)
+  // `out` is null if the call allocates its result. The others must be on the device of `weight`. Only the router
+  // has no format.
+  Call(const Argument* out, const Argument& weight, const std::optional<Format>& format)
       : out_(out), weight_(weight), format_(format), temporaries_(weight.device) {
     if (!out) return;
     HUMMING_REQUIRE(!out->sizes.empty(), out->name, " must have rows and columns, got shape []");
@@ -57,13 +59,29 @@ class Call {
     return static_cast<const float*>(contiguous(tensor, tensor.dtype, sizes, accepted[0]));
   }
 
+  // A tensor's rows, with adjacent columns, and their stride.
+  std::pair<const void*, int64_t> rows(const Argument& tensor) {
+    const std::optional<int64_t> stride = row_stride(tensor);
+    const void* data = stride || tensor.extent == 0 ? tensor.data : temporaries_.copy_of(tensor);
+    return {data, stride.value_or(tensor.sizes.back())};
+  }
+
   // Checks a tensor that is added to the result, and returns its rows and their stride. It may be `out` itself.
   std::pair<const uint16_t*, int64_t> residual(const Argument& tensor, Sizes sizes) {
-    tensor.require(torch_dtype(format_.dtype), sizes, weight_, format_);
+    tensor.require(torch_dtype(format_->dtype), sizes, weight_, format_);
     if (!out_ || !is_same_view(*out_, tensor)) read(tensor);
-    const std::optional<int64_t> stride = row_stride(tensor);
-    const void* rows = stride || tensor.extent == 0 ? tensor.data : temporaries_.copy_of(tensor);
-    return {static_cast<const uint16_t*>(rows), stride.value_or(sizes.back())};
+    const auto [data, stride] = rows(tensor);
+    return {static_cast<const uint16_t*>(data), stride};
+  }
+
+  // Checks the norm of x. Both must have the 16-bit type `dtype`.
+  Norm norm(const Tensor& weight, double epsilon, const Argument& x, int32_t dtype) {
+    HUMMING_REQUIRE(epsilon >= 0 && epsilon <= FLT_MAX, "norm_eps must be 0 or more, and finite in float32, got ",
+                    epsilon);
+    HUMMING_REQUIRE(x.dtype == dtype, "with a norm_weight, x must have dtype ", describe_dtype(dtype), ", got ",
+                    describe_dtype(x.dtype), "; the norm comes before the quantizer");
+    const void* values = contiguous({"norm_weight", weight}, dtype, x.sizes.last(1), dtype, 16);
+    return {static_cast<const uint16_t*>(values), float(epsilon)};
   }
 
   Inputs inputs(const InputArguments& given) {
@@ -76,34 +94,34 @@ class Call {
   // Runs a problem whose result has these sizes, unless it is idle. Returns that result if there is no `out`.
   template <class Problem>
   std::optional<Tensor> run(Problem& problem, Sizes sizes, bool is_idle, int64_t plan) {
-    const int32_t dtype = torch_dtype(format_.dtype);
+    const int32_t dtype = torch_dtype(format_->dtype);
     if (!out_) {
       Tensor y = allocate(sizes, dtype, weight_.device);
-      if (!is_idle) launch(problem, y.mutable_data_ptr(), sizes.back(), plan);
+      if (!is_idle) launch_into(problem, y.mutable_data_ptr(), sizes.back(), plan);
       return y;
     }
     out_->require(dtype, sizes, weight_, format_);
     if (is_idle) return std::nullopt;
     if (const std::optional<int64_t> stride = row_stride(*out_)) {
-      launch(problem, out_->data, *stride, plan);
+      launch_into(problem, out_->data, *stride, plan);
     } else {  // a copy, since experts leave some rows as they are
       const Tensor adjacent = contiguous_copy(*out_, out_->device);
-      launch(problem, adjacent.mutable_data_ptr(), sizes.back(), plan);
+      launch_into(problem, adjacent.mutable_data_ptr(), sizes.back(), plan);
       copy(out_->handle, adjacent.get());
     }
     return std::nullopt;
   }
 
- private:
   template <class Problem>
-  void launch(Problem& problem, void* y, int64_t y_stride, int64_t plan) {
+  void launch(const Problem& problem, int64_t plan = 0) {
     constexpr bool kDense = std::is_same_v<Problem, GemmProblem>, kFused = std::is_same_v<Problem, FusedMoeProblem>;
-    problem.y = y;
-    problem.y_stride = y_stride;
+    constexpr bool kSingle = std::is_same_v<Problem, ExpertGemmProblem>,
+                   kRouter = std::is_same_v<Problem, RouterProblem>;
     if (!weight_.device.is_cuda()) {
       if constexpr (kDense) gemm_cpu(problem, parallel_for);
       if constexpr (kFused) fused_moe_cpu(problem, parallel_for);
-      if constexpr (!kDense && !kFused) expert_gemm_cpu(problem, parallel_for);
+      if constexpr (kSingle) expert_gemm_cpu(problem, parallel_for);
+      if constexpr (kRouter) route_cpu(problem, parallel_for);
       return;
     }
     const CudaScope scope(weight_);
@@ -112,13 +130,22 @@ class Call {
       const int device = weight_.device.index;
       if constexpr (kDense) gemm_cuda(problem, plan, device, scope.stream(), scratch);
       if constexpr (kFused) fused_moe_cuda(problem, plan, device, scope.stream(), scratch);
-      if constexpr (!kDense && !kFused) expert_gemm_cuda(problem, plan, device, scope.stream(), scratch);
+      if constexpr (kSingle) expert_gemm_cuda(problem, plan, device, scope.stream(), scratch);
+      if constexpr (kRouter) route_cuda(problem, device, scope.stream(), scratch);
     }
+  }
+
+ private:
+  template <class Problem>
+  void launch_into(Problem& problem, void* y, int64_t y_stride, int64_t plan) {
+    problem.y = y;
+    problem.y_stride = y_stride;
+    launch(problem, plan);
   }
 
   const Argument* out_;
   const Argument& weight_;
-  Format format_;
+  std::optional<Format> format_;
   Temporaries temporaries_;
 };
 

@@ -1,4 +1,6 @@
 // The operators fused_moe, fused_moe_out and moe_gemm. Routing data is never read here, so no call waits for a GPU.
+#include <tuple>
+
 #include "bindings/call.h"
 
 namespace humming {
@@ -51,7 +53,8 @@ std::optional<Tensor> run_fused_moe(const Argument* out, const Tensor& x_tensor,
                                     int64_t hidden, int64_t intermediate, int64_t function, bool gated, double limit,
                                     double alpha, double beta, bool weight_on_input, int64_t plan, MaybeTensor x_scale,
                                     MaybeTensor x_zero_point, MaybeTensor w2_input_scale,
-                                    MaybeTensor w2_input_zero_point) {
+                                    MaybeTensor w2_input_zero_point, MaybeTensor norm_weight, double norm_eps,
+                                    MaybeTensor residual) {
   const Argument ids("topk_ids", topk_ids), first("w13", w13);
   const int64_t experts = expert_count(first), widest = kMaxFeatures >> gated;
   HUMMING_REQUIRE(hidden >= 1 && hidden <= kMaxFeatures && intermediate >= 1 && intermediate <= widest,
@@ -89,6 +92,8 @@ std::optional<Tensor> run_fused_moe(const Argument* out, const Tensor& x_tensor,
                   "topk_ids must have shape [..., top_k], with the leading dimensions of x, ", describe(tokens),
                   ", got ", describe(ids.sizes));
   problem.x = call.inputs(inputs);
+  if (norm_weight) problem.x.norm = call.norm(*norm_weight, norm_eps, x, torch_dtype(up.dtype));
+  if (residual) std::tie(problem.residual, problem.residual_stride) = call.residual({"residual", *residual}, x.sizes);
   problem.topk_ids = call.integers(ids, ids.sizes);
   problem.topk_weights = call.floats({"topk_weights", topk_weights}, ids.sizes);
   problem.weight_on_input = weight_on_input;
@@ -190,7 +195,8 @@ bool set_indexed(ExpertGemmProblem& problem, Call& call, const Argument& sorted,
   "Tensor? w13_bias, Tensor w2, Tensor w2_scale, Tensor? w2_bias, int w13_format, int w2_format, int hidden, " \
   "int intermediate, int function=1, bool gated=True, float limit=0., float alpha=0., float beta=0., "         \
   "bool weight_on_input=False, int plan=0, Tensor? x_scale=None, Tensor? x_zero_point=None, "                  \
-  "Tensor? w2_input_scale=None, Tensor? w2_input_zero_point=None"
+  "Tensor? w2_input_scale=None, Tensor? w2_input_zero_point=None, Tensor? norm_weight=None, "                  \
+  "float norm_eps=1e-6, Tensor? residual=None"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(humming, library) {
   library.def("fused_moe(" FUSED_MOE_ARGUMENTS ") -> Tensor");

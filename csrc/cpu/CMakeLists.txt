@@ -1,4 +1,4 @@
-add_library(humming_cpu STATIC gemm.cpp inputs.cpp moe.cpp packing.cpp)
+add_library(humming_cpu STATIC gemm.cpp inputs.cpp moe.cpp packing.cpp router.cpp)
 target_link_libraries(humming_cpu PUBLIC humming_format)
 
 # kernel.cpp is compiled once for each instruction set; gemm.cpp picks one at run time.

@@ -218,6 +218,8 @@ void fused_moe_cpu(const FusedMoeProblem& problem, ParallelFor parallel_for) {
       for (int column = 0; column < n; ++column)
         sums[column] += decode_half(dtype, uint32_t{terms[place * n + column]});
     }
+    for (int column = 0; problem.residual && column < n; ++column)
+      sums[column] += load_float(dtype, problem.residual, token * problem.residual_stride + column);
     uint16_t* y = static_cast<uint16_t*>(problem.y) + token * problem.y_stride;
     for (int column = 0; column < n; ++column) y[column] = encode_half(dtype, sums[column]);
   });
