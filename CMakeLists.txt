@@ -32,8 +32,8 @@ endif()
 add_library(humming_format STATIC csrc/quant/format.cpp)
 target_include_directories(humming_format PUBLIC csrc)
 
-add_library(humming_planner STATIC csrc/planner/cost.cpp csrc/planner/gemv.cpp csrc/planner/pipelines.cpp
-                                   csrc/planner/plan.cpp)
+add_library(humming_planner STATIC csrc/planner/bands.cpp csrc/planner/cost.cpp csrc/planner/gemv.cpp
+                                   csrc/planner/pipelines.cpp csrc/planner/plan.cpp)
 target_link_libraries(humming_planner PUBLIC humming_format)
 
 add_subdirectory(csrc/cpu)
@@ -69,7 +69,8 @@ if(HUMMING_TORCH_DIR)
   # We use no symbol of libtorch itself, but through it the loader finds libtorch_cuda where there is one.
   # torch has loaded all of them before us, so the library needs no search path.
   target_link_directories(humming PRIVATE "${HUMMING_TORCH_DIR}/lib")
-  target_link_libraries(humming PRIVATE humming_cpu -Wl,--push-state,--no-as-needed -ltorch -ltorch_cpu -Wl,--pop-state)
+  target_link_libraries(humming PRIVATE humming_cpu humming_planner)
+  target_link_libraries(humming PRIVATE -Wl,--push-state,--no-as-needed -ltorch -ltorch_cpu -Wl,--pop-state)
   set_target_properties(humming PROPERTIES SKIP_BUILD_RPATH ON)
   # Our copy of the CUDA runtime stays apart from torch's, and a missing symbol fails the build, not the import.
   target_link_options(humming PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -33,8 +33,8 @@ class Plan:
     """How a product is cut up. `layer.plan = Plan(...).code` forces the fields that are given.
 
     Attributes:
-        family: "mma.sync"; "wgmma", which is RS wgmma; "upright", which is SS wgmma for FP8 weights; or "gemv", for
-            one token and integer weights.
+        family: "mma.sync"; "wgmma", which is RS wgmma; "upright", which is SS wgmma for FP8 weights; "gemv", for
+            one token and integer weights; or "bands", which decodes bands of the weight for torch's matmul.
         tokens: the tile's size along M.
         row_groups: the tile's size along N, in blocks of 64 rows. A "gemv" CTA takes at most so many at a time.
         k_groups: the consumers of a CTA that share out K, which is sliced-K.
@@ -45,6 +45,7 @@ class Plan:
         batch_invariant: allows only plans under which a token's output has the same bits in any batch.
         stream_k: the parts into which stream-K cuts the tiles of the last wave. With 1 it cuts none.
         fast_accumulation: allows the kernels of `Linear.fast_accumulation`, unless the plan is batch-invariant.
+        log2_band_bytes: where bands run, a band takes at most 2 to this power of bytes, and so do its float32 sums.
     """
 
     family: str | None = None
@@ -59,6 +60,7 @@ class Plan:
     batch_invariant: bool = False
     stream_k: int = 0
     fast_accumulation: bool = False
+    log2_band_bytes: int = 0
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -74,6 +76,8 @@ class Plan:
         return _planner.plan_code(**{**asdict(self), "family": FAMILIES.index(self.family)})
 
     def __str__(self) -> str:
+        if self.family == "bands":
+            return "bands"
         extras = {
             "k groups": self.k_groups,
             "split": self.split,
@@ -100,14 +104,27 @@ class Launch:
 
 @dataclass(frozen=True)
 class Explanation:
-    """The launch that the planner chooses, and the best of each other tile. Print it."""
+    """The launch that the planner chooses, and the best of each other tile. Print it.
+
+    If `band_rows` is not 0, torch multiplies decoded bands of so many rows, and `chosen` is only the best kernel.
+    """
 
     problem: str
     chosen: Launch
     alternatives: tuple[Launch, ...]
+    band_rows: int = 0
 
     def __str__(self) -> str:
         chosen = self.chosen
+        if self.band_rows:
+            return "\n".join(
+                [
+                    self.problem,
+                    f"runs: bands of {self.band_rows} rows, decoded to 16 bits and multiplied by torch",
+                    "why: for so many tokens, torch has faster tensor core instructions than mma.sync on this GPU",
+                    f"best kernel: {chosen.plan}",
+                ]
+            )
         return "\n".join(
             [
                 self.problem,
@@ -159,6 +176,10 @@ def format_code(config: QuantConfig | str, dtype: torch.dtype, n: int, k: int) -
     return replace(LayerConfig(config, dtype, n, k), folded=has_folded_form(config)).format_code
 
 
+def _default_dtype(gpu: Gpu) -> torch.dtype:
+    return torch.bfloat16 if gpu.arch >= 80 else torch.float16
+
+
 def legal_launches(
     config: QuantConfig | str,
     m: int,
@@ -171,7 +192,7 @@ def legal_launches(
     plan: Plan | None = None,
     layout: str = "packed",
 ) -> list[Launch]:
-    """Every launch that agrees with `plan`, the planner's choice first.
+    """Every launch of a kernel that agrees with `plan`, the planner's choice first. Bands are not among them.
 
     `layout` is "marlin" for the calls of `humming.marlin`, or "marlin-uneven" for their act-order shards. The other
     arguments are `explain`'s.
@@ -183,7 +204,7 @@ def legal_launches(
     gpu = _find_gpu(gpu)
     if not isinstance(experts, int) or not 0 <= experts <= MAX_EXPERTS:
         raise ValueError(f"experts must be an integer from 0 to {MAX_EXPERTS}, got {experts!r}")
-    code = format_code(config, dtype or (torch.bfloat16 if gpu.arch >= 80 else torch.float16), n, k)
+    code = format_code(config, dtype or _default_dtype(gpu), n, k)
     found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code, LAYOUTS.index(layout))
     switches = {"fast_accumulation": bool(plan and plan.fast_accumulation)}
     return [Launch(Plan(**{**keys, **switches, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
@@ -210,6 +231,7 @@ def explain(
     best_by_tile: dict[tuple[int, int], Launch] = {}
     for launch in [chosen, *others]:
         best_by_tile.setdefault((launch.kernel, launch.plan.row_groups), launch)
-    arch, sm_count, _ = _find_gpu(gpu)
-    problem = f"{QuantConfig.parse(config)}, M={m}, N={n}, K={k}, on sm_{arch} with {sm_count} SMs"
-    return Explanation(problem, chosen, tuple(best_by_tile.values())[1:4])
+    gpu = _find_gpu(gpu)
+    problem = f"{QuantConfig.parse(config)}, M={m}, N={n}, K={k}, on sm_{gpu.arch} with {gpu.sm_count} SMs"
+    bands = _planner.bands(format_code(config, dtype or _default_dtype(gpu), n, k), m, n, k, experts, gpu, 0)
+    return Explanation(problem, chosen, tuple(best_by_tile.values())[1:4], bands[0] if bands else 0)

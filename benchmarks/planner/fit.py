@@ -21,7 +21,7 @@ CONSTANT = re.compile(r"(?<=  float )(\w+) = ([\d.e-]+);")
 
 def read_case(row: dict[str, str]) -> tuple[int, ...]:
     n, k, experts = [*map(int, row["shape"].split("x")), 0][:3]
-    plan = Plan(family=row["family"], **{field.name: int(row[field.name]) for field in fields(Plan)[1:]})
+    plan = Plan(family=row["family"], **{field.name: int(row.get(field.name, 0)) for field in fields(Plan)[1:]})
     plan = replace(plan, weight_stages=0, x_stages=0)  # These follow from the rest, as far as shared memory allows.
     return format_code(row["format"], torch.bfloat16, n, k), int(row["m"]), n, k, experts, plan.code
 

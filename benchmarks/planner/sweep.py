@@ -149,7 +149,7 @@ def main() -> None:
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
     parser.add_argument("--chains", action="store_true", help="each four shapes are the layers of a block, timed in it")
-    parser.add_argument("--family", choices=FAMILIES[1:])
+    parser.add_argument("--family", choices=[name for name in FAMILIES[1:] if name != "bands"])
     parser.add_argument("--fast-accumulation", action="store_true")
     parser.add_argument("--top", type=int, default=20, help="plans to time in each cell")
     parser.add_argument("--budget", type=float, default=25, help="milliseconds of replays for each plan")

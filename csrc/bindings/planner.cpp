@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "planner/bands.h"
 #include "planner/cost.h"
 #include "planner/plan.h"
 
@@ -92,6 +93,11 @@ py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int
   return result;
 }
 
+std::optional<std::pair<int, int>> bands(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request) {
+  const auto found = plan_bands(make_shape(format, m, n, k, experts), gpu[0], Plan::decode(request));
+  return found ? std::optional(std::pair{found->rows, found->tokens}) : std::nullopt;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_planner, module) {
@@ -101,6 +107,7 @@ PYBIND11_MODULE(_planner, module) {
   module.def("has_fast_codec", [](int64_t format) { return codec_of(Format::decode(format), true) >= 0; });
   module.def("plan_code", plan_code);
   module.def("launches", launches);
+  module.def("bands", bands);
   module.def("estimates", estimates);
 }
 

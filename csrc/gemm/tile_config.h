@@ -11,8 +11,9 @@
 namespace humming {
 
 // mma.sync; wgmma with A from registers (RS); wgmma with both operands from shared memory (SS); and the GEMV kernel.
-enum class Family : uint8_t { kAny, kMma, kRs, kSs, kGemv };
-constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright", "gemv"};  // as the public Plan spells them
+// Bands are no kernel, but the route of planner/bands.h. The names are those of the public Plan.
+enum class Family : uint8_t { kAny, kMma, kRs, kSs, kGemv, kBands };
+constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright", "gemv", "bands"};
 
 // A specialized codec reads a common format and has every tile. The generic ones read the rest, with fewer tiles.
 // The fast sets are for codecs without promotion, and have only the tiles in which that pays.

@@ -22,6 +22,7 @@ struct Plan {
 
   int stream_k;           // parts into which the tiles of the last wave are cut
   int fast_accumulation;  // If it is 1, wide tiles use the format's fast codec, if it has one.
+  int log2_band_bytes;    // bounds each of the two buffers of planner/bands.h
 
   int64_t code() const;
   static Plan decode(int64_t code);
@@ -38,13 +39,19 @@ struct PlanField {
 
 // From bit 0 of the code up, with the names that the public Plan gives them.
 constexpr PlanField kPlanFields[] = {
-    {&Plan::family, "family", 4},         {&Plan::block_m, "tokens", 9},
-    {&Plan::row_blocks, "row_groups", 4}, {&Plan::k_slices, "k_groups", 4},
-    {&Plan::splits, "split", 4},          {&Plan::multicast, "multicast", 2},
-    {&Plan::occupancy, "residency", 3},   {&Plan::weight_stages, "weight_stages", 5},
-    {&Plan::x_stages, "x_stages", 5},     {&Plan::batch_invariant, "batch_invariant", 1},
-    {&Plan::stream_k, "stream_k", 3},     {&Plan::fast_accumulation, "fast_accumulation", 1},
-
+    {&Plan::family, "family", 4},
+    {&Plan::block_m, "tokens", 9},
+    {&Plan::row_blocks, "row_groups", 4},
+    {&Plan::k_slices, "k_groups", 4},
+    {&Plan::splits, "split", 4},
+    {&Plan::multicast, "multicast", 2},
+    {&Plan::occupancy, "residency", 3},
+    {&Plan::weight_stages, "weight_stages", 5},
+    {&Plan::x_stages, "x_stages", 5},
+    {&Plan::batch_invariant, "batch_invariant", 1},
+    {&Plan::stream_k, "stream_k", 3},
+    {&Plan::fast_accumulation, "fast_accumulation", 1},
+    {&Plan::log2_band_bytes, "log2_band_bytes", 5},
 };
 
 struct GemmShape {
