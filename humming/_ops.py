@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
-from humming.config import ACTIVATION_SCALES, ACTIVATIONS, GROUP_UNIT, SCALE_DTYPES, Format, ceil_div
+from humming.config import ACTIVATION_SCALES, ACTIVATIONS, GROUP_UNIT, MXFP4_ACTIVATION, SCALE_DTYPES, Format, ceil_div
 from humming.dtypes import ACTIVATION_DTYPES, TORCH_DTYPES
 
 _LIBRARY = Path(__file__).with_name("libhumming.so")
@@ -140,7 +140,7 @@ def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, 
 def _input_dtype(fields: Format) -> torch.dtype:
     """The type of activations once they are quantized for the GEMM."""
     activation = ACTIVATIONS[fields.activation]
-    return TORCH_DTYPES[activation] if activation else ACTIVATION_DTYPES[fields.dtype]
+    return TORCH_DTYPES.get(activation, torch.uint8) if activation else ACTIVATION_DTYPES[fields.dtype]
 
 
 @register_fake(quantize_activations)
@@ -157,8 +157,8 @@ def _quantize_activations_fake(
     k = x.shape[-1] // (2 if gating else 1)
     scale = ACTIVATION_SCALES[fields.activation_scale]
     shape = [1] if isinstance(scale, str) else [*x.shape[:-1], ceil_div(k, scale) if scale else 1]
-    scales = x.new_empty(shape if fields.activation else [0], dtype=torch.float32)
-    return x.new_empty(*x.shape[:-1], k, dtype=_input_dtype(fields)), scales
+    scales = x.new_empty([0] if fields.activation in (0, MXFP4_ACTIVATION) else shape, dtype=torch.float32)
+    return x.new_empty(*x.shape[:-1], fields.input_width(k), dtype=_input_dtype(fields)), scales
 
 
 @register_fake(quantize_activations_out)
@@ -172,6 +172,7 @@ def _check_fake_x(x: Tensor, weight: Tensor, format: int, k: int) -> torch.dtype
     dtype = ACTIVATION_DTYPES[fields.dtype]
     accepted = dict.fromkeys((dtype, _input_dtype(fields)))
     torch._check(x.dtype in accepted, lambda: f"x must be {' or '.join(map(str, accepted))}, got {x.dtype}")
+    k = k if x.dtype == dtype else fields.input_width(k)
     torch._check(x.dim() > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}")
     torch._check(x.device == weight.device, lambda: f"x must be on weight's device {weight.device}, got {x.device}")
     return dtype

@@ -29,9 +29,11 @@ HADAMARD_BLOCK_SIZES = tuple(2**power for power in range(1, 10))
 # In the order of the enums in csrc/quant/format.h.
 SCALE_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float8e4m3, dtypes.float8e8m0)
 SCALE_2_TYPES = (None, "tensor", "channel")
-ACTIVATIONS = (None, dtypes.int8, dtypes.float8e4m3, dtypes.float8e5m2)
+ACTIVATIONS = (None, dtypes.int8, dtypes.float8e4m3, dtypes.float8e5m2, dtypes.float4e2m1, dtypes.float4e2m1)
+NVFP4_ACTIVATION, MXFP4_ACTIVATION = 4, 5  # indices into that
 ACTIVATION_SCALES = (None, "tensor", "static", *ACTIVATION_GROUP_SIZES)
 
+_FP4_FORMATS = {(16, dtypes.float8e4m3): "nvfp4", (MXFP4_GROUP, dtypes.float8e8m0): "mxfp4"}  # by their scales
 _PRESETS = {
     "nvfp4": "float4e2m1-g16-scale:float8e4m3",
     "mxfp4": "float4e2m1-g32-scale:float8e8m0",
@@ -65,7 +67,9 @@ class QuantConfig:
         scale_type: "tensor" for one scale per weight. "channel", "group" and "block" follow from the sizes.
         scale_2_type: a second, float32 scale per "tensor" or per "channel".
         float_zero_point: zero points have the layer's 16-bit type. Implies `zero_point`.
-        activation: "int8", "float8e4m3" or "float8e5m2". None: activations keep their 16-bit type.
+        activation: "int8", "float8e4m3" or "float8e5m2". None: activations keep their 16-bit type. NVFP4 and MXFP4
+            weights also take "float4e2m1", or their own name, for activations with the same kind of group scales.
+            NVFP4's second scale is then per token, or "static".
         activation_group_size: 32, 64 or 128 columns of a token share a scale. None: one scale per token.
         activation_scale_type: "tensor" for one scale per call, or "static" for the stored `input_scale`.
             "token" and "group" follow from the size.
@@ -129,6 +133,12 @@ class QuantConfig:
         if scale_2_type not in SCALE_2_TYPES:
             raise _unsupported(f"scale_2_type={scale_2_type!r}", f"it is one of {SCALE_2_TYPES}", "'channel'")
         scale_dtype = None if scale_dtype is None else _scale_dtype(scale_dtype)
+        is_fp4 = _is_fp4(activation)
+        if is_fp4:
+            fp4 = _FP4_FORMATS.get((group_size or 0, scale_dtype or weight)) if weight == dtypes.float4e2m1 else None
+            _check_fp4(activation, fp4, activation_group_size, group_size, activation_scale_type)
+            activation_group_size = None  # The weight's format implies these two.
+            activation_power_of_two = _read_flag("activation_power_of_two", activation_power_of_two) and fp4 == "nvfp4"
         _check_choice("activation_group_size", activation_group_size, ACTIVATION_GROUP_SIZES)
         _check_choice("hadamard_block_size", hadamard_block_size, HADAMARD_BLOCK_SIZES)
 
@@ -142,7 +152,7 @@ class QuantConfig:
             scale_type="tensor" if scale_type == "tensor" else None,
             scale_2_type=scale_2_type or ("tensor" if scale_dtype == dtypes.float8e4m3 else None),
             float_zero_point=float_zero_point,
-            activation=None if activation is None else _activation_type(activation, weight),
+            activation=dtypes.float4e2m1 if is_fp4 else _activation_type(activation, weight),
             activation_group_size=activation_group_size,
             activation_scale_type=_activation_scale_type(activation_scale_type, activation_group_size),
             activation_power_of_two=_read_flag("activation_power_of_two", activation_power_of_two),
@@ -157,12 +167,19 @@ class QuantConfig:
                 nearest = f"{name}={default}, or an 8-bit activation with it"
                 raise _unsupported(f"{name}={getattr(self, name)!r} alone", "16-bit activations have no scale", nearest)
         is_static = self.activation_scale_type == "static"
-        if self.activation_power_of_two and is_static:
-            reason = "a static scale is used as it is given"
+        if self.activation_power_of_two and (is_static or self.fp4_activation):
+            reason = "a static scale is used as it is given" if is_static else "NVFP4 has float8e4m3 scales"
             raise _unsupported("activation_power_of_two=True", reason, "activation_power_of_two=False")
         if self.activation_zero_point and not (is_static and self.activation == dtypes.int8):
             nearest = "activation_zero_point=False, or activation='int8' with activation_scale_type='static'"
             raise _unsupported("activation_zero_point=True", "only static int8 activations have one", nearest)
+
+    @property
+    def fp4_activation(self) -> str | None:
+        """The format of 4-bit activations, which is "nvfp4" or "mxfp4". None for any others."""
+        if self.activation != dtypes.float4e2m1:
+            return None
+        return "nvfp4" if self.scale_dtype == dtypes.float8e4m3 else "mxfp4"
 
     def without_activation(self) -> "QuantConfig":
         """The same weight format with 16-bit activations. A rotation stays, since it is part of the weight."""
@@ -171,7 +188,7 @@ class QuantConfig:
     def prefer_activation(self, activation: DataType | str | torch.dtype | None, **keys: Any) -> "QuantConfig":
         """This weight format with the `activation` and the other `activation_*` keys that a checkpoint asks for.
 
-        If those are not supported, as FP4 is not, the result has 16-bit activations.
+        If those are not supported, as int4 is not, the result has 16-bit activations.
         """
         try:
             return replace(self.without_activation(), activation=activation, **keys)  # type: ignore[arg-type]
@@ -217,7 +234,9 @@ class QuantConfig:
         name = "-".join(parts)
         parts = [next((preset for preset, spelled in _PRESETS.items() if spelled == name), name)]
         if self.activation:
-            parts.append("afp8" if self.activation == dtypes.float8e4m3 else f"a{self.activation}")
+            parts.append(
+                "afp8" if self.activation == dtypes.float8e4m3 else f"a{self.fp4_activation or self.activation}"
+            )
         if self.activation_group_size:
             parts.append(f"ag{self.activation_group_size}")
         if self.activation_scale_type:
@@ -247,6 +266,9 @@ class QuantConfig:
         if reordered and self.activation_group_size:
             given = f"activation_group_size={self.activation_group_size} with act-order"
             raise _unsupported(given, "reordering scatters a group's columns", "activation_group_size=None")
+        if reordered and self.fp4_activation:
+            given = f"activation='{self.fp4_activation}' with act-order"
+            raise _unsupported(given, "reordering scatters a group's columns", "activation=None")
 
 
 _NO_ACTIVATION: dict[str, Any] = {
@@ -303,13 +325,38 @@ def _nearest_activation(weight: DataType, wanted: DataType) -> DataType | None:
     return fp8 if (weight.exponent_bits <= 4 and weight.mantissa_bits <= 3) or weight == dtypes.float8e5m2 else None
 
 
-def _activation_type(value: DataType | str | torch.dtype, weight: DataType) -> DataType:
+def _is_fp4(activation: DataType | str | torch.dtype | None) -> bool:
+    if activation is None:
+        return False
+    return activation in _FP4_FORMATS.values() or _read_type("activation", activation) == dtypes.float4e2m1
+
+
+def _check_fp4(
+    activation: object, of_weight: str | None, size: int | None, weight_size: int | None, scale_type: str | None
+) -> None:
+    """Checks the keys of 4-bit activations. `of_weight` is "nvfp4" or "mxfp4", if the weight is either."""
+    _check_integer("activation_group_size", size)
+    if not of_weight or (activation in _FP4_FORMATS.values() and activation != of_weight):
+        reason = "NVFP4 activations need NVFP4 weights, and MXFP4 activations MXFP4 weights"
+        raise _unsupported(f"activation='{activation}' with these weights", reason, f"activation={of_weight!r}")
+    if size not in (None, weight_size):
+        reason = f"{of_weight} has groups of {weight_size}"
+        raise _unsupported(f"activation_group_size={size}", reason, "activation_group_size=None")
+    accepted = (None, "token", "static") if of_weight == "nvfp4" else (None,)
+    if scale_type not in accepted:
+        reason = f"with {of_weight} activations it is {' or '.join(map(repr, accepted))}"
+        raise _unsupported(f"activation_scale_type={scale_type!r}", reason, "activation_scale_type=None")
+
+
+def _activation_type(value: DataType | str | torch.dtype | None, weight: DataType) -> DataType | None:
+    if value is None:
+        return None
     given = _read_type("activation", value)
     nearest = _nearest_activation(weight, given) if given.num_bits <= 8 else None
     if given != nearest:
         reason = (
             "activations are None (16 bits); int8, with integer weights; or float8e4m3 or float8e5m2, with int1 to "
-            "int4, float8e5m2, or floats of at most 4 exponent and 3 mantissa bits"
+            "int4, float8e5m2, or floats of at most 4 exponent and 3 mantissa bits; or float4e2m1, with NVFP4 or MXFP4"
         )
         raise _unsupported(
             f"activation='{given}' with weight='{weight}'", reason, f"activation={nearest and str(nearest)!r}"
@@ -381,7 +428,7 @@ def _parse_option(option: str, name: str) -> dict[str, Any]:
         return {"zero_point": True, "float_zero_point": option == "fzp"}
     if match := re.fullmatch(r"scale(2?):(.+)", option):
         return {"scale_2_type" if match[1] else "scale_dtype": match[2]}
-    if re.fullmatch(r"a(int|fp|float)[0-9].*", option):
+    if re.fullmatch(r"a(int|fp|float)[0-9].*|a(nv|mx)fp4", option):
         return {"activation": option[1:]}
     if match := re.fullmatch(r"(ag|h)([0-9]{1,9})", option):
         return {"hadamard_block_size" if match[1] == "h" else "activation_group_size": int(match[2])}
@@ -391,8 +438,8 @@ def _parse_option(option: str, name: str) -> dict[str, Any]:
         return {"activation_zero_point" if option == "azp" else "activation_power_of_two": True}
     raise ValueError(
         f"format {name!r} has the unknown option {option!r}; options look like g128, b128x128, block, channel, tensor, "
-        "zp, fzp, scale:float32 and scale2:channel; for activations afp8, aint8, ag128, atensor, astatic, apow2, azp "
-        "and h128"
+        "zp, fzp, scale:float32 and scale2:channel; for activations afp8, aint8, anvfp4, amxfp4, ag128, atensor, "
+        "astatic, apow2, azp and h128"
     )
 
 
@@ -425,6 +472,13 @@ class Format(NamedTuple):
     activation_zero_point: int
     log2_hadamard: int
     folded: int
+
+    def input_width(self, k: int) -> int:
+        """The length of a quantized row. One of 4-bit codes has its scale bytes too, as in csrc/quant/fp4.h."""
+        if self.activation < NVFP4_ACTIVATION:
+            return k
+        padded = ceil_div(k, 128) * 128
+        return padded // 2 + ceil_div(padded // (self.group_units * GROUP_UNIT), 16) * 16
 
     def encode(self) -> int:
         code, low_bits = divmod(self.activation, 4)
@@ -474,8 +528,11 @@ class LayerConfig:
         quant = self.quant
         quant.check_dtype(self.dtype)
         check_shape(self.shape_n, self.shape_k)
-        quant.check_columns(self.shape_k, self.reordered)
+        quant.check_columns(self.shape_k, self.reordered or bool(quant.fp4_activation and self.packed_group_size))
         scale_dtype = self.scale_dtype or quant.scale_dtype or DataType.from_torch_dtype(self.dtype)
+        if quant.fp4_activation and scale_dtype != quant.scale_dtype:
+            reason = f"4-bit activations need the weight's scales in {quant.scale_dtype}"
+            raise _unsupported(f"{quant} with a weight_scale of {scale_dtype}", reason, "activation=None")
         fields = Format(
             bits=quant.weight.num_bits,
             exponent_bits=quant.weight.exponent_bits,
@@ -486,7 +543,7 @@ class LayerConfig:
             reordered=self.reordered,
             group_units=(self.packed_group_size or quant.group_size or 0) // GROUP_UNIT,
             group_size_n=0 if quant.scale_type == "tensor" else quant.group_size_n or 1,
-            activation=ACTIVATIONS.index(quant.activation),
+            activation=MXFP4_ACTIVATION if quant.fp4_activation == "mxfp4" else ACTIVATIONS.index(quant.activation),
             activation_scale=ACTIVATION_SCALES.index(quant.activation_group_size or quant.activation_scale_type),
             activation_power_of_two=quant.activation_power_of_two,
             activation_zero_point=quant.activation_zero_point,

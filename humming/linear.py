@@ -199,11 +199,14 @@ class Linear(PlanSwitches, PackedModule):
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The activations as the product takes them, and their float32 scales, for layers that share an input.
 
-        A layer with 16-bit activations gives `x` and None.
+        A layer with 16-bit activations gives `x` and None. 4-bit activations are uint8 rows that hold their codes and
+        group scales, so MXFP4 has None beside them too.
         """
         if self.config.activation is None:
             return x, None
-        return _ops.quantize_activations(x, self.layer_config.format_code, self.input_scale, self.input_zero_point)
+        code = self.layer_config.format_code
+        values, scales = _ops.quantize_activations(x, code, self.input_scale, self.input_zero_point)
+        return values, None if self.config.fp4_activation == "mxfp4" else scales
 
     def dequantize(self) -> Tensor:
         """The weight as float32 [N, K], read back from the packed form. A rotated weight stays rotated."""

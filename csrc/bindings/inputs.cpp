@@ -8,16 +8,24 @@
 
 #include "cpu/inputs.h"
 #include "launch/launch.h"
+#include "quant/fp4.h"
 
 namespace humming {
 namespace {
 
 // Of activations that are ready for the product.
 int32_t input_dtype(const Format& format) {
+  if (format.input.is_fp4()) return aoti_torch_dtype_uint8();
   if (format.input.type == InputType::kInt8) return aoti_torch_dtype_int8();
   if (format.input.type == InputType::kE4m3) return aoti_torch_dtype_float8_e4m3fn();
   return format.input.type == InputType::kE5m2 ? aoti_torch_dtype_float8_e5m2() : torch_dtype(format.dtype);
 }
+
+// The length of their rows.
+int64_t input_width(const InputFormat& format, int64_t k) { return format.is_fp4() ? Fp4Row(format, k).bytes : k; }
+
+// MXFP4's rows hold all of its scales.
+bool has_float_scales(const InputFormat& format) { return format.is_rounded() && format.type != InputType::kMxfp4; }
 
 std::vector<int64_t> with_columns(Sizes sizes, int64_t columns) {
   std::vector<int64_t> result(sizes.begin(), sizes.end());
@@ -26,7 +34,7 @@ std::vector<int64_t> with_columns(Sizes sizes, int64_t columns) {
 }
 
 std::vector<int64_t> scale_sizes(const InputFormat& format, Sizes x_sizes, int64_t k) {
-  if (!format.is_quantized() || format.has_one_scale()) return {format.is_quantized()};
+  if (!has_float_scales(format) || format.has_one_scale()) return {has_float_scales(format)};
   return with_columns(x_sizes, format.groups(k));
 }
 
@@ -49,12 +57,19 @@ class Pass {
   // There must be rows.
   void run(void* result, int64_t result_stride, InputScales scales, const int32_t* used_rows) const {
     Temporaries temporaries(source.device);
-    const InputPass pass{format.input, format.dtype,
-                         activation_,  int(arguments.rows),
-                         int(k),       arguments.resolve(temporaries),
-                         result,       result_stride,
-                         int(k),       scales,
-                         used_rows};
+    const bool writes_codes = format.input.is_fp4();
+    const InputPass pass{.format = format.input,
+                         .dtype = format.dtype,
+                         .activation = activation_,
+                         .rows = int(arguments.rows),
+                         .columns = int(k),
+                         .x = arguments.resolve(temporaries),
+                         .result = result,
+                         .result_stride = result_stride,
+                         .padded_columns = int(writes_codes ? round_up(k, kBlockK) : k),
+                         .scales = scales,
+                         .used_rows = used_rows,
+                         .writes_codes = writes_codes};
     if (!source.device.is_cuda()) return process_inputs_cpu(pass, parallel_for);
     const CudaScope scope(source);
     if constexpr (kWithCuda) {
@@ -88,13 +103,14 @@ std::tuple<Tensor, Tensor> quantize_activations(const Tensor& x, int64_t format_
   const Pass pass(x, format_code, x_scale, x_zero_point, checked_activation(function, gating, limit, alpha, beta));
   const InputFormat& input = pass.format.input;
   const Argument& source = pass.source;
-  const Tensor result = allocate(with_columns(source.sizes, pass.k), input_dtype(pass.format), source.device);
+  const int64_t width = input_width(input, pass.k);
+  const Tensor result = allocate(with_columns(source.sizes, width), input_dtype(pass.format), source.device);
   const Tensor scales = allocate(scale_sizes(input, source.sizes, pass.k), aoti_torch_dtype_float32(), source.device);
   if (pass.arguments.scale) copy(scales.get(), pass.arguments.scale->handle);
   if (pass.arguments.rows > 0) {
     const InputScales written{static_cast<float*>(scales.mutable_data_ptr()),
                               input.has_one_scale() ? 0 : input.groups(pass.k), input.group_size() != 0};
-    pass.run(result.mutable_data_ptr(), pass.k, written, nullptr);
+    pass.run(result.mutable_data_ptr(), width, written, nullptr);
   } else if (input.scale == InputScale::kTensor) {
     torch::stable::fill_(scales, dynamic_scale(input, 0));
   }
@@ -119,10 +135,10 @@ void quantize_activations_out(const Tensor& out_tensor, const std::optional<Tens
   const Format& format = pass.format;
   const Argument& source = pass.source;
   HUMMING_REQUIRE(source.sizes.size() == 2, "x must have 2 dimensions, got shape ", describe(source.sizes));
-  out.require(input_dtype(format), with_columns(source.sizes, pass.k), source, format);
+  out.require(input_dtype(format), with_columns(source.sizes, input_width(format.input, pass.k)), source, format);
   if (used_rows) require_one(count.emplace("used_rows", *used_rows), aoti_torch_dtype_int32(), source, format);
 
-  const bool is_dynamic = format.input.is_quantized() && format.input.scale != InputScale::kStatic;
+  const bool is_dynamic = has_float_scales(format.input) && format.input.scale != InputScale::kStatic;
   HUMMING_REQUIRE(scales.has_value() == is_dynamic, "out_scale must be ",
                   is_dynamic ? "a float32 tensor, got None" : "None, got a tensor", " (format: ", format.describe(),
                   ")");
@@ -152,21 +168,22 @@ void implement(Library& library) {
 InputArguments::InputArguments(const Argument& given, const std::optional<Tensor>& scale_tensor,
                                const std::optional<Tensor>& zero_point_tensor, const Format& format, int64_t columns,
                                const Argument& on_device_of)
-    : x(given) {
+    : x(given), format_(format.input), dtype_(format.dtype), columns_(columns) {
   const InputFormat& input = format.input;
-  HUMMING_REQUIRE(!x.sizes.empty() && x.sizes.back() == columns, x.name, " must have shape [..., ", columns, "], got ",
-                  describe(x.sizes));
   const int32_t half = torch_dtype(format.dtype);
-  quantized = input.is_quantized() && x.dtype != half;
+  quantized = input.is_rounded() && x.dtype != half;
+  const int64_t width = x.dtype == input_dtype(format) ? input_width(input, columns) : columns;
+  HUMMING_REQUIRE(!x.sizes.empty() && x.sizes.back() == width, x.name, " must have shape [..., ", width, "], got ",
+                  describe(x.sizes));
   HUMMING_REQUIRE(!quantized || x.dtype == input_dtype(format), "x must have dtype ", describe_dtype(half), " or ",
                   describe_dtype(input_dtype(format)), ", got ", describe_dtype(x.dtype),
                   " (format: ", format.describe(), ")");
   x.require(quantized ? x.dtype : half, x.sizes, on_device_of, format);
-  rows = x.numel() / columns;
+  rows = x.numel() / width;
   HUMMING_REQUIRE(rows <= kMaxTokens, x.name, " must have at most ", kMaxTokens, " rows, got ", rows);
 
-  has_row_scales_ = quantized && !input.has_one_scale();
-  if (quantized || input.scale == InputScale::kStatic) {
+  has_row_scales_ = quantized && has_float_scales(input) && !input.has_one_scale();
+  if (has_float_scales(input) && (quantized || input.scale == InputScale::kStatic)) {
     HUMMING_REQUIRE(scale_tensor, "x_scale must be a float32 tensor of shape ",
                     describe(scale_sizes(input, x.sizes, columns)), " for an x of dtype ", describe_dtype(x.dtype),
                     ", got None (format: ", format.describe(), ")");
@@ -175,8 +192,9 @@ InputArguments::InputArguments(const Argument& given, const std::optional<Tensor
     has_row_scales_ ? scale->require(float32, scale_sizes(input, x.sizes, columns), x, format)
                     : require_one(*scale, float32, x, format);
   } else {
-    HUMMING_REQUIRE(!scale_tensor, "x_scale must be None for a 16-bit x without a static scale, got a tensor (format: ",
-                    format.describe(), ")");
+    HUMMING_REQUIRE(!scale_tensor, "x_scale must be None for ",
+                    quantized ? "MXFP4" : "a 16-bit x without a static scale",
+                    ", got a tensor (format: ", format.describe(), ")");
   }
   HUMMING_REQUIRE(zero_point_tensor.has_value() == input.zero_point, "x_zero_point must be ",
                   input.zero_point ? "an int32 tensor of shape [1], got None" : "None, got a tensor",
@@ -186,8 +204,18 @@ InputArguments::InputArguments(const Argument& given, const std::optional<Tensor
 }
 
 Inputs InputArguments::resolve(Temporaries& temporaries) const {
-  const std::optional<int64_t> stride = row_stride(x);
+  const Inputs inputs = in_place(temporaries);
+  return inputs.has_codes && !x.device.is_cuda() ? widened(inputs, temporaries) : inputs;
+}
+
+Inputs InputArguments::in_place(Temporaries& temporaries) const {
+  const bool has_codes = quantized && format_.is_fp4();
+  std::optional<int64_t> stride = row_stride(x);
+  if (has_codes && stride && (x.misalignment(16) || *stride % 16 || *stride < x.sizes.back() || *stride > UINT32_MAX)) {
+    stride.reset();
+  }
   Inputs inputs{stride ? x.data : temporaries.copy_of(x), stride.value_or(x.sizes.back()), quantized};
+  inputs.has_codes = has_codes;
   if (zero_point) inputs.zero_point = reinterpret_cast<const int32_t*>(zero_point->data);
   if (scale) inputs.scales.data = reinterpret_cast<const float*>(scale->data);
   if (!has_row_scales_) return inputs;
@@ -199,6 +227,22 @@ Inputs InputArguments::resolve(Temporaries& temporaries) const {
     inputs.scales = {static_cast<const float*>(temporaries.copy_of(*scale)), groups, groups > 1};
   }
   return inputs;
+}
+
+// The CPU's products read 4-bit activations only in this form.
+Inputs InputArguments::widened(const Inputs& codes, Temporaries& temporaries) const {
+  InputPass pass{.format = format_,
+                 .dtype = dtype_,
+                 .rows = int(rows),
+                 .columns = columns_,
+                 .x = codes,
+                 .result = temporaries.bytes(rows * columns_ * sizeof(uint16_t)),
+                 .result_stride = columns_,
+                 .padded_columns = columns_,
+                 .scales = codes.scales};
+  if (pass.scales_fp4_tokens()) pass.scales = {static_cast<float*>(temporaries.bytes(rows * sizeof(float))), 1};
+  process_inputs_cpu(pass, parallel_for);
+  return {pass.result, columns_, true, pass.scales};
 }
 
 Activation checked_activation(int64_t function, int64_t gating, double limit, double alpha, double beta) {

@@ -6,7 +6,7 @@
 
 namespace humming {
 
-// x is [..., columns], of the format's 16-bit type or already of its 8-bit type.
+// x is [..., columns], of the format's 16-bit type or already of its 8-bit type. Or it is rows of 4-bit codes.
 class InputArguments {
  public:
   InputArguments(const Argument& x, const std::optional<Tensor>& scale, const std::optional<Tensor>& zero_point,
@@ -21,6 +21,12 @@ class InputArguments {
   bool quantized;
 
  private:
+  Inputs in_place(Temporaries& temporaries) const;
+  Inputs widened(const Inputs& codes, Temporaries& temporaries) const;
+
+  InputFormat format_;
+  FloatType dtype_;
+  int columns_;
   bool has_row_scales_;
 };
 

@@ -8,7 +8,7 @@ namespace humming {
 enum class FloatType : uint8_t { kFloat16, kBfloat16, kFloat32, kE4m3, kE8m0 };
 
 // The type in which activations are multiplied. kHalf is the format's own 16-bit type.
-enum class InputType : uint8_t { kHalf, kInt8, kE4m3, kE5m2 };
+enum class InputType : uint8_t { kHalf, kInt8, kE4m3, kE5m2, kNvfp4, kMxfp4 };
 
 struct InputTypeProperties {
   const char* name;
@@ -16,8 +16,8 @@ struct InputTypeProperties {
   bool is_fp8;
 };
 
-constexpr InputTypeProperties kInputTypes[] = {
-    {"", 16, false}, {"int8", 8, false}, {"float8e4m3", 8, true}, {"float8e5m2", 8, true}};
+constexpr InputTypeProperties kInputTypes[] = {{"", 16, false},         {"int8", 8, false},  {"float8e4m3", 8, true},
+                                               {"float8e5m2", 8, true}, {"NVFP4", 4, false}, {"MXFP4", 4, false}};
 
 // What an MMA multiplies, as weights by activations. The first two values equal those of FloatType.
 // The accumulator is int32 for integers, and fp32 otherwise.

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "quant/fp4.h"
+
 namespace humming {
 namespace {
 
@@ -99,11 +101,67 @@ void quantize_row(const InputPass& pass, int64_t row, Row values, float shared_s
   }
 }
 
+void store_token_scale(const InputPass& pass, int64_t row, float scale) {
+  if (pass.scales_fp4_tokens()) const_cast<float*>(pass.scales.data)[row * pass.scales.row_stride] = scale;
+}
+
+void store_widened(const InputPass& pass, int64_t row, int first, const Fp4Run& run, float token_scale) {
+  float values[kFp4RunValues];
+  widen_fp4(pass.format.type, run, token_scale, values);
+  for (int at = 0; at < std::min(kFp4RunValues, pass.columns - first); ++at) {
+    store_float(pass.dtype, pass.result, row * pass.result_stride + first + at, values[at]);
+  }
+}
+
+void quantize_fp4_row(const InputPass& pass, int64_t row, Row values, float static_scale) {
+  const InputFormat& format = pass.format;
+  const bool is_static = format.scale == InputScale::kStatic;
+  const float token_scale = is_static ? static_scale : fp4_token_scale(format.type, pass.dtype, largest_bits(values));
+  store_token_scale(pass, row, token_scale);
+
+  const Fp4Row layout(format, pass.columns);
+  uint8_t* bytes = static_cast<uint8_t*>(pass.result) + row * pass.result_stride;
+  if (pass.writes_codes) std::fill_n(bytes, layout.bytes, 0);
+  const int size = format.fp4_group_size();
+  for (int first = 0; first < pass.columns; first += size) {
+    float group[2 * kFp4RunValues] = {};
+    std::copy_n(&values[first], std::min(size, pass.columns - first), group);
+    const uint32_t largest = largest_bits(group);
+    for (int at = 0; at < size; at += kFp4RunValues) {
+      const Fp4Run run = round_to_fp4(format.type, group + at, largest, token_scale);
+      if (pass.writes_codes) {
+        memcpy(bytes + (first + at) / 2, run.codes, sizeof(run.codes));
+        bytes[layout.scales_at + first / size] = run.scale_byte;
+      } else {
+        store_widened(pass, row, first + at, run, token_scale);
+      }
+    }
+  }
+}
+
+void widen_fp4_row(const InputPass& pass, int64_t row) {
+  const int size = pass.format.fp4_group_size();
+  const uint8_t* codes = static_cast<const uint8_t*>(pass.x.data) + row * pass.x.stride;
+  const std::span scale_bytes(codes + Fp4Row(pass.format, pass.columns).scales_at, ceil_div(pass.columns, size));
+  const float token_scale = mxfp4_token_scale(pass.dtype, std::ranges::max(scale_bytes));  // NVFP4 does not use it.
+  store_token_scale(pass, row, token_scale);
+  for (int first = 0; first < pass.columns; first += kFp4RunValues) {
+    Fp4Run run{.scale_byte = scale_bytes[first / size]};
+    memcpy(run.codes, codes + first / 2, sizeof(run.codes));
+    store_widened(pass, row, first, run, token_scale);
+  }
+}
+
 }  // namespace
 
 void process_inputs_cpu(const InputPass& pass, ParallelFor parallel_for) {
   const InputFormat& format = pass.format;
   const int rows = pass.used_rows ? std::clamp(*pass.used_rows, 0, pass.rows) : pass.rows;
+  if (pass.x.has_codes) {
+    return parallel_for(rows, ceil_div(kGrainElements, pass.columns), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) widen_fp4_row(pass, row);
+    });
+  }
   float shared_scale = format.scale == InputScale::kStatic ? *pass.x.scales.data : 0;
   if (format.scale == InputScale::kTensor) {
     std::vector<uint32_t> largest(rows + 1);
@@ -111,6 +169,7 @@ void process_inputs_cpu(const InputPass& pass, ParallelFor parallel_for) {
     shared_scale = *const_cast<float*>(pass.scales.data) = dynamic_scale(format, std::ranges::max(largest));
   }
   for_each_row(pass, rows, parallel_for, [&](int64_t row, Row values) {
+    if (format.is_fp4()) return quantize_fp4_row(pass, row, values, shared_scale);
     const int bytes = format.element_bytes();
     uint8_t* result = static_cast<uint8_t*>(pass.result) + row * pass.result_stride * bytes;
     if (format.is_quantized()) {
@@ -126,7 +185,7 @@ ProcessedInputs::ProcessedInputs(const InputFormat& format, FloatType dtype, con
                                  int columns, const Inputs& x, ParallelFor parallel_for)
     : data_(new char[int64_t{rows} * columns * format.element_bytes()]),
       inputs_{data_.get(), columns, true, x.scales, x.zero_point} {
-  if (format.is_quantized() && format.scale != InputScale::kStatic) {
+  if (format.is_rounded() && format.scale != InputScale::kStatic) {
     const int64_t row_stride = format.has_one_scale() ? 0 : format.groups(columns);
     scales_.reset(new float[std::max<int64_t>(rows * row_stride, 1)]);
     inputs_.scales = {scales_.get(), row_stride, format.group_size() != 0};

@@ -8,6 +8,7 @@
 
 namespace humming {
 
+// Widened 4-bit results have no padding here: `padded_columns` must be `columns`.
 void process_inputs_cpu(const InputPass& pass, ParallelFor parallel_for);
 
 // Runs that pass into memory of its own. The arguments are those of InputPass.

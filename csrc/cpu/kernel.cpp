@@ -350,7 +350,7 @@ void write_outputs(const GemmProblem& problem, const TokenChunk& chunk, int firs
     is_marlin ? gather([](int pair, int later) { return marlin_row(pair, later); })
               : gather([](int pair, int odd) { return 2 * pair + odd; });
     const InputFormat& input = problem.weight.format.input;
-    if (input.is_quantized() && !input.group_size()) {
+    if (input.is_rounded() && !input.group_size()) {
       const float scale = problem.x.scales.data[(chunk.first + token) * problem.x.scales.row_stride];
       for (float& sum : sums) sum *= scale;
     }

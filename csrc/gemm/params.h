@@ -26,7 +26,7 @@ struct ActivationParams {
   int m, row_bytes;
   Norm norm;  // for a kernel that applies it itself
 
-  // The rest applies to 8-bit activations.
+  // The rest applies to 8-bit and 4-bit activations.
   InputScales scales;
   const int32_t* zero_point;
   InputFormat format;

@@ -16,7 +16,7 @@ bool is_aligned(const void* data, int64_t stride_bytes, int rows) {
 bool is_plain(const InputParams& p) {
   const InputFormat& format = p.format;
   const bool only_rounds = p.activation.is_identity() && format.log2_hadamard == 0 && !format.zero_point &&
-                           (format.is_quantized() || p.x.norm.weight);
+                           (format.is_quantized() || p.x.norm.weight) && !format.is_fp4();
   const bool whole = (p.columns | p.padded_columns) % kPlainValues == 0 && p.aligned_source && p.aligned_result;
   const int most_columns = p.x.norm.weight ? kThreadValues * kMostInputThreads : kPlainValues * kMostPlainThreads;
   return only_rounds && whole && format.scale != InputScale::kTensor && p.padded_columns <= most_columns;
@@ -29,8 +29,9 @@ Grid row_grid(int rows, int threads) {
 }
 
 void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, const AllocateScratch& allocate) {
+  const int result_bytes = pass.writes_codes ? 1 : pass.format.element_bytes();
   InputParams p{pass, use, is_aligned(pass.x.data, 2 * pass.x.stride, pass.rows),
-                is_aligned(pass.result, pass.format.element_bytes() * pass.result_stride, pass.rows)};
+                is_aligned(pass.result, result_bytes * pass.result_stride, pass.rows)};
   const int needed = ceil_div(pass.padded_columns, kThreadValues);
   if (is_plain(p)) {
     if (pass.x.norm.weight) return launcher.run(normalize_rows, row_grid(pass.rows, needed), p);
@@ -41,39 +42,43 @@ void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, co
   }
   p.chunks = ceil_div(needed, kMostInputThreads);
   Grid grid = row_grid(pass.rows, ceil_div(needed, p.chunks));
+  if (pass.format.is_fp4()) return launcher.run(pass.x.has_codes ? widen_codes : process_inputs<true>, grid, p);
   if (pass.format.is_quantized() && pass.format.scale == InputScale::kTensor) {
     grid.ctas.x = p.magnitude_count = std::min(pass.rows, kEnoughCtas / 4);
     p.magnitudes = static_cast<uint32_t*>(allocate(p.magnitude_count * sizeof(uint32_t)));
     p.measures = true;
-    launcher.run(process_inputs, grid, p);
+    launcher.run(process_inputs<false>, grid, p);
     p.measures = false;
   }
-  launcher.run(process_inputs, grid, p);
+  launcher.run(process_inputs<false>, grid, p);
 }
 
-// Normalizes, rotates and quantizes into scratch, in whole k-blocks.
+// Normalizes, rotates and quantizes into scratch, in whole k-blocks. Rows of 4-bit codes are widened.
 Inputs process(const Preparation& job, const Launcher& launcher, const AllocateScratch& allocate) {
   const Format& format = job.weight.format;
   const int columns = round_up(job.weight.shape.k, kBlockK), size = format.input.group_size();
-  const size_t code_bytes = size_t(job.rows) * columns * format.input.element_bytes();
-  const size_t scale_count = format.input.is_quantized() ? size_t(job.rows) * format.input.groups(columns) : 0;
+  const int stride = job.takes_codes ? Fp4Row(format.input, columns).bytes : columns;
+  const size_t code_bytes = size_t(job.rows) * stride * (job.takes_codes ? 1 : format.input.element_bytes());
+  const size_t scale_count = format.input.is_rounded() ? size_t(job.rows) * format.input.groups(columns) : 0;
   char* scratch = static_cast<char*>(allocate(code_bytes + scale_count * sizeof(float)));
 
   // The scales of a group lie side by side, since a GEMM fetches them for many tokens at once.
   InputScales scales{reinterpret_cast<float*>(scratch + code_bytes), format.input.scale != InputScale::kTensor,
                      size ? job.rows : 0};
-  if (format.input.scale == InputScale::kStatic) scales = job.x.scales;
+  const bool has_token_scales = job.x.has_codes && format.input.type == InputType::kNvfp4;
+  if (format.input.scale == InputScale::kStatic || has_token_scales) scales = job.x.scales;
   launch_pass({.format = format.input,
                .dtype = format.dtype,
                .rows = job.rows,
                .columns = job.weight.shape.k,
                .x = job.x,
                .result = scratch,
-               .result_stride = columns,
+               .result_stride = stride,
                .padded_columns = columns,
-               .scales = scales},
+               .scales = scales,
+               .writes_codes = job.takes_codes},
               job.use, launcher, allocate);
-  return {scratch, columns, true, scales, job.x.zero_point};
+  return {scratch, stride, true, scales, job.x.zero_point, {}, job.takes_codes};
 }
 
 PreparedInputs describe(const Preparation& job, const Inputs& x, int columns, int element_bytes) {
@@ -87,8 +92,9 @@ const DeviceProfile& profile_of(int device) {
   thread_local std::map<int, DeviceProfile> profiles;
   if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
   const void* kernels[] = {
-      reinterpret_cast<const void*>(quantize_rows<1>), reinterpret_cast<const void*>(quantize_rows<2>),
-      reinterpret_cast<const void*>(normalize_rows), reinterpret_cast<const void*>(process_inputs)};
+      reinterpret_cast<const void*>(quantize_rows<1>),     reinterpret_cast<const void*>(quantize_rows<2>),
+      reinterpret_cast<const void*>(normalize_rows),       reinterpret_cast<const void*>(process_inputs<false>),
+      reinterpret_cast<const void*>(process_inputs<true>), reinterpret_cast<const void*>(widen_codes)};
   const DeviceProfile profile = device_profile(device, kernels[0]);
   for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
   return profiles.emplace(device, profile).first->second;
@@ -114,7 +120,11 @@ PreparedInputs prepare_inputs(const Preparation& job, const Launcher& launcher, 
   HUMMING_REQUIRE(!x.quantized || (job.rows - 1) * x.scales.row_stride <= kMaxRowBytes / 4,
                   "the rows of x_scale must span at most ", kMaxRowBytes / 4, " elements, got ", job.rows,
                   " rows that are ", x.scales.row_stride, " apart");
-  if (!x.quantized && (format.is_quantized() || format.log2_hadamard || x.norm.weight)) {
+  if (job.takes_codes) {
+    if (!x.has_codes) x = process(job, launcher, allocate);
+    return {static_cast<const char*>(x.data), x.stride, Fp4Row(format, weight.shape.k).scales_at, x.scales};
+  }
+  if (x.has_codes || (!x.quantized && (format.is_rounded() || format.log2_hadamard || x.norm.weight))) {
     x = process(job, launcher, allocate);
     if (!weight.order) return describe(job, x, x.stride, element_bytes);
   } else if (const auto unchanged = inputs_in_place(job, element_bytes); unchanged && !weight.order) {

@@ -13,6 +13,8 @@ constexpr int64_t kMaxRowBytes = UINT32_MAX;  // a stride that kernels take in 3
 constexpr int kVectorBytes = 16;              // what a thread copies at once
 
 // Rotated, quantized and in the weight's column order. Rows begin at multiples of 16 bytes.
+// In a row of 4-bit codes, `bytes` counts those codes, in whole k-blocks. The scale bytes follow them: see Fp4Row.
+// MXFP4's codes come without `scales`.
 struct PreparedInputs {
   const char* data;
   int64_t stride;  // in bytes
@@ -29,6 +31,7 @@ struct Preparation {
   int granule;           // the kernel takes rows of a multiple of this many bytes
   RowUse use;            // for a mixture; required if needs_row_use
   int64_t order_stride;  // between its experts
+  bool takes_codes;      // the kernel multiplies 4-bit activations as codes, and not widened
 };
 
 constexpr bool needs_row_use(const Format& format, const Inputs& x) {

@@ -18,7 +18,8 @@ struct TokenEntry {
 };
 
 // Iterates over a CTA's tiles, like DenseScheduler. Every output has one tile, which therefore owns it.
-template <int kBlockM, bool kPersistent>
+// With kTakesFp4, 16-bit activations may be widened 4-bit ones, which have token scales too.
+template <int kBlockM, bool kPersistent, bool kTakesFp4 = false>
 class GroupedScheduler {
  public:
   static constexpr bool kHasRoutes = true;
@@ -80,7 +81,7 @@ class GroupedScheduler {
 
   // Fills in the entries' weights and scales with cp.async. They arrive with the next stage of activations.
   HUMMING_DEVICE void load_route_factors(ThreadGroup group, bool quantized) const {
-    const bool scaled = quantized && !p_.x.groups;
+    const bool scaled = (quantized || (kTakesFp4 && p_.x.format.is_fp4())) && !p_.x.groups;
 #pragma unroll 1
     for (int token = group.thread; token < tokens_ && (scaled || p_.route_weights); token += group.threads) {
       const uint32_t entry = entry_at(token);
@@ -94,8 +95,9 @@ class GroupedScheduler {
   }
 
   // Returns a token's entry without its source.
-  template <bool kScaled>
+  template <bool kQuantized>
   HUMMING_DEVICE TokenEntry entry(int token) const {
+    constexpr bool kScaled = kQuantized || kTakesFp4;
     uint32_t words[4];
     ptx::load_shared<kScaled ? 4 : 2>(words, entry_at(token));
     return {int(words[0]), __uint_as_float(words[1]), kScaled ? __uint_as_float(words[2]) : 1};

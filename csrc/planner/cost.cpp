@@ -170,7 +170,7 @@ float start_cycles(const Launch& launch, const GemmShape& shape, const Load& loa
 }
 
 float quantizing_cycles(const Launch& launch, const GemmShape& shape, const Load& load, const CostModel& c) {
-  if (!shape.format.input.is_quantized()) return 0;
+  if (!shape.format.input.is_rounded()) return 0;
   if (!launch.params.x.quantizes) return c.quantizing_launch;
   const float measured_k_blocks = shape.format.input.scale == InputScale::kToken ? shape.k_blocks : 0;
   const float k_blocks =
@@ -181,7 +181,7 @@ float quantizing_cycles(const Launch& launch, const GemmShape& shape, const Load
 
 // A launch of its own for the norm, unless the GEMM or a quantizer applies it.
 float norm_cycles(const Launch& launch, const GemmShape& shape, const CostModel& c) {
-  return shape.has_norm && !launch.prepares_inputs && !shape.format.input.is_quantized() ? c.quantizing_launch : 0;
+  return shape.has_norm && !launch.prepares_inputs && !shape.format.input.is_rounded() ? c.quantizing_launch : 0;
 }
 
 Cost gemv_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device, const CostModel& c) {

@@ -70,7 +70,7 @@ struct GemmShape {
 constexpr bool ctas_can_prepare(const Format& format, bool has_norm = false) {
   const InputFormat& input = format.input;
   return (input.is_quantized() || has_norm) && input.scale != InputScale::kTensor && !input.zero_point &&
-         !input.log2_hadamard && !format.reordered;
+         !input.log2_hadamard && !format.reordered && !input.is_fp4();
 }
 
 // A legal plan with all that follows from it.

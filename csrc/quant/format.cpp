@@ -31,12 +31,13 @@ Format Format::decode(int64_t code) {
     REQUIRE_FIELD(fits_float16 || dtype == 1, dtype, "1 (bfloat16): these weights exceed the range of float16");
   }
 
-  REQUIRE_FIELD(input_type < std::ssize(kInputTypes), input_type, "0 to 3 (16 bits, int8, e4m3, e5m2)");
+  REQUIRE_FIELD(input_type < std::ssize(kInputTypes), input_type, "0 to 5 (16 bits, int8, e4m3, e5m2, NVFP4, MXFP4)");
   REQUIRE_FIELD(input_scale <= 5, input_scale, "0 to 5 (token, tensor, static, groups of 32, 64 or 128)");
-  REQUIRE_FIELD(input.is_quantized() || input_scale == 0, input_scale, "0 for 16-bit activations");
+  REQUIRE_FIELD(input.is_rounded() || input_scale == 0, input_scale, "0 for 16-bit activations");
   REQUIRE_FIELD(!reordered || !input.group_size(), input_scale, "0 to 2 (token, tensor, static) with a column order");
   const bool is_static = input.scale == InputScale::kStatic;
-  REQUIRE_FIELD(!power_of_two || (input.is_quantized() && !is_static), power_of_two, "0 without dynamic scales");
+  REQUIRE_FIELD(!power_of_two || (input.is_quantized() && !is_static), power_of_two,
+                "0 without dynamic scales of 8-bit activations");
   REQUIRE_FIELD(!input_zero_point || (input.type == InputType::kInt8 && is_static), input_zero_point,
                 "0, except for int8 activations with a static scale");
   REQUIRE_FIELD(log2_hadamard <= kMaxLog2Hadamard, log2_hadamard, "0 to ", kMaxLog2Hadamard);
@@ -45,8 +46,16 @@ Format Format::decode(int64_t code) {
   REQUIRE_FIELD(input.type != InputType::kInt8 || !exponent_bits, input_type, "no int8 with float weights");
   REQUIRE_FIELD(!input.is_fp8() || fits_e4m3 || (bits == 8 && exponent_bits == 5), input_type,
                 "no FP8 with weights that FP8 cannot hold");
-  const bool is_mxfp4 =
-      bits == 4 && exponent_bits == 2 && FloatType(scale_type) == FloatType::kE8m0 && group_size == 32;
+  const bool is_e2m1 = bits == 4 && exponent_bits == 2;
+  const bool is_nvfp4 = is_e2m1 && FloatType(scale_type) == FloatType::kE4m3 && group_size == 16;
+  const bool is_mxfp4 = is_e2m1 && FloatType(scale_type) == FloatType::kE8m0 && group_size == 32;
+  if (input.is_fp4()) {
+    REQUIRE_FIELD(input.type == InputType::kNvfp4 ? is_nvfp4 : is_mxfp4, input_type,
+                  "NVFP4 only with NVFP4 weights, and MXFP4 only with MXFP4 weights");
+    REQUIRE_FIELD(input_scale == 0 || (is_static && is_nvfp4), input_scale,
+                  "0 for 4-bit activations, or 2 (static) for NVFP4");
+    REQUIRE_FIELD(!reordered, reordered, "0 for 4-bit activations");
+  }
   REQUIRE_FIELD(!folded || (is_mxfp4 && input.type == InputType::kE4m3), folded,
                 "0, except for MXFP4 under e4m3 activations");
 #undef REQUIRE_FIELD
@@ -83,7 +92,8 @@ std::string Format::describe() const {
   if (is_marlin()) text += layout == Layout::kMarlin ? ", Marlin's layout" : ", Marlin's layout with uneven groups";
   text += concat(", ", kTypeNames[static_cast<int>(dtype)]);
   if (input.log2_hadamard) text += concat(", rotated in blocks of ", 1 << input.log2_hadamard);
-  if (!input.is_quantized()) return text;
+  if (!input.is_rounded()) return text;
+  if (input.type == InputType::kMxfp4) return text + ", MXFP4 activations";
 
   constexpr const char* kScaleNames[] = {"a scale per token", "one dynamic scale", "a static scale"};
   return concat(text, ", ", kInputTypes[int(input.type)].name, " activations with ",

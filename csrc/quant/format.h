@@ -22,6 +22,9 @@ constexpr int kMaxLog2Hadamard = 9;
 enum class InputScale : uint8_t { kToken, kTensor, kStatic, kGroup32, kGroup64, kGroup128 };
 
 // What happens to activations before the product: they are rotated, then rounded to (code - zero) * scale.
+//
+// NVFP4 and MXFP4 also have a scale byte for each group, and meet only weights of the same kind. Kernels for 16-bit
+// activations can multiply them (see fp4.h), so they do not count as is_quantized(), which selects the 8-bit kernels.
 struct InputFormat {
   InputType type;
   InputScale scale;
@@ -29,10 +32,13 @@ struct InputFormat {
   bool zero_point;    // with a static scale and int8
   int log2_hadamard;  // each 2^this columns are multiplied by the orthonormal Sylvester matrix; 0 for none
 
-  HUMMING_HOST_DEVICE constexpr bool is_quantized() const { return type != InputType::kHalf; }
+  HUMMING_HOST_DEVICE constexpr bool is_quantized() const { return type != InputType::kHalf && !is_fp4(); }
+  HUMMING_HOST_DEVICE constexpr bool is_fp4() const { return type >= InputType::kNvfp4; }
+  HUMMING_HOST_DEVICE constexpr bool is_rounded() const { return type != InputType::kHalf; }  // to 8 bits or to 4
   constexpr bool is_fp8() const { return kInputTypes[int(type)].is_fp8; }
-  constexpr int element_bytes() const { return kInputTypes[int(type)].bits / 8; }
-  HUMMING_HOST_DEVICE constexpr int group_size() const {  // or 0
+  constexpr int element_bytes() const { return is_quantized() ? 1 : 2; }  // 4-bit activations count as widened
+  HUMMING_HOST_DEVICE constexpr int fp4_group_size() const { return type == InputType::kNvfp4 ? 16 : 32; }
+  HUMMING_HOST_DEVICE constexpr int group_size() const {  // of fp32 scales, or 0
     return scale < InputScale::kGroup32 ? 0 : 32 << (int(scale) - int(InputScale::kGroup32));
   }
   HUMMING_HOST_DEVICE constexpr int groups(int columns) const {

@@ -1,4 +1,5 @@
 // Activations on their way into a product: an RMS norm or an activation function, a rotation, and rounding to 8 bits.
+// fp4.h has the rounding to 4 bits.
 #pragma once
 
 #include "quant/activation.h"
@@ -33,12 +34,13 @@ HUMMING_HOST_DEVICE float norm_factor(const Norm& norm, float sum_of_squares, in
 
 // The activations of a product.
 struct Inputs {
-  const void* data;    // with adjacent columns; any alignment
-  int64_t stride;      // in elements, 0 or more
-  bool quantized;      // they are already rotated and of the format's 8-bit type; otherwise they are of its dtype
-  InputScales scales;  // if they are quantized, or the scale is static
+  const void* data;           // with adjacent columns; any alignment
+  int64_t stride;             // in elements, 0 or more
+  bool quantized;             // they are already rotated and rounded; otherwise they are of the format's dtype
+  InputScales scales;         // if they are quantized, or the scale is static
   const int32_t* zero_point;  // one value, if the format has it
   Norm norm;                  // that remains to be applied, to activations that are not quantized
+  bool has_codes;  // 4-bit activations are rows of codes, in bytes and aligned to 16. Otherwise they are widened.
 };
 
 // Which rows of a mixture's input are in use, and by whom. Route i reads row i / top_k.
@@ -47,7 +49,7 @@ struct RowUse {
   int top_k;
 };
 
-// One pass over 16-bit rows. Everything between its load and its store is in fp32.
+// One pass over 16-bit rows. Everything between its load and its store is in fp32. If x has codes, it only widens them.
 struct InputPass {
   InputFormat format;
   FloatType dtype;
@@ -59,6 +61,13 @@ struct InputPass {
   int padded_columns;        // `columns` or more: the rest of a result row gets zero bytes
   InputScales scales;        // dynamic ones are written here, also for groups of padding
   const int32_t* used_rows;  // or null. Rows from this count on are neither read nor written.
+  bool writes_codes;  // 4-bit results are whole rows of codes, and `padded_columns` is whole k-blocks. Or they are
+                      // widened.
+
+  // Whether the pass finds a scale for each token of 4-bit activations.
+  HUMMING_HOST_DEVICE constexpr bool scales_fp4_tokens() const {
+    return format.type == InputType::kNvfp4 ? format.scale == InputScale::kToken && !x.has_codes : !writes_codes;
+  }
 };
 
 HUMMING_HOST_DEVICE constexpr float largest_code(InputType type) {
@@ -67,10 +76,15 @@ HUMMING_HOST_DEVICE constexpr float largest_code(InputType type) {
 
 // `largest` is the bits of the largest magnitude. Compared as integers, a NaN is the largest, and so reaches the
 // result.
+HUMMING_HOST_DEVICE uint32_t normal_scale_bits(uint32_t largest, float largest_value) {
+  constexpr uint32_t kSmallestNormal = 0x800000;
+  const uint32_t bits = bit_cast<uint32_t>(bit_cast<float>(largest) / largest_value) & kMagnitudeBits;
+  return bits < kSmallestNormal ? kSmallestNormal : bits;  // so that its reciprocal is finite
+}
+
 HUMMING_HOST_DEVICE float dynamic_scale(const InputFormat& format, uint32_t largest) {
-  constexpr uint32_t kMantissa = 0x7fffff, kSmallestNormal = 0x800000;
-  uint32_t bits = bit_cast<uint32_t>(bit_cast<float>(largest) / largest_code(format.type)) & kMagnitudeBits;
-  if (bits < kSmallestNormal) bits = kSmallestNormal;  // so that its reciprocal is finite
+  constexpr uint32_t kMantissa = 0x7fffff;
+  uint32_t bits = normal_scale_bits(largest, largest_code(format.type));
   if (format.power_of_two && bits < kInfinityBits) bits = (bits + kMantissa) & ~kMantissa;
   return bit_cast<float>(bits);
 }

@@ -2,12 +2,14 @@
 // weights while they wait and work.
 #pragma once
 
+#include "quant/fp4.h"
 #include "quant/vector.cuh"
+
 namespace humming {
 
 constexpr int kThreadValues = 2 * kVectorValues, kMostInputThreads = 512;
 constexpr int kMostPlainThreads = 1024;
-static_assert(kPlainValues == 2 * kThreadValues);
+static_assert(kPlainValues == 2 * kThreadValues && kFp4RunValues == kThreadValues);
 constexpr int kStagingThreads = 256;
 
 struct InputParams : InputPass {
@@ -152,15 +154,51 @@ HUMMING_DEVICE void store_quantized(const InputParams& p, int64_t row, int colum
   store_elements(to, p.padded_columns - column, p.aligned_result, words);
 }
 
-// Stores a thread's values in the format's type, of 8 or 16 bits.
-HUMMING_DEVICE void store_values(const InputParams& p, int64_t row, int column, float scale,
-                                 const float (&values)[kThreadValues]) {
-  if (p.format.is_quantized()) return store_quantized(p, row, column, scale, values);
+HUMMING_DEVICE void store_halves(const InputParams& p, int64_t row, int column, const float (&values)[kThreadValues]) {
   uint32_t words[kThreadValues / 2];
 #pragma unroll
   for (int i = 0; i < kThreadValues; i += 2) words[i / 2] = round_pair(p.dtype, values[i], values[i + 1]);
   uint16_t* to = static_cast<uint16_t*>(p.result) + row * p.result_stride + column;
   store_elements(to, p.padded_columns - column, p.aligned_result, words);
+}
+
+// Stores a thread's values in the format's type, of 8 or 16 bits.
+HUMMING_DEVICE void store_values(const InputParams& p, int64_t row, int column, float scale,
+                                 const float (&values)[kThreadValues]) {
+  p.format.is_rounded() ? store_quantized(p, row, column, scale, values) : store_halves(p, row, column, values);
+}
+
+HUMMING_DEVICE void store_token_scale(const InputParams& p, int64_t row, int column, float scale) {
+  if (column == 0 && p.scales_fp4_tokens()) const_cast<float*>(p.scales.data)[row * p.scales.row_stride] = scale;
+}
+
+HUMMING_DEVICE void store_codes(const InputParams& p, int64_t row, int column, const Fp4Run& run) {
+  if (column >= p.padded_columns) return;
+  uint8_t* bytes = static_cast<uint8_t*>(p.result) + row * p.result_stride;
+  if (p.aligned_result) {
+    *reinterpret_cast<uint2*>(bytes + column / 2) = {run.codes[0], run.codes[1]};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kThreadValues / 2; ++i) bytes[column / 2 + i] = run.codes[i / 4] >> i % 4 * 8;
+  }
+  const Fp4Row layout(p.format, p.columns);
+  const int size = p.format.fp4_group_size();
+  if (column % size == 0) bytes[layout.scales_at + column / size] = run.scale_byte;
+  if (column > 0) return;
+  for (int at = layout.scales_at + layout.groups; at < layout.bytes; ++at) bytes[at] = 0;
+}
+
+// Rounds a thread's values to 4 bits, and stores them in the form that the pass asks for.
+HUMMING_DEVICE void store_fp4(const InputParams& p, int64_t row, int column, float token_scale,
+                              float (&values)[kThreadValues]) {
+#pragma unroll
+  for (int i = 0; i < kThreadValues; ++i) values[i] = column + i < p.columns ? values[i] : 0;  // A norm may be NaN.
+  const uint32_t largest = largest_among(largest_bits(values), p.format.fp4_group_size() / kThreadValues);
+  const Fp4Run run = round_to_fp4(p.format.type, values, largest, token_scale);
+  store_token_scale(p, row, column, token_scale);
+  if (p.writes_codes) return store_codes(p, row, column, run);
+  widen_fp4(p.format.type, run, token_scale, values);
+  store_halves(p, row, column, values);
 }
 
 HUMMING_DEVICE float row_norm_factor(const InputParams& p, const uint16_t* row) {
@@ -174,11 +212,13 @@ HUMMING_DEVICE float row_norm_factor(const InputParams& p, const uint16_t* row) 
   return norm_factor_in_cta(p, squares, unused);
 }
 
-// A CTA takes a row at a time, in chunks of kThreadValues a thread.
+// A CTA takes a row at a time, in chunks of kThreadValues a thread. 4-bit activations have a kernel to themselves.
+template <bool kFp4>
 __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid_constant__ InputParams p) {
   ptx::pdl_trigger();
   const int chunk_values = blockDim.x * kThreadValues, chunks = p.chunks;
-  const bool quantizes = p.format.is_quantized(), per_token = quantizes && p.format.scale == InputScale::kToken;
+  const bool quantizes = p.format.is_rounded();
+  const bool per_token = kFp4 ? p.scales_fp4_tokens() : quantizes && p.format.scale == InputScale::kToken;
   ptx::pdl_wait();
 
   float scale = quantizes && p.format.scale == InputScale::kStatic ? *p.x.scales.data : 0;
@@ -209,9 +249,10 @@ __global__ void __launch_bounds__(kMostInputThreads) process_inputs(const __grid
       if ((per_token || p.measures) && turn <= 0) {
         largest = max(largest, largest_bits(values));
         if (turn < 0 || p.measures) continue;
-        scale = dynamic_scale(p.format, largest_in_cta(largest));
+        const uint32_t of_row = largest_in_cta(largest);
+        scale = kFp4 ? fp4_token_scale(p.format.type, p.dtype, of_row) : dynamic_scale(p.format, of_row);
       }
-      store_values(p, row, column, scale, values);
+      kFp4 ? store_fp4(p, row, column, scale, values) : store_values(p, row, column, scale, values);
     }
   }
 
@@ -304,6 +345,35 @@ __global__ void __maxnreg__(64) normalize_rows(const __grid_constant__ InputPara
     const bool is_static = p.format.scale == InputScale::kStatic;
     const float scale = is_static ? *p.x.scales.data : dynamic_scale(p.format, scaled_bits(largest, factor));
     store_values(p, row, column, scale, values);
+  }
+}
+
+// Brings rows of 4-bit codes into the widened form. A CTA takes a row at a time.
+__global__ void __launch_bounds__(kMostInputThreads) widen_codes(const __grid_constant__ InputParams p) {
+  ptx::pdl_trigger();
+  const int size = p.format.fp4_group_size();
+  ptx::pdl_wait();
+  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+    if (!is_in_use(p, row)) continue;
+    const uint8_t* codes = static_cast<const uint8_t*>(p.x.data) + row * p.x.stride;
+    const uint8_t* scale_bytes = codes + Fp4Row(p.format, p.columns).scales_at;
+    float token_scale = 1;
+    if (p.scales_fp4_tokens()) {
+      uint32_t largest = 0;
+      for (int group = threadIdx.x; group * size < p.columns; group += blockDim.x) {
+        largest = max(largest, uint32_t{scale_bytes[group]});
+      }
+      token_scale = mxfp4_token_scale(p.dtype, largest_in_cta(largest));
+    }
+    for (int column = threadIdx.x * kThreadValues; column < p.padded_columns; column += blockDim.x * kThreadValues) {
+      const uint2 words = *reinterpret_cast<const uint2*>(codes + column / 2);
+      float values[kThreadValues];
+      widen_fp4(p.format.type, {{words.x, words.y}, scale_bytes[column / size]}, token_scale, values);
+#pragma unroll
+      for (int i = 0; i < kThreadValues; ++i) values[i] = column + i < p.columns ? values[i] : 0;
+      store_token_scale(p, row, column, token_scale);
+      store_halves(p, row, column, values);
+    }
   }
 }
 

@@ -103,13 +103,20 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-# ---- 8-bit activations ----
+# ---- Quantized activations ----
 
 
 def can_run(config: QuantConfig, device: torch.device) -> bool:
     """Whether `device` has tensor cores for the config's activations. The CPU runs everything."""
-    needs_fp8 = config.activation is not None and config.activation.is_floating_point_type
+    needs_fp8 = config.activation in (dtypes.float8e4m3, dtypes.float8e5m2)
     return not needs_fp8 or device.type != "cuda" or _device.gpu_profile(device).arch >= 89
+
+
+def is_worthwhile(config: QuantConfig, device: torch.device) -> bool:
+    """4-bit activations run everywhere, but they are faster than 16-bit ones only on the tensor cores of SM120."""
+    if not config.fp4_activation:
+        return can_run(config, device)
+    return device.type == "cuda" and _device.gpu_profile(device).arch >= 120
 
 
 def check_device(config: QuantConfig, device: torch.device) -> None:
@@ -129,13 +136,14 @@ def select_activation(
 ) -> tuple[dict[str, torch.Tensor | None], QuantConfig]:
     """The standard tensors and config to pack, given the activations that the source and the user ask for.
 
-    `activation` is "config" for exactly the config's; "auto" for the same where it can run, and else 16 bits; None for
-    16 bits; or a type, which gets a scale per token unless it is the config's. Packing refuses what cannot run.
+    `activation` is "config" for exactly the config's; "auto" for the same where that is worthwhile, and else 16 bits;
+    None for 16 bits; or a type, which gets a scale per token unless it is the config's. Packing refuses what cannot
+    run.
     """
     if activation == "config":
         return dict(tensors), config
     if activation == "auto":
-        if not (can_run(config, device) and _allows_columns(config, k, tensors.get("g_idx"))):
+        if not (is_worthwhile(config, device) and _allows_tensors(config, k, tensors)):
             config = config.without_activation()
     elif activation is None or dtypes.activation_dtype(activation):
         config = config.without_activation()
@@ -145,9 +153,16 @@ def select_activation(
     return {name: tensor for name, tensor in tensors.items() if used.get(name, True)}, config
 
 
-def _allows_columns(config: QuantConfig, k: int, g_idx: object) -> bool:
+def _allows_tensors(config: QuantConfig, k: int, tensors: Mapping[str, torch.Tensor | None]) -> bool:
+    g_idx, scale = tensors.get("g_idx"), tensors.get("weight_scale")
+    if config.fp4_activation and isinstance(scale, torch.Tensor) and scale.element_size() > 1:
+        return False
     reordered = False
-    if isinstance(g_idx, torch.Tensor) and config.group_size and config.activation_group_size:
+    if (
+        isinstance(g_idx, torch.Tensor)
+        and config.group_size
+        and (config.activation_group_size or config.fp4_activation)
+    ):
         reordered = g_idx.shape[-1:] != (k,) or bool(
             (g_idx != torch.arange(k, device=g_idx.device) // config.group_size).any()
         )

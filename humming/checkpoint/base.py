@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from humming.checkpoint.contradictions import warn
-from humming.checkpoint.leftovers import INPUT_LEAVES, STATIC_SCALE_LEAVES, refuse_unapplied_keys
+from humming.checkpoint.leftovers import INPUT_LEAVES, STATIC_SCALE_LEAVES, refuse_tensors, refuse_unapplied_keys
 from humming.config import QuantConfig, ceil_div
 from humming.dtypes import DataType, float4e2m1
 from humming.standard import WIDE_FLOATS
@@ -66,7 +66,8 @@ class QuantizedWeight:
 class InputSchema:
     """The activations that a checkpoint asks for, in the terms of `QuantConfig`. A `dtype` of None means 16 bits.
 
-    `has_other_scales` marks a static scheme that Humming lacks, whose stored scales may have any shape.
+    `has_other_scales` marks a static scheme that Humming lacks, whose stored scales may have any shape. NVFP4 takes
+    its static global scale from the tensor `global_scale`, if that is stored and usable.
     """
 
     dtype: DataType | None = None
@@ -75,12 +76,16 @@ class InputSchema:
     power_of_two: bool = False
     zero_point: bool = False
     has_other_scales: bool = False
+    global_scale: str | None = None
 
     def apply(self, weight: QuantizedWeight, tensors: Tensors) -> QuantizedWeight:
         """`weight` with this scheme, and with the static scale among the module's stored tensors."""
         static: dict[str, torch.Tensor] = {}
         config = self._preferred(weight.config)
-        if config.activation_scale_type == "static":
+        if config.fp4_activation == "nvfp4" and self.global_scale:
+            static = self.take_global_scale(tensors)
+            config = replace(config, activation_scale_type="static" if static else None)
+        elif config.activation_scale_type == "static":
             scheme, static = self._take_static(tensors)
             config = scheme._preferred(weight.config)
         used = static if config.activation_scale_type == "static" else {}
@@ -94,6 +99,18 @@ class InputSchema:
             activation_power_of_two=self.power_of_two,
             activation_zero_point=self.zero_point,
         )
+
+    def take_global_scale(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        """The standard `input_scale` of NVFP4, or nothing. An expert that saw no token may store 0 or infinity."""
+        stored = tensors.get(self.global_scale or "")
+        if stored is None or not stored.numel():
+            return {}
+        if stored.numel() > 1:
+            refuse_tensors([str(self.global_scale)])
+        scale = stored.float().reshape(1)
+        if self.global_scale == "input_global_scale":  # compressed-tensors divides by it
+            scale = scale.reciprocal()
+        return {"input_scale": scale} if torch.finfo(torch.float32).tiny <= scale < torch.inf else {}
 
     def _take_static(self, tensors: Tensors) -> tuple["InputSchema", dict[str, torch.Tensor]]:
         """The scheme that the stored tensors allow, and those tensors. An expert that saw no token has no scale."""

@@ -167,6 +167,7 @@ class CompressedTensorsSchema(RowMajorSchema):
             option(inputs, "group_size", int) if "group" in strategy else None,
             power_of_two=dynamic and choice(config, "format", [*OPEN_FORMATS, *FIXED_FORMATS]).startswith("mx"),
             zero_point=not option(inputs, "symmetric", bool, True),
+            global_scale="input_global_scale" if strategy == "tensor_group" else None,
         )
 
     def take_codes(self, tensors: Tensors, leaf: str = "weight") -> tuple[torch.Tensor, int, int]:

@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 SCALE_TYPES = ("group", "block", "channel", "tensor")
 INPUT_MODES = ("none", "static_tensor", "dynamic_tensor", "dynamic_token", "dynamic_group")
 FP4_INPUT_MODES = ("static_tensor_dynamic_group", "dynamic_group_token")
+GLOBAL_SCALE = "input_scale_2"  # vLLM's name for the static `input_scale` of NVFP4
 # vLLM looks a layer up by the name of the fused module that it builds.
 FUSED_NAMES = {
     r"(.*\.experts)\.\d+\.\w+": r"\1",
@@ -103,6 +104,7 @@ class HummingSchema(WeightSchema):
             option(config, "input_scale_group_size", int) if "group" in mode else None,
             power_of_two=type_option(config, ("input_scale_dtype",), "float32") == dtypes.float8e8m0,
             zero_point=option(config, "input_has_zero_point", bool, False),
+            global_scale=GLOBAL_SCALE if mode == "static_tensor_dynamic_group" else None,
         )
 
     def convert(self, tensors: Tensors) -> QuantizedWeight:
@@ -130,13 +132,34 @@ class HummingSchema(WeightSchema):
         return QuantizedWeight(config, {"weight": tensors["weight"], **standard}, n, k)
 
 
+def stored_tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+    """The tensors of `weight` under the names that they have in a file."""
+    names = {"input_scale": GLOBAL_SCALE} if weight.config.fp4_activation else {}
+    return {names.get(leaf, leaf): tensor for leaf, tensor in weight.tensors.items()}
+
+
+def describe_inputs(config: QuantConfig) -> dict[str, Any]:
+    size, scale_dtype = config.activation_group_size, dtypes.float8e8m0 if config.activation_power_of_two else None
+    if config.fp4_activation:
+        size, scale_dtype = config.group_size, config.scale_dtype
+    if config.fp4_activation == "nvfp4":
+        mode = "static_tensor_dynamic_group" if config.activation_scale_type else "dynamic_group_token"
+    elif config.activation_scale_type:
+        mode = "static_tensor" if config.activation_scale_type == "static" else "dynamic_tensor"
+    else:
+        mode = "dynamic_group" if size else "dynamic_token"
+    return {
+        "a_dtype": config.activation and str(config.activation),
+        "input_quant_mode": mode if config.activation else "none",
+        "input_scale_group_size": size or 0,
+        "input_scale_dtype": scale_dtype and str(scale_dtype),
+        "input_has_zero_point": config.activation_zero_point,
+    }
+
+
 def describe_module(weight: QuantizedWeight) -> dict[str, Any]:
     """The flat config that reads back as `weight`."""
     config, bits = weight.config, weight.config.weight.num_bits
-    modes = {"static": "static_tensor", "tensor": "dynamic_tensor"}
-    mode = modes.get(
-        config.activation_scale_type or "", "dynamic_group" if config.activation_group_size else "dynamic_token"
-    )
     return {
         "b_dtype": re.sub("^int", "uint", str(config.weight)),
         "bs_dtype": str(scale_dtype_of(weight.tensors["weight_scale"])),
@@ -149,11 +172,7 @@ def describe_module(weight: QuantizedWeight) -> dict[str, Any]:
         "hadamard_block_size": config.hadamard_block_size or 0,
         "shape_k": weight.shape_k if -weight.shape_k * bits % 32 >= bits else 0,
         "desc_act": "g_idx" in weight.tensors,  # so that vLLM, which drops that tensor, can be refused
-        "a_dtype": config.activation and str(config.activation),
-        "input_quant_mode": mode if config.activation else "none",
-        "input_scale_group_size": config.activation_group_size or 0,
-        "input_scale_dtype": "float8e8m0" if config.activation_power_of_two else None,
-        "input_has_zero_point": config.activation_zero_point,
+        **describe_inputs(config),
     }
 
 

@@ -13,7 +13,7 @@ FORMATS = {
     "FP8": ("fp8-tensor", InputSchema(dtypes.float8e4m3, "static")),
     "FP8_PER_CHANNEL_PER_TOKEN": ("fp8-channel", InputSchema(dtypes.float8e4m3)),
     "MXFP8": ("mxfp8", InputSchema(dtypes.float8e4m3, group_size=32, power_of_two=True)),
-    "NVFP4": ("nvfp4", InputSchema(dtypes.float4e2m1, group_size=16)),
+    "NVFP4": ("nvfp4", InputSchema(dtypes.float4e2m1, group_size=16, global_scale="input_scale")),
     "W4A16_NVFP4": ("nvfp4", InputSchema()),
 }
 

@@ -19,7 +19,7 @@ from humming._module import PackedModule
 from humming.checkpoint import QuantizedWeight
 from humming.checkpoint.base import Json
 from humming.checkpoint.files import as_path, join_name
-from humming.checkpoint.humming import describe_model, describe_module
+from humming.checkpoint.humming import describe_model, describe_module, stored_tensors
 from humming.checkpoint.stacks import split, unstack
 from humming.linear import Linear
 from humming.model.experts import Experts
@@ -140,7 +140,7 @@ class Contents:
 
     def quantized(self, stored: str, weight: QuantizedWeight) -> NamedTensors:
         self.formats[stored] = describe_module(weight)
-        return ((f"{stored}.{leaf}", tensor) for leaf, tensor in weight.tensors.items())
+        return ((f"{stored}.{leaf}", tensor) for leaf, tensor in stored_tensors(weight).items())
 
     def _experts(self, name: str, module: Experts) -> NamedTensors:
         moe, gated = module.moe, module.moe.activation.gated

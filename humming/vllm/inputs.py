@@ -110,7 +110,7 @@ class HummingInputSchema(BaseInputSchema):
             activation_scale_type="static" if mode == InputQuantizationMode.StaticTensor else None,
             activation_power_of_two=self.input_scale_dtype == dtypes.float8e8m0,
         )
-        if (mode and mode.has_secondary_scale) or self.input_scale_dtype == dtypes.float8e4m3:
+        if config.fp4_activation or (mode and mode.has_secondary_scale) or self.input_scale_dtype == dtypes.float8e4m3:
             raise ValueError(f"activation scales have one level, of float32 or float8e8m0, got {self}")
         return config
 

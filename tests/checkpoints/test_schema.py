@@ -350,7 +350,7 @@ def quark_inputs(name, **keys):
         (
             "quark-mxfp4",
             quark_inputs("quark-mxfp4", dtype="fp4", qscheme="per_group", group_size=32, is_dynamic=True),
-            "",
+            "amxfp4",
         ),
     ],
 )

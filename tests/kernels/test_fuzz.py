@@ -1,8 +1,8 @@
 """Random formats, shapes, strides, routings and forced plans, against float64.
 
 A seed makes one layer and calls it ten times. HUMMING_FUZZ_CASES sets the number of calls, and HUMMING_FUZZ_SEED the
-first seed. `fused_gemm` gets as many calls again. Inputs and outputs lie in buffers of NaN, and so does scratch memory
-on a GPU.
+first seed. `fused_gemm` gets as many calls again, and so do 4-bit activations. Inputs and outputs lie in
+buffers of NaN, and so does scratch memory on a GPU.
 """
 
 import math
@@ -129,7 +129,8 @@ class Draw(random.Random):
                 return config
 
     def act_order(self, *configs):
-        return self.chance(0.15) and all(each.group_size and not each.activation_group_size for each in configs)
+        has_input_groups = any(each.activation_group_size or each.fp4_activation for each in configs)
+        return self.chance(0.15) and all(each.group_size for each in configs) and not has_input_groups
 
     def plan(self, config, m, n, k, experts=0):
         """Mostly a legal plan, with every kernel as likely as any other; else the planner's own choice."""
@@ -162,6 +163,11 @@ class Draw(random.Random):
             with_poisoned_scratch(partial(function, source.tensor, out.tensor, 0), self.device)
         self.counts[f"random cases on {self.device}"] += 1
         return out
+
+
+class Fp4Draw(Draw):
+    def config(self):
+        return choose_config(self.choice, ["fp4"], [None] * 4 + [2, 16, 128])
 
 
 def dense(draw):
@@ -292,12 +298,17 @@ def fused_layer(draw):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize(
-    "kinds", [[dense, dense, expert_product, fused_layer], [fused_product]], ids=["plain", "fused"]
+    "draw_type, kinds",
+    [
+        pytest.param(Draw, [dense, dense, expert_product, fused_layer], id="plain"),
+        pytest.param(Draw, [fused_product], id="fused"),
+        pytest.param(Fp4Draw, [dense, expert_product, fused_layer, fused_product], id="fp4"),
+    ],
 )
-def test_random_cases(device, kinds, shard, record_property):
+def test_random_cases(device, draw_type, kinds, shard, record_property):
     counts = Counter()
     for seed in SEEDS[shard::SHARDS]:
-        draw = Draw(seed).begin(device)
+        draw = draw_type(seed).begin(device)
         kind = draw.choice(kinds)
         try:
             kind(draw)

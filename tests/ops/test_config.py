@@ -11,6 +11,9 @@ from humming import QuantConfig, dtypes
 from humming.config import Format, LayerConfig
 from tests.support.reference import configs, minifloat_values
 
+NVFP4 = dict(weight="fp4", group_size=16, scale_dtype="float8e4m3")
+MXFP4 = dict(weight="fp4", group_size=32, scale_dtype="float8e8m0")
+
 
 @pytest.mark.parametrize(
     ("name", "keys"),
@@ -32,6 +35,12 @@ from tests.support.reference import configs, minifloat_values
         ("int8-aint8-atoken", dict(weight="int8", activation=torch.int8)),
         ("fp8-afp8-atensor", dict(weight="fp8", activation="float8e4m3", activation_scale_type="tensor")),
         ("int4-afloat8e5m2-ag32", dict(weight="int4", activation=torch.float8_e5m2, activation_group_size=32)),
+        ("nvfp4-anvfp4", NVFP4 | dict(activation="float4e2m1")),
+        (
+            "nvfp4-anvfp4-astatic-h16",
+            NVFP4 | dict(activation="nvfp4", activation_scale_type="static", hadamard_block_size=16),
+        ),
+        ("mxfp4-amxfp4", MXFP4 | dict(activation="fp4", activation_group_size=32, activation_power_of_two=True)),
         ("fp4-afp8-apow2", dict(weight="fp4", activation="fp8", activation_power_of_two=True)),
         ("int4-h64", dict(weight="int4", hadamard_block_size=64)),
     ],
@@ -77,7 +86,8 @@ def test_names_copies_and_pickles_round_trip(config):
 def test_a_wish_is_met_or_gives_16_bits():
     config = QuantConfig.parse("nvfp4-afloat8e5m2-atensor-h16")
     assert str(config.prefer_activation("fp8", activation_group_size=32)) == "nvfp4-afp8-ag32-h16"
-    for result in (config.prefer_activation("fp4", activation_group_size=16), config.prefer_activation(None)):
+    assert str(config.prefer_activation("fp4", activation_group_size=16)) == "nvfp4-anvfp4-h16"
+    for result in (config.prefer_activation("fp4", activation_group_size=32), config.prefer_activation(None)):
         assert result == config.without_activation() == QuantConfig.parse("nvfp4-h16")
 
 
@@ -87,6 +97,7 @@ def test_a_wish_is_met_or_gives_16_bits():
         ("int4-h64", 96, "hadamard_block_size=32"),
         ("int4-aint8", 2**17 - 127, "activation=None"),
         ("int4-g32-aint8-ag32", 128, "activation_group_size=None"),
+        ("nvfp4-anvfp4", 128, "activation=None"),
     ],
 )
 def test_columns_that_activations_cannot_have(name, k, nearest):
@@ -123,7 +134,12 @@ def test_config_is_frozen():
         (dict(weight="int4", scale_2_type="group"), "'channel'"),
         (dict(weight="int5", activation="fp8"), "activation='int8'"),
         (dict(weight="int4", activation="int4"), "activation='int8'"),
-        (dict(weight="fp4", activation="fp4"), "activation='float8e4m3'"),
+        (dict(weight="fp4", activation="fp4"), "activation=None"),
+        (NVFP4 | dict(activation="mxfp4"), "activation='nvfp4'"),
+        (NVFP4 | dict(activation="fp4", activation_group_size=32), "activation_group_size=None"),
+        (NVFP4 | dict(activation="fp4", activation_scale_type="tensor"), "activation_scale_type=None"),
+        (NVFP4 | dict(activation="fp4", activation_power_of_two=True), "activation_power_of_two=False"),
+        (MXFP4 | dict(activation="fp4", activation_scale_type="static"), "activation_scale_type=None"),
         (dict(weight="fp8", activation="int8"), "activation='float8e4m3'"),
         (dict(weight="float8e3m4", activation="fp8"), "activation=None"),
         (dict(weight="float7e5m1", activation="float8e5m2"), "activation=None"),

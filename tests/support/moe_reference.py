@@ -3,6 +3,7 @@
 Nothing here uses the library's own encoding, decoding, rounding or activation functions.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -18,11 +19,15 @@ from tests.support.reference import (
     assert_within,
     by_column,
     families,
+    fp4_rows,
+    fp4_values,
     fp8_sum_error,
     input_values,
+    quantize_fp4,
     quantize_inputs,
     random_tensors,
     rotated,
+    rounded_inputs,
     to_stream,
     zero_point_reach,
 )
@@ -244,8 +249,23 @@ def exact_inputs(x, weights):
     config = weights.config
     if not config.activation:
         return Estimate.exact(rotated(x, config).to(x.dtype))
-    codes, scales = quantize_inputs(x, config, *weights.static)
-    return Estimate.exact(input_values(codes, config, scales, weights.static[1]))
+    return Estimate.exact(rounded_inputs(x, config, *weights.static))
+
+
+def uncertain_fp4(x, config, static_scale):
+    """`uncertain_inputs` for 4 bits, after the rotation. No group scale lies between two adjacent bytes."""
+    small, large = ((x.value.abs() + sign * x.bound).clamp_min(0) for sign in (-1, 1))
+    scales = [quantize_fp4(end, config, static_scale)[2] for end in (small, large)]
+    low, high = quantize_fp4(small, config, scales[1])[1], quantize_fp4(large, config, scales[0])[1]
+    apart = high - low > 1
+    ends = []
+    for own, other in ((low, high), (high, low)):
+        nonzero = own.clamp_min(apart & (config.fp4_activation == "nvfp4"))
+        for sign, scale in itertools.product((-1, 1), scales):
+            codes = quantize_fp4(x.value + sign * x.bound, config, scale, nonzero)[0]
+            for factors in itertools.product((own, torch.where(apart, other, own)), scales):
+                ends.append(fp4_values(codes, *factors, config))
+    return Estimate.between(torch.stack(ends).amin(0), torch.stack(ends).amax(0))
 
 
 def uncertain_inputs(x, weights):
@@ -266,6 +286,8 @@ def uncertain_inputs(x, weights):
         return x
 
     unrotated = replace(config, hadamard_block_size=None)
+    if config.fp4_activation:
+        return uncertain_fp4(x, unrotated, weights.static[0])
     given = replace(
         unrotated, activation_group_size=None, activation_scale_type="static", activation_power_of_two=False
     )
@@ -292,7 +314,7 @@ def sum_error(x, weights, expert):
     x_offset = math.prod(weights.static).abs() if config.activation_zero_point else 0
     reach = weights.reach[expert] if config.zero_point else 0
     error = (min(k, 128) + k / 8 + 8) * 2.0**-24 * F.linear(x.abs() + 2 * x_offset, weight.abs() + 2 * reach)
-    if x.is_cuda and config.activation.is_floating_point_type:
+    if x.is_cuda and "float8" in str(config.activation):
         order = weights.tensors["g_idx"][expert].argsort(stable=True) if "g_idx" in weights.tensors else slice(None)
         for pair in [(x.abs(), reach)] * 2 if config.float_zero_point else [(x, weight)]:
             error += fp8_sum_error(*(values[:, order] for values in pair), math.gcd(config.group_size or 0, 32))
@@ -412,7 +434,13 @@ def gemm_problem(weights, owners, top_k=1, route_weights=None, quantized=False):
     scale = {}
     x = torch.randn(len(owners) // top_k, weights.values.shape[2], device=owners.device).to(weights.dtype)
     unused = (owners.view(-1, top_k) < 0).all(1, keepdim=True)
-    if quantized:
+    if quantized and weights.config.fp4_activation:
+        inputs = exact_inputs(x[routes // top_k], weights)
+        codes, scale_bytes, scales = quantize_fp4(x, weights.config, weights.static[0])
+        x = fp4_rows(codes, scale_bytes, weights.config).masked_fill(unused, 255)
+        if weights.config.fp4_activation == "nvfp4" and not weights.config.activation_scale_type:
+            scale["input_scale"] = scales.masked_fill(unused, math.nan)
+    elif quantized:
         x, scales = quantize_inputs(x, weights.config, *weights.static)
         inputs = Estimate.exact(input_values(x, weights.config, scales, weights.static[1])[routes // top_k])
         scale["input_scale"] = scales if weights.config.activation_scale_type else scales.masked_fill(unused, math.nan)

@@ -21,6 +21,7 @@ INTEGERS = [f"int{bits}" for bits in range(1, 9)]
 MINIFLOATS = [f"float{bits}e{e}m{bits - 1 - e}" for bits in range(3, 9) for e in range(1, bits)]
 SCALE_DTYPES = ["float16", "bfloat16", "float32", "float8e4m3", "float8e8m0"]
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}
+FP4_FORMATS = ["nvfp4-anvfp4", "nvfp4-anvfp4-astatic", "mxfp4-amxfp4"]
 INPUT_DTYPES = dict(zip(("int8", "float8e4m3", "float8e5m2"), LARGEST_CODES, strict=True))
 FP8_WEIGHTS = [*INTEGERS[:4], *(f for f in MINIFLOATS if int(f[-3]) <= 4 and int(f[-1]) <= 3), "float8e5m2"]
 
@@ -32,6 +33,9 @@ def needs_bfloat16(weight_type):
 def choose_config(choose, activations=(None,), rotations=(None,)):
     """Any format that runs in both 16-bit types, with one of these activation types and Hadamard block sizes."""
     activation, rotation = choose(list(activations)), choose(rotations)
+    if activation == "fp4":
+        name = choose(FP4_FORMATS) + choose(["", "-scale2:channel"])
+        return humming.QuantConfig.parse(name + f"-h{rotation}" * bool(rotation))
     if activation is None:
         weight = choose(choose([INTEGERS, [f for f in MINIFLOATS if not needs_bfloat16(f)]]))
     else:
@@ -76,7 +80,7 @@ def families(device):
 
 
 def missing_type(dtype, device, config=None):
-    if config is not None and "float" in str(humming.QuantConfig.parse(config).activation) and not has_fp8(device):
+    if config is not None and "float8" in str(humming.QuantConfig.parse(config).activation) and not has_fp8(device):
         return "FP8"
     return "bfloat16" if dtype == torch.bfloat16 and arch_of(device) < 80 else None
 
@@ -172,7 +176,8 @@ def random_tensors(config, n, k, dtype, device, seed=0, g_idx=None, groups=None)
         tensors["weight_scale_2"] = second
         scale = scale * second.double()[:, None]
     if config.activation_scale_type == "static":
-        tensors["input_scale"] = (uniform(2.5, 3.5, 1) / LARGEST_CODES[INPUT_DTYPES[str(config.activation)]]).float()
+        top = 6 * 448 if config.fp4_activation else LARGEST_CODES[INPUT_DTYPES[str(config.activation)]]
+        tensors["input_scale"] = (uniform(2.5, 3.5, 1) / top).float()
     if config.activation_zero_point:
         tensors["input_zero_point"] = (integers(40, 1) * 2 - 39).int()
     return tensors, values * scale[:, group]
@@ -223,6 +228,64 @@ def quantize_inputs(x, config, scale=None, zero_point=None):
             dtype
         ), scale
     return scaled.clamp(-top, top).to(dtype), scale
+
+
+def quantize_fp4(x, config, scale=None, given_bytes=None):
+    """The codes [..., K], scale bytes [..., groups] and float32 token scales of finite x, to the bit.
+
+    `scale` is the static one. MXFP4 has no token scale, so it gives 1. `given_bytes` replace the scale bytes.
+    """
+    values = rotated(x, config)
+    k, size = x.shape[-1], config.group_size
+    values = F.pad(values, (0, -k % size)).unflatten(-1, (-1, size))
+    if config.fp4_activation == "nvfp4":
+        if scale is None:
+            peak = values.abs().amax((-1, -2))[..., None]
+            scale = (peak.double() / torch.full_like(peak, 6 * 448)).float().clamp_min(2.0**-126)
+        values = values * scale.double().reciprocal().float()[..., None]
+        peak = values.abs().amax(-1)
+        wanted = (peak.double() / torch.full_like(peak, 6)).float().clamp_max(448)
+        scale_bytes = wanted.to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        scale = values.new_ones(1)
+        peak = values.abs().amax(-1)
+        mantissa, exponent = torch.frexp(peak.double())
+        scale_bytes = (exponent + 124 + (mantissa >= 0.875)).clamp_min(0).masked_fill(peak == 0, 0).to(torch.uint8)
+    scale_bytes = scale_bytes if given_bytes is None else given_bytes
+    steps = fp4_group_scales(scale_bytes, config)[..., None]
+    grid = torch.tensor(minifloat_values("float4e2m1")[:8], dtype=torch.float64, device=x.device)
+    midpoints, ratios = (grid[:-1] + grid[1:]) / 2, (values.double().abs() / steps).contiguous()
+    below, above = (torch.bucketize(ratios, midpoints, right=right) for right in (False, True))
+    codes = (torch.where(below % 2 == 0, below, above) + 8 * values.signbit()).masked_fill(steps == 0, 0)
+    return codes.flatten(-2)[..., :k], scale_bytes, scale
+
+
+def fp4_group_scales(scale_bytes, config):
+    table = minifloat_values("float8e4m3") if config.fp4_activation == "nvfp4" else [2.0**e for e in range(-127, 129)]
+    return torch.tensor(table, dtype=torch.float64, device=scale_bytes.device)[scale_bytes.long()]
+
+
+def fp4_values(codes, scale_bytes, scale, config):
+    """What the results of `quantize_fp4` stand for, in float64."""
+    table = torch.tensor(minifloat_values("float4e2m1"), dtype=torch.float64, device=codes.device)
+    steps = fp4_group_scales(scale_bytes, config).repeat_interleave(config.group_size, -1)
+    return table[codes] * steps[..., : codes.shape[-1]] * scale.double()
+
+
+def fp4_rows(codes, scale_bytes, config):
+    """The uint8 rows that the operators give and take: codes in whole k-blocks, scale bytes, and zeros."""
+    codes = F.pad(codes, (0, -codes.shape[-1] % 128))
+    scale_room = math.ceil(codes.shape[-1] / config.group_size / 16) * 16
+    pairs = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+    return torch.cat([pairs, F.pad(scale_bytes, (0, scale_room - scale_bytes.shape[-1]))], -1)
+
+
+def rounded_inputs(x, config, scale=None, zero_point=None):
+    """x as a product with 8-bit or 4-bit activations sees it, in float64."""
+    if config.fp4_activation:
+        return fp4_values(*quantize_fp4(x, config, scale), config)
+    codes, scale = quantize_inputs(x, config, scale, zero_point)
+    return input_values(codes, config, scale, zero_point)
 
 
 def by_column(scale, config, k):
@@ -322,7 +385,7 @@ def operand_rounding_error(layer, x, weight):
 
 
 def assert_quantized_product(y, x, weight, bias=None, x_offset=0, weight_offset=0, sum_error=0):
-    """Compares every element of y with x weight^T + bias, for the float64 values x of 8-bit activations.
+    """Compares every element of y with x weight^T + bias, for the float64 values x of 8-bit or 4-bit activations.
 
     No weight is rounded. Besides `sum_error`, the bound adds:
     - Roundings to fp32: up to 128 in a CPU's sum of one k-block, two for each 16 columns as partial accumulators are
@@ -366,13 +429,12 @@ def assert_output(y, layer, x, weight):
         return assert_product(y, x, weight, layer.bias, 1 + config.float_zero_point)
 
     assert y.dtype == x.dtype and y.device == x.device and y.shape == (*x.shape[:-1], n)
-    codes, scale = quantize_inputs(x.reshape(-1, k), config, layer.input_scale, layer.input_zero_point)
-    x = input_values(codes, config, scale, layer.input_zero_point)
+    x = rounded_inputs(x.reshape(-1, k), config, layer.input_scale, layer.input_zero_point)
     weight = weight.double()
-    x_offset = (layer.input_zero_point * scale).abs() if config.activation_zero_point else 0
+    x_offset = (layer.input_zero_point * layer.input_scale).abs() if config.activation_zero_point else 0
     weight_offset = zero_point_reach(layer) if config.zero_point else 0
     sum_error = 0
-    if y.is_cuda and codes.is_floating_point():
+    if y.is_cuda and "float8" in str(config.activation):
         order = torch.arange(k, device=y.device)
         if layer_config.reordered:  # padding is -1, which picks a column of zeros
             order = torch.ops.humming.unpack(layer.weight, layer.weight_scale, layer_config.format_code, n, k)[4]

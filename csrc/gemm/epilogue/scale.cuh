@@ -3,11 +3,20 @@
 
 #include "gemm/loaders/cta_quantizer.cuh"
 #include "gemm/scheduler.cuh"
+#include "quant/dequantizer_a16.cuh"
 
 namespace humming {
 
 HUMMING_DEVICE float as_float(float value) { return value; }
 HUMMING_DEVICE float as_float(uint32_t value) { return int(value); }
+
+// Whether a kernel for 16-bit activations can apply the token scales of widened 4-bit ones. MXFP4's is 1 in bfloat16.
+template <class Dequantizer>
+constexpr bool kScalesFp4Tokens = false;
+
+template <FloatType kType, CodecKind kKind, int kBits, int kGroup>
+constexpr bool kScalesFp4Tokens<A16Dequantizer<kType, kKind, kBits, kGroup>> =
+    kKind == CodecKind::kNvfp4 || (kKind == CodecKind::kMxfp4 && kType == FloatType::kFloat16);
 
 // Only converts the accumulator, and leaves each lane with two adjacent rows.
 template <class WeightLoader, int kBlockM>
@@ -25,7 +34,7 @@ struct NoScale {
   }
 };
 
-// Also multiplies by the scale of each token, if 8-bit activations have one for all of K. Each lane loads a few scales.
+// Also multiplies by the scale of each token, if activations have one for all of K. Each lane loads a few scales.
 template <class WeightLoader, int kBlockM, bool kCanQuantize>
 class TokenScale {
  public:
@@ -55,7 +64,10 @@ class TokenScale {
   }
 
  private:
-  HUMMING_DEVICE bool is_needed() const { return WeightLoader::Dequantizer::kIsA8 && !x_.groups; }
+  HUMMING_DEVICE bool is_needed() const {
+    if constexpr (kScalesFp4Tokens<typename WeightLoader::Dequantizer>) return x_.format.is_fp4();
+    return WeightLoader::Dequantizer::kIsA8 && !x_.groups;
+  }
 
   HUMMING_DEVICE float load_scale(int token) const {
     if constexpr (kCanQuantize) {

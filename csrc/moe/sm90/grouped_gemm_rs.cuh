@@ -18,7 +18,7 @@ struct GroupedRsTraits : MainloopRsTraits<Instance> {
   static constexpr bool kDrainsEveryKBlock = true;  // Its many widths leave no registers for operands in flight.
   static constexpr int kGroupLoops = 1;
   using Params = typename Base::WeightLoader::template Params<ExpertParams>;
-  using Scheduler = GroupedScheduler<Base::kBlockM, true>;
+  using Scheduler = GroupedScheduler<Base::kBlockM, true, kScalesFp4Tokens<typename Base::Dequantizer>>;
   using Epilogue = GroupedEpilogue<typename Base::WeightLoader, Scheduler, Base::kBlockM>;
 };
 
