@@ -83,7 +83,7 @@ class InputSchema:
         static: dict[str, torch.Tensor] = {}
         config = self._preferred(weight.config)
         if config.fp4_activation == "nvfp4" and self.global_scale:
-            static = self.take_global_scale(tensors)
+            static = self._take_global_scale(tensors, self.global_scale)
             config = replace(config, activation_scale_type="static" if static else None)
         elif config.activation_scale_type == "static":
             scheme, static = self._take_static(tensors)
@@ -100,17 +100,12 @@ class InputSchema:
             activation_zero_point=self.zero_point,
         )
 
-    def take_global_scale(self, tensors: Tensors) -> dict[str, torch.Tensor]:
-        """The standard `input_scale` of NVFP4, or nothing. An expert that saw no token may store 0 or infinity."""
-        stored = tensors.get(self.global_scale or "")
-        if stored is None or not stored.numel():
-            return {}
-        if stored.numel() > 1:
-            refuse_tensors([str(self.global_scale)])
-        scale = stored.float().reshape(1)
-        if self.global_scale == "input_global_scale":  # compressed-tensors divides by it
-            scale = scale.reciprocal()
-        return {"input_scale": scale} if torch.finfo(torch.float32).tiny <= scale < torch.inf else {}
+    @staticmethod
+    def _take_global_scale(tensors: Tensors, leaf: str) -> dict[str, torch.Tensor]:
+        if leaf in tensors and tensors[leaf].numel() > 1:
+            refuse_tensors([leaf])
+        scale = largest_global_scale(tensors, leaf)
+        return {} if scale is None else {"input_scale": scale}
 
     def _take_static(self, tensors: Tensors) -> tuple["InputSchema", dict[str, torch.Tensor]]:
         """The scheme that the stored tensors allow, and those tensors. An expert that saw no token has no scale."""
@@ -135,6 +130,20 @@ class InputSchema:
         if leaves and self.scale_type != "static" and self.dtype != float4e2m1:
             warn(f"the config asks for no static activation scales, so the stored {leaves[0]} is not used")
         return leaves
+
+
+def largest_global_scale(tensors: Tensors, leaf: str) -> torch.Tensor | None:
+    """NVFP4's standard `input_scale`, from the stored ones of one module or several. None unless all are usable.
+
+    An expert that saw no token during calibration may have none, or 0, or infinity.
+    """
+    if leaf not in tensors or not tensors[leaf].numel():
+        return None
+    scales = tensors[leaf].detach().float()
+    if leaf == "input_global_scale":  # compressed-tensors divides by it
+        scales = scales.reciprocal()
+    is_usable = (scales >= torch.finfo(torch.float32).tiny) & scales.isfinite()
+    return scales.max().reshape(1) if is_usable.all() else None
 
 
 class WeightSchema(ABC):

@@ -43,7 +43,8 @@ class ModelOptSchema(RowMajorSchema):
 
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
-        return FORMATS[choice(config, "quant_algo", list(FORMATS))][1]
+        inputs = FORMATS[choice(config, "quant_algo", list(FORMATS))][1]
+        return replace(inputs, global_scale=None) if config.get("dynamic") is True else inputs
 
     def take_more(self, tensors: Tensors, n: int, k: int) -> dict[str, torch.Tensor]:
         return {"weight_scale_2": take_factor(tensors, "weight_scale_2")} if self.config.scale_2_type else {}

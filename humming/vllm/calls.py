@@ -37,8 +37,10 @@ class PreparedLayer:
         self.b_dtype = replace(layer.quant.weight, is_unsigned=not layer.quant.weight.is_floating_point_type)
         self.c_dtype = DataType.from_torch_dtype(layer.dtype)
         self.a_dtype = layer.quant.activation or self.c_dtype
+        self.fp4_activation = layer.quant.fp4_activation
         # The rotation is left out, because vLLM passes its size to the call that should apply it.
         self.format_code = layer.format_code ^ _ROTATIONS[layer.quant.hadamard_block_size]
+        self.input_width = Format.decode(layer.format_code).input_width(layer.shape_k)
 
     def __repr__(self) -> str:
         return f"PreparedLayer({self.layer})"
@@ -72,6 +74,24 @@ def _is_batch_invariant(compute_config: str) -> bool:
     return bool(_parse_json(compute_config).get("use_batch_invariant"))
 
 
+def _fp4_inputs(
+    config: PreparedLayer, inputs: Tensor, input_scale: Tensor | None, input_scale_2: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The operators' x and x_scale. They take codes and scale bytes in one row, where a caller has two tensors."""
+    if inputs.dtype != torch.uint8:
+        return inputs, input_scale_2 if config.input_quant_mode.has_tensor_scale else None
+    if input_scale is None or input_scale.dtype == torch.float32:  # from may_process_input or may_quant_input
+        return inputs, input_scale if input_scale_2 is None else input_scale_2
+    rows, k = len(inputs), config.shape_k
+    scale_bytes = input_scale.view(torch.uint8)
+    shapes = [[rows, ceil_div(k, 2)], [rows, ceil_div(k, config.layer.quant.group_size or k)]]
+    if (given := [list(inputs.shape), list(scale_bytes.shape)]) != shapes:
+        raise ValueError(f"4-bit inputs and the bytes of their input_scale must have the shapes {shapes}, got {given}")
+    scales_at, width = ceil_div(k, _ops.TILE_COLUMNS) * _ops.TILE_COLUMNS // 2, config.input_width
+    gaps = [inputs.new_zeros(rows, size) for size in (scales_at - shapes[0][1], width - scales_at - shapes[1][1])]
+    return torch.cat([inputs, gaps[0], scale_bytes, gaps[1]], 1), input_scale_2
+
+
 def humming_forward(
     config: PreparedLayer,
     inputs: Tensor,
@@ -103,6 +123,8 @@ def humming_forward(
     code, n, k = config.format_code, config.shape_n, config.shape_k
     if hadamard_block_size:
         code |= _rotation(hadamard_block_size)
+    if config.fp4_activation:
+        inputs, input_scale = _fp4_inputs(config, inputs, input_scale, input_scale_2)
     plan = config.invariant_plan if compute_config and _is_batch_invariant(compute_config) else 0
     if not config.num_experts:
         if outputs is None:
@@ -150,6 +172,7 @@ def may_process_input(
     """Applies an activation function, the rotation and any quantization to [rows, columns], in one pass.
 
     Returns the values, their scales per group, and their scales per token, or the static one given as `token_scales`.
+    4-bit values have their group scales in the same rows.
     `outputs` is a buffer that need not be used. With the layout "scatter", row r goes to the rows `scatter_idx[r]`.
     """
     if layout not in ("normal", "scatter", "grouped_mask") or (layout == "scatter") != (scatter_idx is not None):
@@ -163,9 +186,9 @@ def may_process_input(
     if quant.activation or rotation or function != NO_FUNCTION:
         rows = inputs.shape[0]
         k = config.shape_k
-        if outputs is None or scatter_idx is not None:
-            outputs = inputs.new_empty(rows, k, dtype=TORCH_DTYPES[config.a_dtype])
-        if quant.activation and not quant.activation_scale_type:
+        if outputs is None or scatter_idx is not None or config.fp4_activation:
+            outputs = inputs.new_empty(rows, config.input_width, dtype=TORCH_DTYPES.get(config.a_dtype, torch.uint8))
+        if quant.activation and not quant.activation_scale_type and config.fp4_activation != "mxfp4":
             # The scales are stored group-major, which is how the GEMM loads them.
             scales = inputs.new_empty(ceil_div(k, quant.activation_group_size or k), rows, dtype=torch.float32).t()
         used_rows = None

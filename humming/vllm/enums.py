@@ -29,7 +29,7 @@ class WeightScale2Type(Enum):
 
 
 class InputQuantizationMode(str, Enum):
-    """The last two, which have a second scale, are for 4-bit activations. No format has them."""
+    """The last two, which have a second scale, are for NVFP4 activations."""
 
     Disabled = "none"
     StaticTensor = "static_tensor"

@@ -41,7 +41,7 @@ def prepare_and_transform_humming_tensors(
     inputs, static = (input_schema or HummingInputSchema()).convert_humming(*arguments)
     with refusing(f"{schema} with {inputs.a_dtype or '16-bit'} activations"):
         config = inputs.applied_to(schema.quant_config(), dtype)
-        standard |= static
+        standard |= dict(zip(["input_scale"], static.values(), strict=False))  # vLLM has two names for it
         fold = has_folded_form(config) and not config.group_size_n
 
         def pack(tensors: Tensors) -> tuple[LayerConfig, Tensors]:
@@ -54,6 +54,7 @@ def prepare_and_transform_humming_tensors(
         if fold and not layer.folded:
             layer, packed = pack(make_foldable(standard, shape_k))
 
+    packed |= {name: packed.pop("input_scale") for name in static}
     mode = inputs.input_quant_mode or InputQuantizationMode.Disabled
     prepared = PreparedLayer(layer, mode, Plan(batch_invariant=True).code)
     return prepared, as_parameters(packed, [*tensors, *standard])

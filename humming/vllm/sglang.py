@@ -119,7 +119,9 @@ class HummingMethod:
     ) -> Tensor:
         """`humming_forward`, with the layer's weight, bias and static input scale."""
         meta = layer.humming_metas[sublayer_name]
-        if input_scale is None and meta.input_quant_mode.has_tensor_scale:
+        if meta.input_quant_mode == InputQuantizationMode.StaticTensorDynamicGroup:
+            keywords["input_scale_2"] = getattr(layer, meta.input_scale_2_name)
+        elif input_scale is None and meta.input_quant_mode.has_tensor_scale:
             input_scale = getattr(layer, meta.input_scale_name)
         return humming_forward(
             meta.config(),

@@ -58,11 +58,12 @@ def flat_config(config: Json, method: str) -> Json:
 def input_layout(config: Json, method: str) -> Layout:
     """The tensors that a checkpoint may have for a module's activations."""
     if method == "compressed-tensors":  # vLLM passes the group's weights or its activations, never both
-        return {"input_scale": FACTOR, "input_zero_point": UNREAD, "input_global_scale": UNREAD}
+        return {"input_scale": FACTOR, "input_zero_point": UNREAD, "input_global_scale": FACTOR}
     inputs = FAMILIES[method].input_schema(config)
     if inputs.scale_type == "static":
         return {"input_scale": FACTOR, "input_zero_point": UNREAD}
-    return {"input_scale": UNREAD, "input_scale_2": UNREAD} if inputs.dtype == dtypes.float4e2m1 else {}
+    names = ("input_scale", "input_scale_2") if inputs.dtype == dtypes.float4e2m1 else ()
+    return {name: FACTOR if name == inputs.global_scale else UNREAD for name in names}
 
 
 class BaseWeightSchema(ABC):

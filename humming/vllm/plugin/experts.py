@@ -62,7 +62,7 @@ class FusedExperts(PluggableLayer):
             old = replace(up.layer, quant=up.layer.expert(0).quant)  # no scale is shared between rows
             packed = dict(zip(("weight", "weight_scale", "bias"), self._tensors("w13"), strict=True))
             packed = {name: tensor.data for name, tensor in packed.items() if tensor is not None}
-            tensors = unpack_experts(old, packed) | {"input_scale": get_live_param(self, "w13_input_scale")}
+            tensors = unpack_experts(old, packed) | {"input_scale": self._static_scale("w13")}
             new, repacked = repack_experts(tensors, old.quant, old.shape_k, old.dtype, gated=True, fold=old.folded)
             for name, tensor in packed.items():
                 tensor.copy_(repacked[name])
@@ -79,11 +79,15 @@ class FusedExperts(PluggableLayer):
         """A projection's packed tensors and bias. Offloading and reloading replace them, so none is kept."""
         return [get_live_param(self, f"{name}_{key}") for key in ("weight", "weight_scale_2", "bias")]
 
+    def _static_scale(self, name: str) -> Any:
+        leaf = self.input_schemas[name].static_tensor_scale_name
+        return leaf and get_live_param(self, f"{name}_{leaf}")
+
     def forward_modular(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *others: Any, **keywords: Any) -> Any:
         if self.fused_arguments is None:
             return super().forward_modular(x, topk_weights, topk_ids, *others, **keywords)
         return _ops.fused_moe_no_grad(
             *(x, topk_weights, topk_ids, self.expert_map, *self._tensors("w13"), *self._tensors("w2")),
             *self.fused_arguments,
-            *(get_live_param(self, "w13_input_scale"), None, get_live_param(self, "w2_input_scale")),
+            *(self._static_scale("w13"), None, self._static_scale("w2")),
         )

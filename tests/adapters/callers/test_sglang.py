@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import humming
+from humming._functional import packing
 from humming.experts import dequantize_experts
 from humming.quantize import dequantize, quantize
 from humming.schema import CheckpointError
@@ -26,7 +27,7 @@ from tests.support.moe_reference import (
     uncertain_inputs,
     with_bias,
 )
-from tests.support.reference import assert_output, assert_weight, quantize_inputs
+from tests.support.reference import FP4_FORMATS, assert_output, assert_weight, quantize_inputs
 
 LAYERS = """
     linear parameter utils utils.common quantization.base_config quantization.humming quantization.humming_utils moe
@@ -35,6 +36,7 @@ LAYERS = """
 REAL = ["sglang.srt.environ", *(f"sglang.srt.layers.{name}" for name in LAYERS.split())]
 PREFIX = "model.layers.0.mlp"
 FP8 = {"dtype": "float8e4m3"}
+STATIC_SCALES = ("input_scale", "input_scale_2")
 
 
 # ---- Stand-ins for SGLang's kernels ----
@@ -137,7 +139,8 @@ def dense(sglang, device, config, modules, sizes, k, kind="column", keys=None, *
 
 def as_linear(layer, bias=None):
     packed = {"weight": layer.weight.data, "weight_scale": layer.weight_scale_2.data}
-    packed |= {} if getattr(layer, "input_scale", None) is None else {"input_scale": layer.input_scale.data}
+    for name in STATIC_SCALES:
+        packed |= {} if getattr(layer, name, None) is None else {"input_scale": getattr(layer, name).data}
     packed |= {} if bias is None else {"bias": bias.to(layer.weight.device)}
     return humming.Linear(layer.humming_metas[""].prepared.layer, packed)
 
@@ -265,7 +268,8 @@ def process(layer, weights, run=None):
         config = layer.humming_metas[name].prepared.layer
         packed = (getattr(layer, f"{name}_{key}") for key in ("weight", "weight_scale_2"))
         assert_weight(dequantize_experts(config, *packed), values)
-        tensors = {"bias": biases.get(name), "input_scale": getattr(layer, f"{name}_input_scale", None)}
+        static = STATIC_SCALES[bool(config.quant.fp4_activation)]
+        tensors = {"bias": biases.get(name), "input_scale": getattr(layer, f"{name}_{static}", None)}
         tensors = {key: tensor.data for key, tensor in tensors.items() if tensor is not None}
         result.append(Weights(config.quant, BF16, tensors, values))
     return result
@@ -299,6 +303,17 @@ def test_experts(sglang, device, name, form, rank, ranks):
     assert w2.config.activation == humming.QuantConfig.parse(DENSE[name]).activation
     with variable("MOE_GEMM_TYPE", form):
         check_experts(layer, w13, w2)
+
+
+@pytest.mark.parametrize("config", FP4_FORMATS)
+def test_4_bit_activations_where_they_are_faster(sglang, device, config, monkeypatch):
+    monkeypatch.setattr(packing, "is_worthwhile", packing.can_run)
+    stated, modules, (weight,) = write(f"humming:{config}", (64,), 128)
+    assert check_dense(dense(sglang, device, stated, modules, (64,), 128), weight, modules[0]["bias"]) == config
+    layer, weights = experts(sglang, device, named(f"humming:{config}"))
+    w13, w2 = process(layer, weights)
+    assert str(w2.config) == config
+    check_experts(layer, w13, w2)
 
 
 def test_gate_and_up_share_their_largest_static_scale(sglang):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import humming
-from humming.checkpoint.humming import describe_module
+from humming.checkpoint.humming import describe_module, stored_tensors
 from humming.quantize import dequantize, quantize
 from humming.schema import QuantizedWeight
 from tests.support import writers
@@ -44,7 +44,8 @@ def module(name, n, k, seed):
             tensors["input_scale"] = torch.tensor([1 / 32])
         if config.activation_zero_point:
             tensors["input_zero_point"] = torch.tensor([5], dtype=torch.int32)
-        return {"quant_method": "humming", **describe_module(QuantizedWeight(config, tensors, n, k))}, tensors, weight
+        saved = QuantizedWeight(config, tensors, n, k)
+        return {"quant_method": "humming", **describe_module(saved)}, stored_tensors(saved), weight
     if rest:
         bits, group_size, kind = rest.split(",")
         weight = writers.random_weight(int(bits), n, k, int(group_size), kind == "sym", seed=seed)

@@ -25,7 +25,7 @@ def as_linear(layer):
     config = prepared(layer).layer
     packed = {"weight": layer.weight.data, "weight_scale": layer.weight_scale_2.data}
     if config.quant.activation_scale_type == "static":
-        packed["input_scale"] = layer.input_scale.data
+        packed["input_scale"] = (layer.input_scale_2 if config.quant.fp4_activation else layer.input_scale).data
     if layer.bias is not None:
         packed["bias"] = layer.bias.data
     return humming.Linear(config, packed)

@@ -46,7 +46,7 @@ def read_back(layer):
         values = dequantize_experts(config, *(getattr(layer, f"{name}_{key}") for key in ("weight", "weight_scale_2")))
         tensors = {"bias": getattr(layer, f"{name}_bias", None)}
         if config.quant.activation_scale_type == "static":
-            tensors["input_scale"] = getattr(layer, f"{name}_input_scale")
+            tensors["input_scale"] = getattr(layer, f"{name}_input_scale" + "_2" * bool(config.quant.fp4_activation))
         tensors = {key: tensor.data for key, tensor in tensors.items() if tensor is not None}
         if config.gated or (name == "w13" and layer.activation == MoEActivation.SWIGLUOAI):
             halves = lambda rows: torch.cat([rows[:, ::2], rows[:, 1::2]], 1)  # noqa: E731
@@ -296,7 +296,7 @@ def test_requantizing_on_load():
 
 
 def test_inkling2_on_hopper():
-    from vllm.models.inkling2.nvidia.ops import moe_humming, moe_sm90
+    from vllm.models.inkling2.nvidia.ops import moe_sm90
 
     _, stored, weight = module("modelopt-nvfp4", 64, 128, 0)
     experts = [stored[name].to(DEVICE)[None] for name in ("weight", "weight_scale", "weight_scale_2")]
@@ -308,8 +308,6 @@ def test_inkling2_on_hopper():
     y = layer._gemm("w13", x, 5, moe_sm90.moe_align_block_size(ids, layer._block_m("w13", 5), 1), 1, 5)
     reference = Weights(QuantConfig.parse("nvfp4"), BF16, {}, weight[None].to(DEVICE))
     assert_estimate(y, multiply(Estimate.exact(x), reference, ids.flatten()).rounded(BF16))
-    with pytest.raises(CheckpointError, match="nvfp4 with float4e2m1 activations"):
-        moe_humming.HummingNVFP4Experts(weights, shapes)
 
 
 # ---- Forms, functions and parallelism ----

@@ -38,11 +38,14 @@ def write(name, n, k, seed, version):
                 config, num_bits=4, type="float", strategy="tensor_group", group_size=16, dynamic="local"
             )
             tensors |= {
-                "input_global_scale": torch.ones(1),
+                "input_global_scale": torch.full((1,), 512.0 + 100 * version),
                 "weight_global_scale": tensors["weight_global_scale"] / 2**version,
             }
         if name == "modelopt-nvfp4":
-            tensors |= {"input_scale": torch.ones(()), "weight_scale_2": tensors["weight_scale_2"] * 2**version}
+            tensors |= {
+                "input_scale": torch.tensor(0.002 + version / 999),
+                "weight_scale_2": tensors["weight_scale_2"] * 2**version,
+            }
     torch.set_default_dtype(dtype)
     return config, tensors, weight * 2**version if "nvfp4" in name else weight
 
@@ -169,6 +172,13 @@ def test_reloading_keeps_what_a_graph_has_captured(kind, mode):
                 layerwise.finalize_layerwise_reload(model, CONFIG.model_config)
         assert (packed_addresses(layer), kind.format_codes(layer)) == captured
         assert torch.equal(replay().clone(), kind.check(layer, seed, inputs))
+
+
+@pytest.mark.parametrize("kind", [Dense("ct-nvfp4"), Dense("modelopt-nvfp4")], ids=str)
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_reloading_with_4_bit_activations(kind, mode):
+    with variable("VLLM_STRICT_QUANT_SCHEME", "1"):
+        test_reloading_keeps_what_a_graph_has_captured(kind, mode)
 
 
 # ---- Offloading ----
