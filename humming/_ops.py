@@ -76,6 +76,7 @@ def register_fake(operator: Any, fake: Any = None) -> Any:
 repack = load_operator("repack")
 unpack = load_operator("unpack")
 dequantize = load_operator("dequantize")
+dequantize_band = load_operator("_dequantize_band")
 quantize_activations = load_operator("quantize_activations")
 quantize_activations_out = load_operator("quantize_activations_out")
 gemm = load_operator("gemm")
@@ -96,6 +97,18 @@ TILE_ROWS, TILE_COLUMNS, _ROW_TABLES, FOLD_RANGE = torch.ops.humming._layout_con
 def split_row_tables(weight_scale: Tensor, count: int) -> Tensor:
     """Sorts by weight the packed `weight_scale` of `count` weights, each of whole tiles, that were packed as one."""
     return weight_scale.view(_ROW_TABLES, count, -1).transpose(0, 1).flatten()
+
+
+def cut_into_bands(stack: Tensor, n: int, most: int) -> list[tuple[int, int]]:
+    """The last arguments of `dequantize_band` for even bands of `most` weights or fewer, or else the narrowest ones."""
+    blocks = stack.shape[2]
+    width = ceil_div(blocks, ceil_div(blocks, max(most // narrowest_band(stack, n), 1)))
+    return [(first, min(width, blocks - first)) for first in range(0, blocks, width)]
+
+
+def narrowest_band(stack: Tensor, n: int) -> int:
+    """The fewest weights of a stack that `dequantize_band` can decode at once."""
+    return len(stack) * n * TILE_COLUMNS
 
 
 @register_fake(repack)
@@ -135,6 +148,16 @@ def _unpack_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: i
 @register_fake(dequantize)
 def _dequantize_fake(weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int, float32: bool = True) -> Tensor:
     return weight.new_empty(n, k, dtype=torch.float32 if float32 else ACTIVATION_DTYPES[Format.decode(format).dtype])
+
+
+@register_fake(dequantize_band)
+def _dequantize_band_fake(
+    weight: Tensor, weight_scale: Tensor, format: int, n: int, k: int, first_block: int, blocks: int
+) -> tuple[Tensor, Tensor]:
+    fields = Format.decode(format)
+    count, columns = weight.shape[0], blocks * TILE_COLUMNS
+    values = weight.new_empty(count, n, columns, dtype=ACTIVATION_DTYPES[fields.dtype])
+    return values, weight.new_empty((count, columns) if fields.reordered else (0,))
 
 
 def _input_dtype(fields: Format) -> torch.dtype:

@@ -2,9 +2,19 @@
 #include <cfloat>
 #include <tuple>
 
+#include "bindings/bands.h"
 #include "bindings/call.h"
 
 namespace humming {
+
+// A product in the packed layout, which may go by bands.
+struct PackedGemm : GemmProblem {};
+
+template <>
+void Call::launch(const PackedGemm& problem, int64_t plan) {
+  if (!gemm_by_bands(problem, plan, weight_)) launch<GemmProblem>(problem, plan);
+}
+
 namespace {
 
 Norm checked_norm(Call& call, const Tensor& weight, double epsilon, const InputArguments& inputs, int32_t dtype) {
@@ -22,7 +32,7 @@ std::optional<Tensor> run_fused_gemm(const Argument* out, const Tensor& x, const
                                      MaybeTensor norm_weight, double norm_eps, MaybeTensor residual, int64_t function,
                                      bool gated, double limit, double alpha, double beta) {
   const Argument tiles("weight", weight), tables("weight_scale", weight_scale);
-  GemmProblem problem{checked_packed_weight(tiles, tables, format, n, k)};
+  PackedGemm problem{{checked_packed_weight(tiles, tables, format, n, k)}};
   const InputArguments inputs({"x", x}, x_scale, x_zero_point, problem.weight.format, k, tiles);
   Call call(out, tiles, problem.weight.format);
   problem.m = inputs.rows;

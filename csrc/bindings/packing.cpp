@@ -1,20 +1,14 @@
-// The operators repack, unpack and dequantize.
-#include "quant/packing.h"
+// The operators repack, unpack and dequantize, and the private one that decodes a band for the backward pass.
+#include <torch/csrc/stable/ops.h>
 
 #include <tuple>
 #include <vector>
 
-#include "bindings/arguments.h"
+#include "bindings/passes.h"
+#include "quant/band.h"
 
 namespace humming {
 namespace {
-
-template <class Job>
-void run(const Job& job, const Argument& weight) {
-  if (!weight.device.is_cuda()) return run_on_cpu(job, parallel_for);
-  const CudaScope scope(weight);
-  if constexpr (kWithCuda) run_on_cuda(job, scope.stream());
-}
 
 StridedMatrix as_matrix(const Argument& tensor) {
   return {tensor.data, tensor.strides[0], tensor.strides.size() > 1 ? tensor.strides[1] : 0};
@@ -87,9 +81,9 @@ std::tuple<Tensor, Tensor> repack(const Tensor& weight, const Tensor& weight_sca
   const auto or_absent = [](const std::optional<Argument>& tensor) {
     return tensor ? as_matrix(*tensor) : StridedMatrix{};
   };
-  run(Repack{{as_matrix(codes), as_matrix(scales), or_absent(zeros), or_absent(second), or_absent(order)},
-             checked_packed_weight({"weight", tiles}, {"weight_scale", tables}, format_code, n, k)},
-      codes);
+  run_job(Repack{{as_matrix(codes), as_matrix(scales), or_absent(zeros), or_absent(second), or_absent(order)},
+                 checked_packed_weight({"weight", tiles}, {"weight_scale", tables}, format_code, n, k)},
+          codes);
   if (format.folded) check_folded({"weight_scale", tables}, shape);
   return {tiles, tables};
 }
@@ -114,10 +108,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> unpack(const Tensor& weight, 
   const Tensor positions = allocate_if(format.reordered, {k}, int32);
 
   const auto output = [](const Tensor& tensor) { return as_matrix({"result", tensor, Argument::kWrite}); };
-  run(Unpack{packed,
-             {output(codes), output(scales), output(zeros), output(second), output(order)},
-             static_cast<int32_t*>(positions.mutable_data_ptr())},
-      tiles);
+  run_job(Unpack{packed,
+                 {output(codes), output(scales), output(zeros), output(second), output(order)},
+                 static_cast<int32_t*>(positions.mutable_data_ptr())},
+          tiles);
   return {codes, scales, zeros, second, order};
 }
 
@@ -127,8 +121,38 @@ Tensor dequantize(const Tensor& weight, const Tensor& weight_scale, int64_t form
   const PackedWeight packed = checked_packed_weight(tiles, {"weight_scale", weight_scale}, format, n, k);
   const FloatType type = float32 ? FloatType::kFloat32 : packed.format.dtype;
   const Tensor result = allocate({n, k}, torch_dtype(type), tiles.device);
-  run(Dequantize{packed, result.mutable_data_ptr(), type}, tiles);
+  if (float32 || packed.order || k % kBandRun) {
+    run_job(Dequantize{packed, result.mutable_data_ptr(), type}, tiles);
+  } else {
+    auto* halves = static_cast<uint16_t*>(result.mutable_data_ptr());
+    run_job(DecodeBand{packed, 1, 0, 0, int(n), 0, int(k), halves, type}, tiles);
+  }
   return result;
+}
+
+// Decodes some k-blocks of each weight of a stack, as [weights, n, columns] of 16 bits. The second result is empty if
+// the columns are in their source's order. Otherwise it is [weights, columns], and has each one's source column. Either
+// way, what is not from 0 to k - 1 is padding.
+std::tuple<Tensor, Tensor> dequantize_band(const Tensor& weight, const Tensor& weight_scale, int64_t format, int64_t n,
+                                           int64_t k, int64_t first_block, int64_t blocks) {
+  const Argument tiles("weight", weight);
+  const int64_t count = tiles.sizes.empty() ? 0 : tiles.sizes[0];
+  HUMMING_REQUIRE(count >= 1 && count <= kMostBandWeights, "weight must be a stack of 1 to ", kMostBandWeights,
+                  " weights, got shape ", describe(tiles.sizes));
+  const PackedWeight packed = checked_packed_weight(tiles, {"weight_scale", weight_scale}, format, n, k, count);
+  const PackedShape& shape = packed.shape;
+  HUMMING_REQUIRE(first_block >= 0 && blocks >= 1 && blocks <= shape.k_blocks - first_block,
+                  "a band must be some of the weight's ", shape.k_blocks, " k-blocks, got ", blocks, " from ",
+                  first_block);
+  const int first = first_block * kBlockK, columns = blocks * kBlockK;
+  const Tensor values = allocate({count, n, columns}, torch_dtype(packed.format.dtype), tiles.device);
+  run_job(DecodeBand{packed, int(count), table_words(packed.format, shape), 0, int(n), first, columns,
+                     static_cast<uint16_t*>(values.mutable_data_ptr()), packed.format.dtype},
+          tiles);
+  if (!packed.order) return {values, allocate({0}, aoti_torch_dtype_int32(), tiles.device)};
+  Tensor tables = weight_scale;
+  const Tensor order = torch::stable::narrow(tables, 1, kRowTables * shape.padded_n() + first, columns);
+  return {values, contiguous_copy({"order", order}, tiles.device)};
 }
 
 template <class Library>
@@ -136,6 +160,7 @@ void implement(Library& library) {
   library.impl("repack", TORCH_BOX(&repack));
   library.impl("unpack", TORCH_BOX(&unpack));
   library.impl("dequantize", TORCH_BOX(&dequantize));
+  library.impl("_dequantize_band", TORCH_BOX(&dequantize_band));
 }
 
 }  // namespace
@@ -148,6 +173,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(humming, library) {
       "unpack(Tensor weight, Tensor weight_scale, int format, int n, int k) -> (Tensor, Tensor, Tensor, Tensor, "
       "Tensor)");
   library.def("dequantize(Tensor weight, Tensor weight_scale, int format, int n, int k, bool float32=True) -> Tensor");
+  library.def(
+      "_dequantize_band(Tensor weight, Tensor weight_scale, int format, int n, int k, int first_block, int blocks) -> "
+      "(Tensor, Tensor)");
 }
 STABLE_TORCH_LIBRARY_IMPL(humming, CPU, library) { implement(library); }
 STABLE_TORCH_LIBRARY_IMPL(humming, CUDA, library) { implement(library); }

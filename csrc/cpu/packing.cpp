@@ -1,4 +1,5 @@
-// Runs the packing passes on the CPU's threads.
+// Runs the passes of packing and of bands on the CPU's threads.
+#include "gemm/bands.h"
 #include "quant/repack.h"
 #include "quant/unpack.h"
 
@@ -25,5 +26,8 @@ void run_on_cpu(const Job& job, ParallelFor parallel_for) {
 template void run_on_cpu(const Repack&, ParallelFor);
 template void run_on_cpu(const Unpack&, ParallelFor);
 template void run_on_cpu(const Dequantize&, ParallelFor);
+template void run_on_cpu(const DecodeBand&, ParallelFor);
+template void run_on_cpu(const StageBandInputs&, ParallelFor);
+template void run_on_cpu(const FinishBand&, ParallelFor);
 
 }  // namespace humming

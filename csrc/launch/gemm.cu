@@ -64,6 +64,14 @@ void set_fusion(OutputParams& y, const GemmProblem& problem) {
 
 }  // namespace
 
+Inputs processed_inputs_cuda(const GemmProblem& problem, int device, void* stream, const AllocateScratch& allocate) {
+  PackedWeight unordered = problem.weight;
+  unordered.order = nullptr;
+  const Launcher launcher{static_cast<cudaStream_t>(stream), profile_of(device).has_clusters()};
+  const PreparedInputs x = prepare_inputs({unordered, problem.m, problem.x, kVectorBytes}, launcher, allocate);
+  return {x.data, x.stride / unordered.format.input.element_bytes(), true, x.scales, x.zero_point};
+}
+
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate) {
   const PackedWeight& weight = problem.weight;
   const PackedShape& shape = weight.shape;

@@ -16,6 +16,9 @@ using AllocateScratch = std::function<void*(size_t bytes)>;
 
 void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* stream, const AllocateScratch& allocate);
 
+// The problem's activations once they are normalized, rotated and quantized, in their own order of columns.
+Inputs processed_inputs_cuda(const GemmProblem& problem, int device, void* stream, const AllocateScratch& allocate);
+
 void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device, void* stream,
                       const AllocateScratch& allocate);
 

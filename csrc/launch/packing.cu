@@ -1,8 +1,9 @@
-// Runs the packing passes on the GPU, one thread for each item. Dequantizing to 16 bits has a kernel of its own.
+// Runs passes on the GPU, one thread for each item. Decoding a band has a kernel of its own.
 #include <cuda_runtime.h>
 
 #include <algorithm>
 
+#include "gemm/bands.h"
 #include "quant/dequantize_kernel.cuh"
 #include "quant/repack.h"
 
@@ -32,15 +33,16 @@ void launch(const Job& job, cudaStream_t stream) {
   run_passes(job, LaunchPass{stream});
 }
 
-void launch(const Dequantize& job, cudaStream_t stream) {
-  const PackedWeight& weight = job.source;
-  const int64_t tiles = int64_t{weight.shape.row_blocks()} * weight.shape.k_blocks;
-  const bool is_usual = job.result_type != FloatType::kFloat32 && !weight.order && weight.shape.k % kDequantizeRun == 0;
-  if (!is_usual || tiles > kMaxCtas) return run_passes(job, LaunchPass{stream});
-  with_code_layout(weight.format, [&](auto bits, auto bytes) {
-    dequantize_tiles<decltype(bits)::value, decltype(bytes)::value>
-        <<<unsigned(tiles), kDequantizeThreads, 0, stream>>>({PackedSource(weight), job.result, job.result_type});
-  });
+void launch(const DecodeBand& job, cudaStream_t stream) {
+  constexpr int kGridHeight = 65535;
+  const BandPass pass(job);
+  for (int first = 0; first < job.row_blocks(); first += kGridHeight) {
+    const dim3 grid(job.k_blocks(), std::min(job.row_blocks() - first, kGridHeight), job.count);
+    with_code_layout(job.source.format, [&](auto bits, auto bytes) {
+      dequantize_tiles<decltype(bits)::value, decltype(bytes)::value>
+          <<<grid, 32 * kDequantizeWarps, 0, stream>>>(pass, first);
+    });
+  }
 }
 
 void check(cudaError_t status) {
@@ -67,5 +69,8 @@ void run_on_cuda(const Job& job, void* stream_handle) {
 template void run_on_cuda(const Repack&, void*);
 template void run_on_cuda(const Unpack&, void*);
 template void run_on_cuda(const Dequantize&, void*);
+template void run_on_cuda(const DecodeBand&, void*);
+template void run_on_cuda(const StageBandInputs&, void*);
+template void run_on_cuda(const FinishBand&, void*);
 
 }  // namespace humming

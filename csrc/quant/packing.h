@@ -88,7 +88,7 @@ constexpr const char* kRebuildHint =
     "Rebuild Humming in its source folder, with nvcc on PATH and this GPU visible or named in TORCH_CUDA_ARCH_LIST: "
     "pip install --force-reinstall --no-deps .";
 
-// Job is Repack, Unpack or Dequantize.
+// Job is Repack, Unpack, Dequantize, or one of band.h and gemm/bands.h.
 template <class Job>
 void run_on_cpu(const Job& job, ParallelFor parallel_for);
 

@@ -11,15 +11,15 @@ N, K = 72, 600
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """Makes a band two k-blocks of 128 rows, and lists the sizes of what is decoded."""
-    sizes, dequantize = [], _ops.dequantize
+    """Makes a band two k-blocks, and lists the sizes of what is decoded."""
+    sizes, dequantize = [], _ops.dequantize_band
 
     def counted(*arguments):
-        sizes.append((result := dequantize(*arguments)).numel())
+        sizes.append((result := dequantize(*arguments))[0].numel())
         return result
 
-    monkeypatch.setattr(_backward_gemm, "BAND_WEIGHTS", 2**15)
-    monkeypatch.setattr(_ops, "dequantize", counted)
+    monkeypatch.setattr(_backward_gemm, "BAND_WEIGHTS", 2 * N * 128)
+    monkeypatch.setattr(_ops, "dequantize_band", counted)
     return sizes
 
 
@@ -33,4 +33,4 @@ def test_a_dense_gradient_is_right_in_bands(device, decoded, name, act_order, dt
     x, grad = (torch.randn(2, 3, width, device=device).to(dtype) for width in (K, N))
     layer(x.requires_grad_()).backward(grad)
     assert_product(x.grad, grad, weight.T)
-    assert len(decoded) >= 3 and max(decoded) <= 2**15
+    assert len(decoded) >= 3 and max(decoded) <= 2 * N * 128
