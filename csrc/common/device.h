@@ -3,6 +3,9 @@
 
 namespace humming {
 
+// Every whole GPU that has clusters can launch one of so many CTAs. A part of it may not: see most_cluster_ctas().
+constexpr int kPortableClusterCtas = 8;
+
 struct DeviceProfile {
   int arch;  // the instructions that the kernels on it may use: 75, 80, 89, 90 (with wgmma), 100, 120
   int sm_count;

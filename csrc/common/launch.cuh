@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <map>
 #include <string_view>
 
 #include "common/base.h"
@@ -67,6 +68,33 @@ inline void allow_all_shared_memory(const void* kernel, const DeviceProfile& dev
   const int bytes = device.shared_bytes - device.reserved_shared_bytes;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+}
+
+// The most CTAs of a cluster on this stream, if each takes a whole SM. `kernel` is any that can be launched.
+//
+// The CUDA Programming Guide says, under "Thread Block Clusters": "on GPU hardware or MIG configurations which are too
+// small to support 8 multiprocessors the maximum cluster size will be reduced accordingly". A green context may reduce
+// it too, and belongs to a stream. So each thread asks once for each stream.
+inline int most_cluster_ctas(const void* kernel, int device, const DeviceProfile& profile, cudaStream_t stream) {
+  constexpr size_t kMostStreams = 1 << 10;
+  thread_local std::map<std::pair<int, cudaStream_t>, int> known;
+  if (!profile.has_clusters()) return kPortableClusterCtas;  // No plan has any.
+  if (const auto found = known.find({device, stream}); found != known.end()) return found->second;
+
+  // A capture must not be disturbed. If that is a stream's first use, the current context answers for it.
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(stream, &capture), "querying the stream");
+  const bool is_capturing = capture != cudaStreamCaptureStatusNone;
+  allow_all_shared_memory(kernel, profile);
+  const dim3 ctas(840);  // a multiple of every size
+  const cudaLaunchConfig_t config{ctas, dim3(32), size_t(profile.shared_bytes - profile.reserved_shared_bytes),
+                                  is_capturing ? nullptr : stream};
+  int most = 0;
+  if (cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config) != cudaSuccess) cudaGetLastError();
+  if (most < 1 || most > kPortableClusterCtas) most = kPortableClusterCtas;  // If that is wrong, the launch says so.
+  if (known.size() == kMostStreams) known.clear();
+  if (!is_capturing) known[{device, stream}] = most;
+  return most;
 }
 
 // Driver functions are found at run time, so that the library loads where there is no driver.

@@ -30,6 +30,9 @@ __global__ void __launch_bounds__(kFinishThreads) clear_counters(int* counters, 
   for (int i = threadIdx.x; i < count; i += kFinishThreads) counters[i] = 0;
 }
 
+// The runtime answers questions on clusters only for some kernel.
+__global__ void cluster_probe() {}
+
 void prepare_stream_k(GemmParams& p, const Launcher& launcher, const AllocateScratch& allocate) {
   const int warps = p.stream_k.cut_tiles * p.tile.multicast * p.tile.consumer_warps;
   const size_t bytes = size_t(warps) * (1 + p.stream_k.tails) * p.stream_k.chunks * kChunkBytes;
@@ -86,8 +89,11 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
   GemmShape product{weight.format, problem.m, shape.row_blocks(), shape.k_blocks, x.has_value()};
   product.has_norm = has_norm;
   product.ragged = !can_store_by_tma(problem.y, problem.y_stride, shape.n);
+  const DeviceProfile& profile = profile_of(device);
+  const Launcher launcher{static_cast<cudaStream_t>(stream), profile.has_clusters()};
+  product.most_cluster_ctas =
+      most_cluster_ctas(reinterpret_cast<const void*>(cluster_probe), device, profile, launcher.stream);
   const PreparedLaunch& launch = cached_launch(product, plan, device);
-  const Launcher launcher{static_cast<cudaStream_t>(stream), profile_of(device).has_clusters()};
   GemmParams p = launch.params;
   if (launch.config.family != Family::kMma) preparation.granule = kSwizzleBytes;
   if (launch.prepares_inputs) {

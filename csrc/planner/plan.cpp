@@ -42,8 +42,8 @@ int invariant_splits(const GemmShape& shape, const DeviceProfile& device) {
   const bool is_w8a8 = shape.format.bits == 8 && shape.format.input.is_quantized();
   if (shape.experts || !device.has_clusters() || is_w8a8) return 1;
   int splits = 1;
-  while (splits < kMostSplits && 4 * shape.row_blocks * splits <= 3 * device.sm_count &&
-         shape.k_blocks >= 2 * splits * kLeastKBlocks) {
+  while (2 * splits <= std::min(kMostSplits, shape.most_cluster_ctas) &&
+         4 * shape.row_blocks * splits <= 3 * device.sm_count && shape.k_blocks >= 2 * splits * kLeastKBlocks) {
     splits *= 2;
   }
   return splits;
@@ -123,7 +123,7 @@ bool plan_tiles(Launch& launch, const GemmShape& shape, const DeviceProfile& dev
   launch.grid_y = plan.splits * plan.multicast;
   launch.grid_x = grid_x(launch, shape, device);
   launch.cluster = p.split_k.cluster_ctas * plan.multicast;
-  return plan_pipelines(launch, shape, device, request);
+  return launch.cluster <= shape.most_cluster_ctas && plan_pipelines(launch, shape, device, request);
 }
 
 std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& device, int codec, int tile,
@@ -281,6 +281,9 @@ Launch choose_launch(const GemmShape& shape, const DeviceProfile& device, const 
   });
   HUMMING_REQUIRE(best, "plan: no legal plan agrees with ", request.describe(), " for ", shape.format.describe(),
                   " at M = ", shape.m, " on sm_", device.arch,
+                  shape.most_cluster_ctas < kPortableClusterCtas
+                      ? concat(", with at most ", shape.most_cluster_ctas, " CTAs in a cluster on this stream")
+                      : "",
                   "; pass 0 or a plan from humming.planner.legal_launches()");
   return *best;
 }

@@ -63,6 +63,8 @@ struct GemmShape {
   bool ragged;      // TMA cannot store the output.
   bool has_norm;
 
+  int most_cluster_ctas = kPortableClusterCtas;  // on the product's stream
+
   auto operator<=>(const GemmShape&) const = default;
 };
 

@@ -41,6 +41,16 @@ void for_each_case(auto visit) {
   }
 }
 
+TEST(Planner, ClustersFitASmallPartOfAGpu) {
+  for_each_case([](GemmShape shape, const DeviceProfile& device) {
+    shape.most_cluster_ctas = 1 + (shape.row_blocks + shape.k_blocks) % 3;
+    const bool can_be_invariant = shape.format.input.scale != InputScale::kTensor;
+    for (const int invariant : {0, int(can_be_invariant)}) {
+      ASSERT_LE(choose_launch(shape, device, {.batch_invariant = invariant}).cluster, shape.most_cluster_ctas);
+    }
+  });
+}
+
 TEST(Planner, EveryLaunchFitsItsGpuAndCoversTheProduct) {
   for_each_case([](const GemmShape& shape, const DeviceProfile& device) {
     const std::vector<Launch> launches = legal_launches(shape, device, {});

@@ -38,12 +38,16 @@ def run_python(script, *arguments, folder=None, **variables):
 HOPPER = (9, 0, 132, 228 * 1024, 1024)
 
 
-@pytest.fixture(scope="module")
-def mock_gpu(tmp_path_factory):
-    program = tmp_path_factory.mktemp("mock") / "main"
+def compile_with_mock(name, folder):
     mock = Path(__file__).with_name("mock_runtime")
     includes = [f"-I{mock}", f"-I{ROOT / 'csrc'}"]
-    subprocess.run(["g++", "-std=c++20", *includes, mock / "main.cpp", "-o", program], check=True)
+    subprocess.run(["g++", "-std=c++20", *includes, mock / f"{name}.cpp", "-o", folder / name], check=True)
+    return folder / name
+
+
+@pytest.fixture(scope="module")
+def mock_gpu(tmp_path_factory):
+    program = compile_with_mock("main", tmp_path_factory.mktemp("mock"))
 
     def run(attributes, code, forced="", threads=32):
         command = [program, *map(str, (*attributes, code, threads))]
@@ -58,6 +62,11 @@ def test_a_gpu_without_a_memory_clock_or_a_bus_width_runs(mock_gpu):
 
 def test_an_unsupported_gpu_is_named(mock_gpu):
     assert re.search(r"compute capability 7\.0 \(7\.5 is the oldest", mock_gpu((7, 0, 80, 98304, 0), 0))
+
+
+def test_each_stream_is_asked_once_for_the_size_of_its_clusters(tmp_path):
+    answers = subprocess.check_output([compile_with_mock("clusters", tmp_path)], text=True)
+    assert answers == "2 1,8 1,2 1,8 1,4 0,1 1,"
 
 
 def test_a_failed_launch_is_an_error(mock_gpu):
@@ -173,6 +182,31 @@ with pytest.raises(ValueError, match="cuda:1, got cuda:0"):
     run_python(script)
 
 
+def green_streams(count, sms, split_flags=0):
+    """Streams of a green context with about so many SMs, which must be at most a third of all."""
+    try:
+        from cuda.bindings import driver
+
+        def checked(result):
+            if result[0] != driver.CUresult.CUDA_SUCCESS:
+                raise RuntimeError(result[0])
+            return result[1]
+
+        device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
+        whole = checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+        (part,) = checked(driver.cuDevSmResourceSplitByCount(1, whole, split_flags, sms))
+        description = checked(driver.cuDevResourceGenerateDesc([part], 1))
+        flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        context = checked(driver.cuGreenCtxCreate(description, device, flags))
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        handles = [checked(driver.cuGreenCtxStreamCreate(context, flags, 0)) for _ in range(count)]
+    except (ImportError, RuntimeError) as error:
+        print(f"needs a green context, from cuda-bindings: {error!r}")
+        sys.exit(77)
+    assert part.sm.smCount <= whole.sm.smCount / 3
+    return [torch.cuda.ExternalStream(int(handle)) for handle in handles]
+
+
 def run_on_a_third_of_the_sms():
     """The planner still counts on all SMs, so blocks that waited for one another would hang."""
     layer, weight = random_layer("int4-g128", 4096, 4096, torch.float16, "cuda")
@@ -185,27 +219,7 @@ def run_on_a_third_of_the_sms():
     expected = [function(*arguments) for function, *arguments in calls]
     changed = torch.zeros(len(calls), dtype=torch.bool, device="cuda")
     torch.cuda.synchronize()
-    try:
-        from cuda.bindings import driver
-
-        def checked(result):
-            if result[0] != driver.CUresult.CUDA_SUCCESS:
-                raise RuntimeError(result[0])
-            return result[1]
-
-        device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
-        whole = checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-        (part,) = checked(driver.cuDevSmResourceSplitByCount(1, whole, 0, whole.sm.smCount // 24 * 8))
-        description = checked(driver.cuDevResourceGenerateDesc([part], 1))
-        flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-        context = checked(driver.cuGreenCtxCreate(description, device, flags))
-        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-        handles = [checked(driver.cuGreenCtxStreamCreate(context, flags, 0)) for _ in calls]
-    except (ImportError, RuntimeError) as error:
-        print(f"needs a green context, from cuda-bindings: {error!r}")
-        sys.exit(77)
-    assert part.sm.smCount <= whole.sm.smCount / 3
-    streams = [torch.cuda.ExternalStream(int(handle)) for handle in handles]
+    streams = green_streams(len(calls), torch.cuda.get_device_properties("cuda").multi_processor_count // 24 * 8)
     for _ in range(1000):
         for index, (function, *arguments) in enumerate(calls):
             with torch.cuda.stream(streams[index]):
@@ -217,3 +231,22 @@ def run_on_a_third_of_the_sms():
 
 def test_a_third_of_the_sms(gpu):
     run_python("from tests.kernels import test_devices; test_devices.run_on_a_third_of_the_sms()")
+
+
+def run_on_two_sms():
+    """On the whole GPU, this product is split among the CTAs of a larger cluster."""
+    layer, weight = random_layer("int4-g128", 128, 16384, torch.float16, "cuda")
+    x = torch.randn(16, 16384, device="cuda").half()
+    assert_product(layer(x), x, weight)
+    ignore_coscheduling = 1
+    (stream,) = green_streams(1, 2, ignore_coscheduling)
+    for layer.batch_invariant in (False, True):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            y = layer(x)
+        stream.synchronize()
+        assert_product(y, x, weight)
+
+
+def test_too_few_sms_for_a_large_cluster(gpu):
+    run_python("from tests.kernels import test_devices; test_devices.run_on_two_sms()")

@@ -14,6 +14,7 @@ inline DeviceProfile device_profile(int device, const void*) {
   return profile;
 }
 inline void allow_all_shared_memory(const void*, const DeviceProfile&) {}
+inline int most_cluster_ctas(const void*, int, const DeviceProfile&, cudaStream_t) { return kPortableClusterCtas; }
 inline void bind_context(int) {}
 
 template <class Function>

@@ -71,6 +71,28 @@ inline cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
   return config->blockDim.x <= 1024 ? cudaSuccess : last_error = cudaErrorLaunchOutOfResources;
 }
 
-cudaError_t cudaFuncSetAttribute(const void*, int, int);
+// A stream is the address of one of these.
+struct MockStream {
+  int most_cluster_ctas;  // If it is 0, the query fails.
+  bool is_capturing;
+  int queries;
+};
+inline MockStream default_stream;
+inline MockStream& mock(cudaStream_t stream) { return stream ? *static_cast<MockStream*>(stream) : default_stream; }
+
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatus(mock(stream).is_capturing);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaOccupancyMaxPotentialClusterSize(int* most, const void*, const cudaLaunchConfig_t* config) {
+  ++mock(config->stream).queries;
+  *most = mock(config->stream).most_cluster_ctas;
+  return *most ? cudaSuccess : last_error = cudaErrorLaunchOutOfResources;
+}
+
+inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, int);
 cudaError_t cudaSetDevice(int);
