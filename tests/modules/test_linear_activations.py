@@ -97,7 +97,7 @@ def test_the_user_overrides_the_source(name, activation, runs):
     assert_layer(layer, inputs("cpu", 3), weight)
 
 
-@pytest.mark.parametrize("activation", ["float4e2m1", "int8", "fp9"])
+@pytest.mark.parametrize("activation", ["mxfp4", "int8", "fp9"])
 def test_a_named_type_that_cannot_be_used_is_an_error(activation):
     with pytest.raises(ValueError, match=f"activation.*{activation}"):
         Linear.from_quantized(random_tensors("nvfp4", N, K, torch.float16, "cpu")[0], "nvfp4", activation=activation)
