@@ -15,6 +15,7 @@ from humming.linear import Linear
 from humming.mlp import MLP
 from humming.model.hook import import_after
 from humming.moe import MoE, MoEConfig
+from humming.router import Router
 
 if TYPE_CHECKING:
     from humming.model import HummingConfig as HummingConfig
@@ -29,6 +30,7 @@ __all__ = [
     "MoE",
     "MoEConfig",
     "QuantConfig",
+    "Router",
     "dtypes",
     "enable",
     "explain",

@@ -99,7 +99,8 @@ def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept
 
     def kernel(device_type: str, keys: DispatchKeySet, *arguments: Any) -> Tensor:
         dtype, result_dtype = _layer_dtype(arguments[format_index]), torch.get_autocast_dtype(device_type)
-        floats = [index for index in indices if getattr(arguments[index], "dtype", None) in WIDE_FLOATS]
+        given = [index for index in indices if index < len(arguments)]  # the dispatcher leaves out trailing defaults
+        floats = [index for index in given if getattr(arguments[index], "dtype", None) in WIDE_FLOATS]
         values = list(arguments)
 
         def run(*tensors: Tensor) -> Tensor:
@@ -120,4 +121,4 @@ for _operator in (_ops.gemm, _ops.gemm_no_grad):
 for _operator in (_ops.fused_gemm, _ops.fused_gemm_no_grad):
     register_autocast(_operator, "format", ("x", "bias", "norm_weight", "residual"))
 for _operator in (_ops.fused_moe, _ops.fused_moe_no_grad):
-    register_autocast(_operator, "w13_format", ("x",), ("topk_weights",))
+    register_autocast(_operator, "w13_format", ("x", "norm_weight", "residual"), ("topk_weights",))

@@ -13,7 +13,7 @@ from torch._C import _AutoDispatchBelowAutograd, _increment_version, _len_torch_
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from humming import _autocast, _backward_moe, _ops  # noqa: F401 (importing `_autocast` registers its kernels)
+from humming import _autocast, _backward_moe, _backward_router, _ops  # noqa: F401 (`_autocast` registers kernels)
 from humming._backward_gemm import times_weight
 
 # Only torch.func's transforms and torch.jit.trace switch these dispatch keys on. Under them a tensor
@@ -50,7 +50,7 @@ def _needs_gradient(operator: Any, arguments: tuple[Any, ...]) -> bool:
 def register_backward(
     operator: Any,
     backward: Callable[..., tuple[Tensor | None, ...]],
-    save: Callable[[Any, tuple[Any, ...], Tensor], None] | None = None,
+    save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
     no_grad: Any = None,
 ) -> None:
     """As `torch.library.register_autograd`, which would drop tangents. `no_grad` is the overload for inference."""
@@ -149,6 +149,7 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 register_backward(_ops.gemm, _gemm_backward, _save_for_gemm_backward, no_grad=_ops.gemm_no_grad)
 register_backward(_ops.fused_moe, _backward_moe.backward, _backward_moe.save, no_grad=_ops.fused_moe_no_grad)
+register_backward(_ops.route, _backward_router.backward, _backward_router.save, no_grad=_ops.route_no_grad)
 register_backward(_ops.quantize_activations, _quantizer_backward)
 for _operator in (_ops.gemm_out, _ops.fused_moe_out, _ops.moe_gemm, _ops.quantize_activations_out):
     register_write(_operator)

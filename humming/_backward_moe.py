@@ -7,26 +7,25 @@ import torch
 from torch import Tensor
 
 from humming import _ops
+from humming._backward_float import Arguments, activation_vjp, norm_gradients, rms_norm
 from humming._backward_gemm import times_experts
 from humming.activation import Activation
 from humming.config import Format
 
-_DEFAULTS = {formal.name: formal.default_value for formal in _ops.fused_moe._schema.arguments}
-_TRAINABLE = ("x", "topk_weights")
+_ARGUMENTS = Arguments(_ops.fused_moe, unused=["residual"])
+_TRAINABLE = ("x", "topk_weights", "norm_weight", "residual")
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    named = _DEFAULTS | dict(zip(_DEFAULTS, inputs, strict=False))  # the dispatcher leaves out trailing defaults
-    ctx.tensor_names = [name for name, value in named.items() if isinstance(value, Tensor)]
-    ctx.save_for_backward(*(named.pop(name) for name in ctx.tensor_names))
-    ctx.constants = named
+    _ARGUMENTS.save(ctx, inputs)
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    call = SimpleNamespace(**ctx.constants, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)))
-    needed = [name for name, is_needed in zip(_DEFAULTS, ctx.needs_input_grad, strict=False) if is_needed]
+    call, needed = _ARGUMENTS.load(ctx)
     if frozen := [name for name in needed if name not in _TRAINABLE]:
-        raise RuntimeError(f"fused_moe has no gradient for {', '.join(frozen)}, only for x and topk_weights")
+        raise RuntimeError(f"fused_moe has no gradient for {', '.join(frozen)}, only for {', '.join(_TRAINABLE)}")
+    if needed == ["residual"]:
+        return _ARGUMENTS.in_order(ctx, {"residual": grad})
     if call.x.dtype != grad.dtype:
         raise RuntimeError(
             f"fused_moe has no gradient with an x of {call.x.dtype}; give the layer a 16-bit x, which it quantizes "
@@ -35,12 +34,17 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("fused_moe has no gradient of its gradient; call backward without create_graph=True")
 
-    if call.topk_ids.numel():
-        with torch._C._DisableAutocast():
-            grads = _gradients(call, grad.reshape(-1, call.hidden), needed)
-    else:
-        grads = {name: torch.zeros_like(getattr(call, name)) for name in needed}
-    return tuple(grads.get(name) for name in _DEFAULTS)[: len(ctx.needs_input_grad)]
+    if not call.topk_ids.numel():
+        grads = {name: torch.zeros_like(getattr(call, name)) for name in needed if name != "residual"}
+        return _ARGUMENTS.in_order(ctx, grads | {"residual": grad})
+
+    with torch._C._DisableAutocast():
+        x = call.x if call.norm_weight is None else rms_norm(call.x, call.norm_weight, call.norm_eps)
+        needed += ["x"] * ("norm_weight" in needed)
+        grads = _gradients(call, x.reshape(-1, call.hidden), grad.reshape(-1, call.hidden), needed)
+        if call.norm_weight is not None and "x" in needed:
+            grads["x"], grads["norm_weight"] = norm_gradients(call.x, call.norm_weight, call.norm_eps, grads["x"])
+    return _ARGUMENTS.in_order(ctx, grads | {"residual": grad})
 
 
 class _Routes:
@@ -64,7 +68,7 @@ class _Routes:
         return rows.index_select(0, self.places).masked_fill_(self.absent[:, None], 0)
 
 
-def _gradients(call: SimpleNamespace, grad: Tensor, needed: list[str]) -> dict[str, Tensor]:
+def _gradients(call: SimpleNamespace, x: Tensor, grad: Tensor, needed: list[str]) -> dict[str, Tensor]:
     """Products have 16-bit results, as in a float model. Everything between them is float32."""
     routes = _Routes(call.topk_ids, call.expert_map, len(call.w13))
     activation = Activation.from_arguments(call.function, call.gated, call.limit, call.alpha, call.beta)
@@ -79,33 +83,26 @@ def _gradients(call: SimpleNamespace, grad: Tensor, needed: list[str]) -> dict[s
         return out
 
     bias = None if call.weight_on_input else call.w13_bias
-    up = forward(call.x.reshape(grad.shape).index_select(0, routes.tokens), w13, bias, call.x_scale, call.x_zero_point)
+    up = forward(x.index_select(0, routes.tokens), w13, bias, call.x_scale, call.x_zero_point)
     inputs = up * weights if call.weight_on_input else up
     if call.weight_on_input and call.w13_bias is not None:
         inputs += call.w13_bias[routes.experts]
-    parts = [part.float().requires_grad_() for part in inputs.unflatten(1, (call.intermediate, -1)).unbind(2)]
-    with torch.enable_grad():
-        hidden = activation(*parts)
 
     grad = grad.index_select(0, routes.tokens)
     grad_hidden = times_experts(grad, routes.experts, routes.offsets, *w2)
+    hidden, grad_up = activation_vjp(activation, inputs, grad_hidden if call.weight_on_input else grad_hidden * weights)
     factors = hidden, grad_hidden  # their dot product is the gradient of a route's weight
     if call.weight_on_input:
-        grad_up = torch.stack(torch.autograd.grad(hidden, parts, grad_hidden.float()), 2).flatten(1)
         factors, grad_up = (grad_up, up), (grad_up * weights).to(grad.dtype)
-    else:
-        if "topk_weights" in needed and (call.w2_bias is not None or Format.decode(call.w2_format).activation):
-            down = forward(hidden.to(grad.dtype), w2, call.w2_bias, call.w2_input_scale, call.w2_input_zero_point)
-            factors = down.float(), grad
-        grad_parts = torch.autograd.grad(hidden, parts, grad_hidden * weights)
-        grad_up = torch.stack([part.to(grad.dtype) for part in grad_parts], 2).flatten(1)
-        del grad_parts
+    elif "topk_weights" in needed and (call.w2_bias is not None or Format.decode(call.w2_format).activation):
+        down = forward(hidden.to(grad.dtype), w2, call.w2_bias, call.w2_input_scale, call.w2_input_zero_point)
+        factors = down.float(), grad
 
     grads = {}
     if "topk_weights" in needed:
         sums = routes.unsorted((factors[0] * factors[1]).sum(1, keepdim=True))
         grads["topk_weights"] = sums.view(call.topk_weights.shape).to(call.topk_weights.dtype)
-    del up, inputs, parts, hidden, grad, grad_hidden, factors  # to make room for the next bands
+    del up, inputs, hidden, grad, grad_hidden, factors  # to make room for the next bands
     if "x" in needed:
         rows = routes.unsorted(times_experts(grad_up, routes.experts, routes.offsets, *w13))
         grads["x"] = rows.view(*call.topk_ids.shape, call.hidden).sum(-2)

@@ -1,8 +1,10 @@
 """What the modules that own packed tensors share. Whatever leaves the process holds standard tensors."""
 
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ from humming.standard import Tensors
 TAKEN = "<taken>"  # in a state dict, in place of the tensors of a module that its parent has loaded
 _PEFT_PREFIX = "base_model.model."
 
+AnyLayer = TypeVar("AnyLayer")
+
 
 def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | None:
     """The layer's 16-bit type, which `activation` may name too."""
@@ -25,6 +29,31 @@ def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | 
             "type. The nearest supported is activation=None."
         )
     return named or dtype
+
+
+def from_stored(
+    from_quantized: Callable[..., AnyLayer],
+    stored: Any,
+    path: str | os.PathLike[str],
+    prefix: str,
+    dtype: torch.dtype | None,
+    device: torch.device | str | int | None,
+    activation: object,
+) -> AnyLayer:
+    """The end of each `from_checkpoint`. The layer's type defaults to that of `stored`, one of its weights."""
+    device = torch.get_default_device() if device is None else torch.device(device)
+    dtype = named_dtype(activation, dtype)
+    dtype = dtype or dtypes.default_dtype(device, stored.dtype, stored.tensors["weight_scale"].dtype)
+    with naming_checkpoint(path, prefix):
+        return from_quantized(dtype=dtype, device=device, activation=activation)
+
+
+@contextmanager
+def naming_checkpoint(path: str | os.PathLike[str], prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}, module {prefix}: {error}") from error
 
 
 def invariant_plan(batch_invariant: bool, *configs: QuantConfig) -> int:

@@ -89,6 +89,8 @@ fused_moe = load_operator("fused_moe")
 fused_moe_no_grad = load_operator("fused_moe", "no_grad")
 fused_moe_out = load_operator("fused_moe_out")
 moe_gemm = load_operator("moe_gemm")
+route = load_operator("route")
+route_no_grad = load_operator("route", "no_grad")
 
 # A packed weight consists of tiles of one size. Scales can be folded if those of a row lie within 2^FOLD_RANGE.
 TILE_ROWS, TILE_COLUMNS, _ROW_TABLES, FOLD_RANGE = torch.ops.humming._layout_constants()
@@ -271,3 +273,26 @@ def _fused_moe_fake(
 @register_fake(fused_moe_out)
 def _fused_moe_out_fake(out: Tensor, *arguments: Any) -> None:
     _fused_moe_fake(*arguments)
+
+
+@register_fake(route)
+@register_fake(route_no_grad)
+def _route_fake(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: int = 0,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    shared_slots: int = 0,
+    shared_gate: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (*x.shape[:-1], top_k + shared_slots)
+    normalized = x.new_empty(0 if norm_weight is None else x.shape)
+    return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int32), normalized

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.dense import linear
 from humming._functional.fused import fused_linear
-from humming._module import PackedModule, PlanSwitches, named_dtype
+from humming._module import PackedModule, PlanSwitches, from_stored, named_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.quantize import quantize
@@ -119,14 +120,9 @@ class Linear(PlanSwitches, PackedModule):
         """
         from humming.checkpoint import read_linear  # only checkpoints need the readers and safetensors
 
-        dtype = named_dtype(activation, dtype)
         stored = read_linear(path, prefix)
-        device = torch.get_default_device() if device is None else torch.device(device)
-        dtype = dtype or dtypes.default_dtype(device, stored.dtype, stored.tensors["weight_scale"].dtype)
-        try:
-            return cls.from_quantized(stored.tensors, stored.config, stored.shape_k, dtype, device, activation)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}, module {prefix}: {error}") from error
+        build = partial(cls.from_quantized, stored.tensors, stored.config, stored.shape_k)
+        return from_stored(build, stored, path, prefix, dtype, device, activation)
 
     @classmethod
     def from_marlin(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from humming import _ops, dtypes, standard
 from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.fused import fused_linear
-from humming._module import PackedModule, PlanSwitches, named_dtype
+from humming._module import PackedModule, PlanSwitches, from_stored, named_dtype
 from humming._projections import TwoProjections, naming, split_projections, static_tensors
 from humming.activation import Activation
 from humming.config import LayerConfig, QuantConfig
@@ -217,14 +218,11 @@ class MLP(PlanSwitches, TwoProjections):
         """
         from humming.checkpoint.mlp import read_mlp  # only checkpoints need the readers and safetensors
 
-        dtype, stored = named_dtype(activation, dtype), read_mlp(path, prefix)
-        device = torch.get_default_device() if device is None else torch.device(device)
-        dtype = dtype or dtypes.default_dtype(device, stored.w2.dtype, stored.w2.tensors["weight_scale"].dtype)
-        config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
-        try:
-            return cls.from_quantized(stored.tensors, config, dtype=dtype, device=device, activation=activation)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}, module {prefix}: {error}") from error
+        stored = read_mlp(path, prefix)
+        build = partial(
+            cls.from_quantized, stored.tensors, MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
+        )
+        return from_stored(build, stored.w2, path, prefix, dtype, device, activation)
 
     @property
     def config(self) -> MoEConfig:

@@ -34,6 +34,7 @@ PARTS = [
     Part(KINDS, "not dense and not marlin", "3"),
     Part(KINDS, "marlin"),
     Part("tests/kernels/test_router.py", "small_cases"),
+    Part("tests/modules/test_routed_moe.py", "small_cases"),
 ]
 FOR_MEMCHECK = [Part(HARD_CASES, "real_models and 2560", sms) for sms in ("", "1", "78")]
 

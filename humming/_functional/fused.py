@@ -1,5 +1,6 @@
 """The GEMM with a norm before it, and an activation function or a residual after it, as a function."""
 
+import torch
 from torch import Tensor, float32, is_grad_enabled
 
 from humming._autocast import narrowed
@@ -7,6 +8,15 @@ from humming._autograd import may_be_differentiated, write
 from humming._functional import fused_gradient  # noqa: F401 (it registers the operators' gradient)
 from humming._ops import fused_gemm, fused_gemm_no_grad, fused_gemm_out
 from humming.config import LayerConfig
+
+
+def check_fused(dtype: torch.dtype, out: object, norm_weight: object, norm_eps: object, residual: object) -> None:
+    """Checks the Python types. The operators check the rest."""
+    for name, tensor in (("out", out), ("norm_weight", norm_weight), ("residual", residual)):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be None or a {dtype} tensor, got {type(tensor).__name__}")
+    if not isinstance(norm_eps, (float, int)):
+        raise TypeError(f"norm_eps must be a number, got {norm_eps!r}")
 
 
 def fused_linear(
@@ -30,11 +40,7 @@ def fused_linear(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a {config.dtype} tensor of shape [..., {config.shape_k}], got {type(x).__name__}")
-    for name, tensor in (("out", out), ("norm_weight", norm_weight), ("residual", residual)):
-        if tensor is not None and not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be None or a {config.dtype} tensor, got {type(tensor).__name__}")
-    if not isinstance(norm_eps, (float, int)):
-        raise TypeError(f"norm_eps must be a number, got {norm_eps!r}")
+    check_fused(config.dtype, out, norm_weight, norm_eps, residual)
     if norm_weight is not None and norm_weight.dtype is float32:  # as in a float32 model
         norm_weight = narrowed(norm_weight, config.dtype, out)
 

@@ -1,14 +1,13 @@
 """The gradient of `fused_gemm`. The forward pass saves only inputs, and the backward pass computes the rest again."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from humming import _ops
 from humming._autograd import _quantizer_backward, register_backward, register_write
+from humming._backward_float import activation_vjp, norm_gradients
 from humming._backward_gemm import times_weight
 from humming.activation import Activation
 
@@ -17,20 +16,9 @@ _IDENTITY = Activation("identity", gated=False)
 _FLOAT32_COLUMNS = 4096  # So many outputs of a function are differentiated at once, which bounds the temporaries.
 
 
-def _vjp(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
-    """The gradients of the 16-bit `inputs`, computed in float32. They can be differentiated again."""
-    create_graph = torch.is_grad_enabled()
-    wide = [tensor.float().requires_grad_() for tensor in inputs]
-    with torch.enable_grad():
-        output = function(*wide)
-    return [each.to(grad.dtype) for each in torch.autograd.grad(output, wide, grad.float(), create_graph=create_graph)]
-
-
 def _function_gradient(activation: Activation, sums: Tensor, grad: Tensor) -> Tensor:
-    """From the gradient of a function's output to that of its input, in which gate and up columns alternate."""
-    parts = sums.unflatten(-1, (grad.shape[-1], 1 + activation.gated)).unbind(-1)
-    bands = zip(*(tensor.split(_FLOAT32_COLUMNS, -1) for tensor in (grad, *parts)), strict=True)
-    return torch.cat([torch.stack(_vjp(activation, inputs, band), -1) for band, *inputs in bands], -2).flatten(-2)
+    bands = zip(sums.split(_FLOAT32_COLUMNS << activation.gated, -1), grad.split(_FLOAT32_COLUMNS, -1), strict=True)
+    return torch.cat([activation_vjp(activation, *band)[1] for band in bands], -1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -61,9 +49,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needed[_X] or needed[_NORM_WEIGHT]:
         grads[_X] = times_weight(grad, weight, weight_scale, *ctx.sizes)
         if norm_weight is not None:
-            grads[_X], grads[_NORM_WEIGHT] = _vjp(
-                lambda x, factors: F.rms_norm(x, factors.shape, factors, ctx.eps), (x, norm_weight), grads[_X]
-            )
+            grads[_X], grads[_NORM_WEIGHT] = norm_gradients(x, norm_weight, ctx.eps, grads[_X])
     return tuple(grads[place] if is_needed else None for place, is_needed in enumerate(needed))
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from humming.linear import Linear
-from humming.model.joined import joined_linear, joined_mlp
+from humming.model.joined import joined_linear, joined_mlp, joined_moe
+from humming.model.routing import RoutedBlock
 from humming.model.suitability import sliding_windows
 
 # Attention reads the whole cache, and a longer cache needs a new graph. So it grows by a quarter, or this many slots.
@@ -38,6 +39,23 @@ def children(module: nn.Module, *names: str) -> list[nn.Module]:
     return [getattr(module, name) for name in names if hasattr(module, name)]
 
 
+def fused_mlp(mlp: Any) -> nn.Module | None:
+    functions = [type(each).__name__ for each in children(mlp, "act_fn", "activation_fn")]
+    if functions not in (["SiLU"], ["SiLUActivation"]):
+        return None
+    return joined_mlp(children(mlp, "gate_proj", "up_proj", "gate_up_proj"), mlp.down_proj)
+
+
+def fused_experts(block: Any) -> nn.Module | None:
+    moe, name = block.experts.moe, block.routing.shared_expert
+    if name is None:
+        return joined_moe(moe, block.as_router(), None)
+    if moe.batch_invariant:  # The shared expert has switches of its own.
+        return None
+    shared = getattr(block, name)
+    return joined_moe(moe, block.as_router(), fused_mlp(shared) or shared)
+
+
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.bmm(a.float(), b.float())
 
@@ -60,10 +78,7 @@ class Block:
         self.qkv = children(self.attention, "q_proj", "k_proj", "v_proj", "qkv_proj")
         if len(self.qkv) > 1 and (joined := joined_linear(self.qkv)):
             self.qkv = [joined]
-        self.mlp = None
-        functions = [type(each).__name__ for each in children(layer.mlp, "act_fn", "activation_fn")]
-        if functions in (["SiLU"], ["SiLUActivation"]):
-            self.mlp = joined_mlp(children(layer.mlp, "gate_proj", "up_proj", "gate_up_proj"), layer.mlp.down_proj)
+        self.mlp = fused_experts(layer.mlp) if isinstance(layer.mlp, RoutedBlock) else fused_mlp(layer.mlp)
 
     def __call__(self, x: Tensor, slots: Tensor, rotation: Tensor, mask: Tensor | None) -> Tensor:
         """`x` is [batch, tokens, hidden size]: the whole prompt, or one later token."""

@@ -32,10 +32,13 @@ class Experts(nn.Module):
         super().__init__()
         self.moe = moe
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """Only a `RoutedBlock` passes a residual, which has the layer's type."""
         moe, dtype = self.moe, hidden_states.dtype
-        if dtype is moe.dtype or is_autocast(hidden_states):
-            return moe(hidden_states, top_k_weights, top_k_index).to(dtype)
+        if dtype is moe.dtype or residual is not None or is_autocast(hidden_states):
+            return moe(hidden_states, top_k_weights, top_k_index, residual=residual).to(dtype)
         tensors, dtypes = [hidden_states, top_k_weights], [moe.dtype, top_k_weights.dtype]
         return call_with_casts(lambda x, weights: moe(x, weights, top_k_index), tensors, dtypes, dtype)
 

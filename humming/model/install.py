@@ -9,6 +9,7 @@ from torch import nn
 
 from humming.model.dequantize import dequantize_layers
 from humming.model.names import StoredNames, owner
+from humming.model.routing import restore_blocks, route_blocks
 from humming.model.save import save_model
 from humming.model.training import train
 
@@ -32,6 +33,7 @@ def untie(model: nn.Module, layers: Collection[str]) -> None:
 def install(model: Any, layers: Mapping[str, nn.Module], names: StoredNames) -> None:
     for name, layer in layers.items():
         model.set_submodule(name, layer)
+    route_blocks(model)
     if layers and hasattr(model, "all_tied_weights_keys"):
         model.save_pretrained = partial(save_model, model, names)
         # transformers forbids these two casts for all quantized models. Our layers follow them.
@@ -42,6 +44,7 @@ def install(model: Any, layers: Mapping[str, nn.Module], names: StoredNames) -> 
 def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
     """Makes the model a float model again, in place, and returns it. `dtype` is that of the decoded weights."""
     dequantize_layers(model, dtype)
+    restore_blocks(model)
     for name in ("save_pretrained", "half", "float", "train", "dequantize"):
         vars(model).pop(name, None)
     if quantizer := getattr(model, "hf_quantizer", None):

@@ -15,6 +15,9 @@ from humming._join import join_linears, mlp_from_linears
 from humming._module import PackedModule
 from humming.linear import Linear
 from humming.mlp import MLP
+from humming.moe import MoE
+from humming.router import Router
+from humming.standard import INPUT_KEYS
 
 
 def joined_linear(layers: Sequence[Any]) -> Linear | None:
@@ -26,6 +29,25 @@ def joined_mlp(gate_and_up: Sequence[Any], down: Any) -> MLP | None:
     """Likewise for a feed-forward layer with SiLU. One layer may hold both the gate's rows and the up rows."""
     gate, up = gate_and_up[0], gate_and_up[1] if len(gate_and_up) > 1 else None
     return join(gate_and_up, [down], lambda: mlp_from_linears(gate, up, down, "silu"))
+
+
+def joined_moe(moe: MoE, router: Router, shared_expert: nn.Module | None) -> MoE:
+    """As `with_router`. If that copies the experts, `moe` gives up its own memory for its part of the copy.
+
+    The copy is kept with `shared_expert`, which then is a result of `joined_mlp`, and is reused while both are.
+    """
+    layer = vars(shared_expert).get("joined") if shared_expert else None
+    if layer and all(a.weight.data_ptr() == b.weight.data_ptr() for a, b in ((layer.w13, moe.w13), (layer.w2, moe.w2))):
+        layer.router, layer.plan = router, moe.plan
+        return layer
+    with torch.inference_mode(False):
+        layer = moe.with_router(router, shared_expert)
+        if layer.shared_slots:
+            vars(shared_expert)["joined"] = layer
+            for own, stacked in ((moe.w13, layer.w13), (moe.w2, layer.w2)):
+                names = [name for name, _ in own.named_buffers() if name not in INPUT_KEYS]
+                own._buffers.update({name: stacked._packed(name)[: moe.num_experts] for name in names})
+    return layer
 
 
 def join(layers: Sequence[Any], shared: Sequence[Any], make: Callable[[], nn.Module]) -> Any:

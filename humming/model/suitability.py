@@ -9,6 +9,7 @@ from torch import nn
 from humming.dtypes import ACTIVATION_DTYPES
 from humming.model.experts import Experts
 from humming.model.layers import Linear
+from humming.model.routing import RECORDING_HOOKS
 
 # In the first of these, `layer_types` says which layers have a sliding window. In the others, all or none have one.
 WINDOW_BY_LAYER = ("Ministral", "Qwen2", "Qwen2Moe", "Qwen3", "SmolLM3")
@@ -75,7 +76,7 @@ def check_part(model: Any, name: str, module: nn.Module) -> None:
         raise Unsuited(f"the forward of {what} has been replaced, as offloading does")
     # transformers leaves hooks behind once it has been asked for hidden states. They only record.
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+    if any(getattr(hook, "__module__", None) != RECORDING_HOOKS for hook in hooks):
         raise Unsuited(f"{what} has a hook")
     if module.training:
         raise Unsuited(f"{what} is in training mode")

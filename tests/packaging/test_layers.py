@@ -14,9 +14,10 @@ ROOT = Path(__file__).parents[2]
 # From the lowest layer to the highest. Each name is a file or a folder of humming/.
 FORMATS = ("_device", "dtypes", "config", "activation")
 STANDARD_TENSORS = ("standard", "quantize", "hadamard", "checkpoint")
-OPERATORS = ("_ops", "_autograd", "_autocast", "_backward_gemm", "_backward_moe", "_planner", "planner")
+OPERATORS = ("_ops", "_autograd", "_autocast", "_planner", "planner")
+OPERATORS += ("_backward_float", "_backward_gemm", "_backward_moe", "_backward_router")
 FUNCTIONS = ("_functional", "experts")
-MODULES = ("_module", "_projections", "linear", "moe", "mlp", "_join")
+MODULES = ("_module", "_projections", "linear", "moe", "mlp", "router", "_join", "_shared_expert")
 ADAPTERS = ("marlin", "vllm", "model")
 COMMANDS = ("cli", "__main__")
 FACADES = ("__init__", "_facade", "forward", "layer", "transform", "schema", "ops", "tune", "utils")
