@@ -93,6 +93,10 @@ class Contender:
     def moe(self, fmt: str, e: Experts) -> Layer | None:
         return None
 
+    def routed_moe(self, fmt: str, e: Experts, routers: list[torch.Tensor]) -> list[Layer]:
+        """For each router's weight, f(x) on the same experts."""
+        return []
+
     def mlp(self, fmt: str, hidden: int, intermediate: int) -> Layer | None:
         return None
 
@@ -123,6 +127,10 @@ class Ours(Contender):
         w2 = normal(e.count, e.hidden, e.intermediate, std=0.02)
         return self.lib.MoE.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
 
+    def routed_moe(self, fmt: str, e: Experts, routers: list[torch.Tensor]) -> list[Layer]:
+        moe = self.moe(fmt, e)
+        return [moe.with_router(self.lib.Router(weight, e.top_k)) for weight in routers] if moe else []
+
     def mlp(self, fmt: str, hidden: int, intermediate: int) -> Layer | None:
         w13, w2 = normal(2 * intermediate, hidden, std=0.02), normal(hidden, intermediate, std=0.02)
         return self.lib.MLP.from_float(w13, w2, self.lib.QuantConfig(**FORMATS[fmt]))
@@ -132,6 +140,13 @@ class Ours(Contender):
 
     def expected(self, layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
         x, *routing = inputs
+        if router := getattr(layer, "router", None):
+            # Near a tie either expert is right. So the ids are the router's, if their logits are the highest.
+            logits, ids = x.double() @ router.weight.double().t(), router(x)[1].long()
+            chosen = logits.gather(1, ids)
+            if not torch.allclose(chosen, logits.topk(router.top_k).values, rtol=0, atol=1e-3):
+                raise ValueError(f"wrong experts at {len(x)} tokens")
+            routing = [chosen.softmax(-1).float(), ids]
         if not routing:
             return x.float() @ layer.dequantize().t()
         (weights, ids), out = routing, torch.zeros(x.shape)
@@ -183,6 +198,7 @@ class OursInVllm(Ours):
 
     another = Contender.another  # its layers are closures
     mlp = Contender.mlp  # vLLM runs its own kernels between the products
+    routed_moe = Contender.routed_moe
 
     def prepare(self, fmt: str, n: int, k: int, count: int | None = None) -> tuple:
         from humming.schema import HummingInputSchema, HummingWeightSchema

@@ -34,7 +34,13 @@ def build_chain(contender: Contender, fmt: str, shape: str) -> partial | None:
 
 def build_calls(contender: Contender, fmt: str, shape: str) -> Iterator[tuple[int, list[partial]]]:
     """For each number of tokens, the calls of one graph. There are none if the contender lacks the format."""
-    if e := w.experts_of(shape):
+    if (e := w.experts_of(shape)) and shape == w.ROUTED:
+        # Each call has its own router, as each layer of a model has, so that its weight is not in the cache.
+        layers = contender.routed_moe(fmt, e, [normal(e.count, e.hidden, std=0.02) for _ in range(ROUTINGS)])
+        for m in w.TOKENS if layers else []:
+            x = normal(m, e.hidden)
+            yield m, [partial(layer, x) for layer in layers]
+    elif e:
         layer = contender.moe(fmt, e)
         for m in w.TOKENS if layer else []:
             tops = [router_logits(m, e, shape == w.SKEWED).topk(e.top_k) for _ in range(ROUTINGS)]

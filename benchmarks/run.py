@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument(
         "--shapes",
         nargs="+",
-        help=f"NxK, {', '.join(w.CHAINS)}, a MoE model or {w.SKEWED}; "
+        help=f"NxK, {', '.join(w.CHAINS)}, a MoE model, {w.SKEWED} or {w.ROUTED}; "
         "default: the groups', or Llama's layers and blocks and the MoE models",
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=list(w.TOKENS))

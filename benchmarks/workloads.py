@@ -109,6 +109,8 @@ MOE_CASES = [
 ]
 # Outside the scoreboard: that model in int4, with three quarters of the routes going to a quarter of the experts.
 SKEWED = "qwen3-30b-skewed"
+# Likewise: that model from hidden states, with the router's product and its choice inside the time.
+ROUTED = "qwen3-30b-routed"
 
 # A model's blocks, and the dense layers of each.
 STACKS = {"llama-8b": (32, DENSE_SHAPES), "qwen3-30b": (48, [(5120, 2048), (2048, 4096)])}
@@ -141,7 +143,7 @@ def group_of(fmt: str, shape: str) -> str:
 
 
 def experts_of(shape: str) -> Experts | None:
-    return MOE_MODELS.get("qwen3-30b" if shape == SKEWED else shape)
+    return MOE_MODELS.get("qwen3-30b" if shape in (SKEWED, ROUTED) else shape)
 
 
 def weight_bits(fmt: str) -> int:
@@ -157,7 +159,7 @@ def weight_bytes(fmt: str, n: int, k: int) -> float:
 
 
 def has_case(fmt: str, shape: str) -> bool:
-    if shape == SKEWED:
+    if shape in (SKEWED, ROUTED):
         return fmt == "int4"
     if shape in MOE_MODELS:
         return (shape, fmt) in MOE_CASES
@@ -173,6 +175,8 @@ def floor_us(gpu: str, fmt: str, shape: str, m: int) -> float:
         touched = sum(e.count * some * (1 - (1 - e.top_k * routes / (e.count * some)) ** m) for some, routes in shares)
         moved = touched * weight_bytes(fmt, 3 * e.intermediate, e.hidden) + 4 * m * e.hidden
         flops = 6 * m * e.top_k * e.intermediate * e.hidden
+        if shape == ROUTED:
+            moved, flops = moved + 2 * e.count * e.hidden, flops + 2 * m * e.count * e.hidden
     else:
         n, k = map(int, shape.split("x"))
         moved, flops = weight_bytes(fmt, n, k) + 2 * m * (n + k), 2 * m * n * k

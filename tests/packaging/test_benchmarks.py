@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,6 +132,53 @@ def test_chains_exist_only_in_a_contenders_formats(small_llama):
         assert not dict(measure.build_calls(contenders["ours-fast"](), "int4", shape))
         calls = dict(measure.build_calls(contenders["ours"](), "int4", shape))
         assert [calls[m][0]().shape for m in calls] == [(1, 512), (5, 512)]
+
+
+@pytest.fixture
+def small_experts(load, monkeypatch):
+    w = load("workloads")
+    for name in w.MOE_MODELS:
+        monkeypatch.setitem(w.MOE_MODELS, name, w.Experts(6, 2, 256, 128))
+    monkeypatch.setattr(w, "TOKENS", [1, 5])
+    return load("contenders"), load("measure")
+
+
+def test_the_routed_layer_is_checked_and_reported(small_experts, tmp_path):
+    contenders, measure = small_experts
+    ours, case = contenders.Ours(), ("int4", "qwen3-30b-routed")
+    assert not dict(measure.build_calls(contenders.OursFast(), *case))
+    call = dict(measure.build_calls(ours, *case))[5][0]
+    measure.check(ours, "int4", call)
+    call.func.router.renormalize = False
+    with pytest.raises(ValueError, match="wrong result at 5 tokens"):
+        measure.check(ours, "int4", call)
+    call.func.router.selection_bias = torch.arange(6.0)
+    with pytest.raises(ValueError, match="wrong experts at 5 tokens"):
+        measure.check(ours, "int4", call)
+    assert report(tmp_path, [("ours", *case, 1, 15)])[-1] == "int4 qwen3-30b-routed M=1: 15.0 us, 29% of the limit"
+
+
+@pytest.mark.parametrize("fmt", ["int4", "int2", "nvfp4", "fp8_block", "mxfp4", "mxfp4_a8"])
+def test_the_indexed_sequence_is_checked(small_experts, monkeypatch, fmt):
+    """Plain torch stands in for vLLM's two kernels."""
+    contenders, measure = small_experts
+
+    def align(ids, count, block):
+        routes = [(ids.flatten() == expert).nonzero().flatten() for expert in range(count)]
+        routes = [torch.nn.functional.pad(each, (0, -len(each) % block), value=ids.numel()) for each in routes]
+        blocks = torch.arange(count).repeat_interleave(torch.tensor([len(each) // block for each in routes]))
+        return torch.cat(routes).int(), blocks.int(), torch.tensor([len(blocks) * block]).int()
+
+    monkeypatch.setenv("HUMMING_PEERS", "absent")
+    monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
+    monkeypatch.setattr(contenders, "align", align)
+    monkeypatch.setattr(contenders, "moe_ops", SimpleNamespace(moe_sum=lambda terms, out: out.copy_(terms.sum(1))))
+    ours = contenders.OursInVllm()
+    call = dict(measure.build_calls(ours, fmt, "qwen3-30b"))[5][0]
+    measure.check(ours, fmt, call)
+    contenders.moe_ops.moe_sum = lambda terms, out: out.copy_(terms[:, 0])
+    with pytest.raises(ValueError, match="wrong result at 5 tokens"):
+        measure.check(ours, fmt, call)
 
 
 def test_lora_benchmark_runs_and_judges(load, capsys):
