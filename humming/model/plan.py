@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from humming import linear
 from humming.checkpoint import Checkpoint, QuantizedExperts
-from humming.checkpoint.base import blame
+from humming.checkpoint.base import blame, choice
 from humming.checkpoint.experts import read_projections
 from humming.dtypes import ACTIVATION_DTYPES, default_dtype
 from humming.model.architecture import check_buffers
@@ -165,7 +165,7 @@ class Plan:
     def build(self, name: str, device: torch.device) -> nn.Module:
         """Only this layer's stored tensors are in memory meanwhile."""
         module: Any = self.layers[name]
-        dtype = self.dtype if self.dtype in ACTIVATION_DTYPES else default_dtype(device)
+        dtype = self.dtype if self.dtype in ACTIVATION_DTYPES else default_dtype(device, self._saved_layer_dtype)
 
         def read(leaf: str) -> Tensor:
             return self.read_plain(f"{name}.{leaf}", device)
@@ -180,6 +180,17 @@ class Plan:
             return self._read_linear(name, bias, dtype, device)
         with blame(self.checkpoint.folder, name):
             return round_linear(module, read("weight"), bias, self.formats[name][0], dtype)
+
+    @cached_property
+    def _saved_layer_dtype(self) -> torch.dtype | None:
+        """The 16-bit type of a float32 model's layers. In the other one, their scales and biases would be rounded."""
+        config, files = self.checkpoint.quantization, self.checkpoint.files
+        if "layer_dtype" in config:
+            with blame(self.checkpoint.config_path):
+                return getattr(torch, choice(config, "layer_dtype", ("float16", "bfloat16")))
+        # Older folders have no such key, but these tensors have the layers' type unless the format names another.
+        keys = [key for leaf in (".zero_point", ".weight_scale") for key in files.paths if key.endswith(leaf)]
+        return next((dtype for dtype in map(files.dtype, keys) if dtype in ACTIVATION_DTYPES), None)
 
     def _read_linear(self, name: str, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> nn.Module:
         module: Any = self.layers[name]

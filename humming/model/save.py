@@ -80,6 +80,8 @@ def write_model(folder: Path, contents: "Contents", limit: int, more: Iterable[t
             vars(part).pop(key, None)
     config.quantization_config = describe_model(contents.formats)
     config.dtype, config.architectures = model_dtype(model), [type(model).__name__]
+    if config.dtype == torch.float32 and len(contents.layer_dtypes) == 1:  # the model's type does not tell the layers'
+        config.quantization_config["layer_dtype"] = str(*contents.layer_dtypes).removeprefix("torch.")
     config.to_json_file(folder / "config.json")
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
@@ -104,6 +106,7 @@ class Contents:
     def __init__(self, model: Any, names: StoredNames, state: Mapping[str, torch.Tensor] | None = None) -> None:
         self.model, self.names = model, names
         self.formats: dict[str, Json | None] = {}
+        self.layer_dtypes: set[torch.dtype] = set()
         self._given = None if state is None else dict(state)
         self._seen: set[int] = set()
         self._groups = {name: group for group in names.converted for name in group[0]}
@@ -135,6 +138,7 @@ class Contents:
         return own if given.is_meta else given
 
     def _weight(self, name: str, module: PackedModule) -> QuantizedWeight:
+        self.layer_dtypes.add(module.dtype)
         tensors = {leaf: self._value(f"{name}.{leaf}", own).cpu() for leaf, own in module.state_dict().items()}
         return QuantizedWeight(module.config, tensors, module.layer_config.shape_n, module.layer_config.shape_k)
 

@@ -1,6 +1,7 @@
 """`quantize_model` on modules that are already in memory."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -8,7 +9,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import humming
-from tests.support.tiny import TOKENS, VOCABULARY, assert_same, bits, quantized_layers, save_tiny, transformers
+from tests.support.tiny import (
+    TOKENS,
+    VOCABULARY,
+    assert_same,
+    bits,
+    expert_layers,
+    quantized_layers,
+    save_tiny,
+    transformers,
+)
 
 WIDTH = 64
 
@@ -85,6 +95,39 @@ def test_any_module_matches_its_float_twin(tmp_path, device, make, dtype):
         for opened in (humming.load_model(tmp_path, device), type(model).from_pretrained(tmp_path).to(device)):
             assert bits(opened) == bits(model)
             assert run(opened, inputs).equal(run(model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "is_recorded"),
+    [
+        ("gpt2", "nvfp4", True),
+        ("gpt2", "int4-g32-scale:bfloat16", True),
+        ("gpt_oss", "mxfp4", True),
+        ("gpt2", "int8-g32", False),
+        ("gpt_oss", "int4-g32-fzp-scale:float32", False),
+    ],
+)
+def test_a_float32_model_reopens_in_the_type_of_its_layers(tmp_path, device, kind, name, is_recorded):
+    """Its layers are float16, as they are if it is rounded on a GPU without bfloat16. Older folders do not say so."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "source", kind)).to(device)
+    humming.quantize_model(model.half(), name).float().save_pretrained(folder := tmp_path / "saved")
+    if not is_recorded:
+        config = json.loads((folder / "config.json").read_text())
+        del config["quantization_config"]["layer_dtype"]
+        (folder / "config.json").write_text(json.dumps(config))
+    for opened in (humming.load_model(folder, device), type(model).from_pretrained(folder).to(device)):
+        assert bits(opened) == bits(model)
+        layers = quantized_layers(opened) | expert_layers(opened)
+        assert {layer.dtype for layer in layers.values()} == {torch.float16} and opened.dtype == torch.float32
+
+
+def test_a_layer_dtype_that_is_no_16_bit_type_is_refused(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "source", "gpt2"))
+    humming.quantize_model(model.float(), "int8").save_pretrained(folder := tmp_path / "saved")
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text.replace('"layer_dtype": "bfloat16"', '"layer_dtype": "int8"'))
+    with pytest.raises(ValueError, match="layer_dtype 'int8' is not supported"):
+        humming.load_model(folder, "cpu")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "granitemoe", "gpt_oss", "mixtral"])
