@@ -118,9 +118,8 @@ def describe_run(weight: QuantizedWeight, device: torch.device, dtype: torch.dty
 @cache
 def kernel_families(config: QuantConfig, n: int, k: int, device: torch.device, dtype: torch.dtype) -> str:
     with torch.cuda.device(device):
-        decode, prefill = (
-            planner.explain(config, m, n, k, dtype=dtype).chosen.plan.family for m in (DECODE_TOKENS, PREFILL_TOKENS)
-        )
+        routes = [planner.explain(config, m, n, k, dtype=dtype) for m in (DECODE_TOKENS, PREFILL_TOKENS)]
+    decode, prefill = ("bands" if route.band_rows else route.chosen.plan.family for route in routes)
     return f"{decode}" if decode == prefill else f"{decode} to decode and {prefill} to prefill"
 
 

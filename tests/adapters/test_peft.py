@@ -11,6 +11,7 @@ import humming
 from tests.support.reference import skip_if_unsupported
 from tests.support.tiny import (
     TOKENS,
+    VOCABULARY,
     assert_logits_match,
     assert_reopens,
     dequantized,
@@ -79,6 +80,17 @@ def test_the_usual_script(tmp_path, device, kind, scheme, reentrant):
     assert all(map(torch.equal, weights, dequantized(model.get_base_model()).values()))
     reloaded = peft.PeftModel.from_pretrained(load(), tmp_path / "run" / "checkpoint-8")
     assert run(reloaded).logits.equal(run(model).logits)
+
+
+def test_llama_4_takes_all_linear_without_its_router(device):
+    """PEFT would wrap the router, a linear layer that returns a tuple. That fails in the float model too."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "intermediate_size_mlp": 64, "head_dim": 32}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    base = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(vocab_size=VOCABULARY, **sizes, **counts))
+    model = with_lora(humming.quantize_model(base.to(device), "int8"), exclude_modules=["router"])
+    run(model).loss.backward()
+    learned = [each.grad.any() for name, each in model.named_parameters() if "lora_B" in name]
+    assert len(learned) == 4 + 3 and all(learned)  # attention and the shared expert
 
 
 @pytest.mark.parametrize("kind, dora", [("llama", True), ("mixtral", False), ("gpt_oss", False)])
