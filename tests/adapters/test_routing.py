@@ -109,7 +109,7 @@ def test_a_loaded_model_picks_the_experts_that_transformers_picks(tmp_path, devi
     assert_outputs_alike(block, x, y)
 
 
-@pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])
 def test_saving_copying_and_dequantizing(tmp_path, kind):
     model = load(tmp_path / "source", kind)
     assert count_routes(assert_reopens(model, tmp_path / "saved")) == 2

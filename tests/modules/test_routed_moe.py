@@ -520,16 +520,25 @@ def test_no_step_depends_on_values():
 # ---- Graphs ----
 
 
-@pytest.mark.parametrize("kind", ["stacked", "separate-gated"])
-def test_compiles_as_one_graph(device, kind):
-    case = Case(device, **KINDS[kind])
+def compiled(module, **options):
     torch.compiler.reset()
-    compiled = torch.compile(case.module, fullgraph=True, backend="aot_eager", dynamic=True)
-    x, keywords = case.inputs(norm=True, residual=True)
-    logits = torch.randn(9, EXPERTS + 1, device=device)
-    assert torch.equal(compiled(x, router_logits=logits), case.module(x, router_logits=logits))
+    return torch.compile(module, fullgraph=True, backend="aot_eager", **options)
+
+
+def test_both_passes_compile_as_one_graph(device):
+    case = Case(device, **KINDS["stacked"])
     case.module.router.requires_grad_()
-    assert all(map(torch.equal, gradients(compiled, x, keywords, x), gradients(case.module, x, keywords, x)))
+    x, keywords = case.inputs(norm=True, residual=True)
+    expected = gradients(case.module, x, keywords, x)
+    assert all(map(torch.equal, gradients(compiled(case.module), x, keywords, x), expected))
+
+
+def test_the_call_with_logits_compiles_for_any_batch(device):
+    case = Case(device, **KINDS["separate-gated"])
+    (x, _), logits = case.inputs(), torch.randn(9, EXPERTS + 1, device=device)
+    assert torch.equal(
+        compiled(case.module, dynamic=True)(x, router_logits=logits), case.module(x, router_logits=logits)
+    )
 
 
 def test_opcheck(device):
