@@ -85,7 +85,9 @@ def test_every_function(device, activation, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["nvfp4-h16", "int3-g32-zp", "fp8-block-afp8-ag128", "int8-aint8-astatic-azp-h32"])
+@pytest.mark.parametrize(
+    "name", ["nvfp4-h16", "int3-g32-zp", "fp8-block-afp8-ag128", "int8-aint8-astatic-azp-h32", "mxfp4-amxfp4"]
+)
 def test_formats(device, name, dtype, monkeypatch):
     monkeypatch.setattr("humming._backward_gemm.BAND_WEIGHTS", 2**13)
     for activation in (IDENTITY, Activation("silu")):

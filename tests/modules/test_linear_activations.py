@@ -20,7 +20,7 @@ from tests.support.reference import (
 
 N, K = 72, 256
 STATIC = "int8-aint8-astatic-azp"
-NAMES = [STATIC, "fp8-block-afp8-ag128", "mxfp4-afp8", "int4-g32-zp-h32"]
+NAMES = [STATIC, "fp8-block-afp8-ag128", "mxfp4-afp8", "int4-g32-zp-h32", "nvfp4-anvfp4-astatic", "mxfp4-amxfp4"]
 
 
 def make_layer(device, name, seed=0, **keys):
@@ -143,7 +143,7 @@ def test_moving_to_a_device_without_fp8(monkeypatch):
 # ---- Gradients, compilation and graphs ----
 
 
-@pytest.mark.parametrize("name", [STATIC, "int4-g128-afp8-ag32"])
+@pytest.mark.parametrize("name", [STATIC, "int4-g128-afp8-ag32", "nvfp4-anvfp4", "mxfp4-amxfp4"])
 def test_the_gradient_passes_straight_through_the_rounding(device, name):
     (layer, weight), x, grad = make_layer(device, name), inputs(device, 5), torch.randn(5, N, device=device).half()
     layer(x.requires_grad_()).backward(grad)
@@ -206,7 +206,7 @@ def test_a_graph_sees_new_inputs_weights_and_static_scales(gpu, name, m):
 # ---- Moving, casting and state ----
 
 
-@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize("name", [*NAMES[:3], "mxfp4-amxfp4"])
 def test_moves_casts_copies_and_pickles(device, name):
     skip_if_unsupported(torch.bfloat16, device, name)
     layer, weight = make_layer("cpu", name)

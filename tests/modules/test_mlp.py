@@ -26,6 +26,7 @@ from tests.support.reference import (
 
 F16 = torch.float16
 FORMATS = ["int4-g128", "int3-g32-zp", "nvfp4", "fp8-tensor", "fp8-block-afp8-ag128", "int8-aint8-astatic-azp"]
+FORMATS += ["nvfp4-anvfp4", "mxfp4-amxfp4"]
 
 
 def fused_arguments(product, m, outputs=None):

@@ -59,7 +59,7 @@ def test_the_router_weight_on_either_side(device, bias, on_input, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("name", ["int3-g32-zp", "nvfp4", "int8-aint8", "mxfp4-afp8", "int4-g32-h32"])
+@pytest.mark.parametrize("name", ["int3-g32-zp", "nvfp4", "int8-aint8", "mxfp4-afp8", "int4-g32-h32", "nvfp4-anvfp4"])
 def test_formats_and_quantized_activations(device, name, dtype):
     layer = random_moe(name, 3, 160, 64, dtype, device, act_order="uneven" * name.endswith("zp"))
     assert_gradients(layer, *problem(layer), smooth=not layer.config.w2.activation)
