@@ -141,11 +141,11 @@ def test_inspect_command(tmp_path, capsys, device):
     assert status == 0 and len(rows) == 2 * 6 + 4
     assert rows["lm_head"] == ["96x64", "float16", "16.00", "12.0 KiB", "torch"]
     *attention, runs = rows["model.layers.1.self_attn.q_proj"]
-    assert attention == ["64x64", "mxfp4", "4.25", "2.1 KiB"]
+    assert attention == ["64x64", "mxfp4-amxfp4", "4.25", "2.1 KiB"]
     assert re.fullmatch(
         ("gemm" if device == "cpu" else ".*mma.*") + ", float16 activations instead of float4e2m1", runs
     )
-    assert rows["model.layers.0.mlp.experts"][:4] == ["4x64x64 + 4x64x32", "mxfp4", "4.25", "12.8 KiB"]
+    assert rows["model.layers.0.mlp.experts"][:4] == ["4x64x64 + 4x64x32", "mxfp4-amxfp4", "4.25", "12.8 KiB"]
     float_experts = inspected(tmp_path / "source", capsys)[1]["model.layers.0.mlp.experts"]
     assert float_experts == ["8x32x64 + 4x64x32", "float16", "16.00", "48.0 KiB", "torch"]
 
