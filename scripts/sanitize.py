@@ -33,6 +33,7 @@ PARTS = [
     Part(KINDS, "dense_stream_k", "3"),
     Part(KINDS, "not dense and not marlin", "3"),
     Part(KINDS, "marlin"),
+    Part("tests/kernels/test_band_route.py", "every_function or come_quantized"),
     Part("tests/kernels/test_router.py", "small_cases"),
     Part("tests/modules/test_routed_moe.py", "small_cases"),
 ]
