@@ -14,10 +14,18 @@ class Gpu(NamedTuple):
     shared_kib: int
 
 
+# For each GPU whose block-scaled kernels have been checked: why it does not use them, or None if it does.
+block_scaled_obstacles: dict[int, str | None] = {}
+
+
+def gpu_index(device: torch.device | str = "cuda") -> int:
+    index = torch.device(device).index
+    return torch.cuda.current_device() if index is None else index
+
+
 def gpu_profile(device: torch.device | str = "cuda") -> Gpu:
     """Raises if the library has kernels, but none for this GPU."""
-    index = torch.device(device).index
-    return _profile(torch.cuda.current_device() if index is None else index)
+    return _profile(gpu_index(device))
 
 
 @cache

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from humming import dtypes, standard
-from humming._functional import packing
+from humming._functional import block_scaled, packing
 from humming.config import LayerConfig, QuantConfig
 from humming.standard import Tensors
 
@@ -229,6 +229,7 @@ class PackedModule(Layer):
             return result if result.dtype == wanted else tensor.to(result.device, wanted)
 
         super()._apply(convert, recurse)
+        block_scaled.prepare(self.config, self._packed("weight").device)
         packing.wait_for_writes(self._packed("weight"))
         return self
 

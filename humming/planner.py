@@ -5,6 +5,7 @@ from importlib import import_module
 
 import torch
 
+from humming import _device
 from humming._device import Gpu, gpu_profile
 from humming.config import MAX_EXPERTS, LayerConfig, QuantConfig, has_folded_form
 
@@ -34,7 +35,8 @@ class Plan:
 
     Attributes:
         family: "mma.sync"; "wgmma", which is RS wgmma; "upright", which is SS wgmma for FP8 weights; "gemv", for
-            one token and integer weights; or "bands", which decodes bands of the weight for torch's matmul.
+            one token and integer weights; "bands", which decodes bands of the weight for torch's matmul; or
+            "block-scaled", which is SM120's mma.sync with scales.
         tokens: the tile's size along M.
         row_groups: the tile's size along N, in blocks of 64 rows. A "gemv" CTA takes at most so many at a time.
         k_groups: the consumers of a CTA that share out K, which is sliced-K.
@@ -201,11 +203,13 @@ def legal_launches(
         raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
     if not isinstance(m, int) or not 1 <= m <= MAX_TOKENS:
         raise ValueError(f"m must be an integer from 1 to {MAX_TOKENS} (no kernel runs for 0), got {m!r}")
+    is_current = gpu is None and torch.cuda.is_available()
+    block_scaled = not (is_current and _device.block_scaled_obstacles.get(_device.gpu_index()))
     gpu = _find_gpu(gpu)
     if not isinstance(experts, int) or not 0 <= experts <= MAX_EXPERTS:
         raise ValueError(f"experts must be an integer from 0 to {MAX_EXPERTS}, got {experts!r}")
     code = format_code(config, dtype or _default_dtype(gpu), n, k)
-    found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code, LAYOUTS.index(layout))
+    found = _planner.launches(code, m, n, k, experts, gpu, (plan or Plan()).code, LAYOUTS.index(layout), block_scaled)
     switches = {"fast_accumulation": bool(plan and plan.fast_accumulation)}
     return [Launch(Plan(**{**keys, **switches, "family": FAMILIES[keys["family"]]}), **rest) for keys, rest in found]
 

@@ -81,6 +81,7 @@ def compile_for_this_gpu(gpu: str, jobs: int) -> None:
     # The driver compiles a whole shard at once. FORMATS has a format for each exact codec of the packed layout.
     shards: dict[int, list[str]] = {}
     kernels = [row for row in _planner.kernels() if not row["layout"] and not row["fast"]]
+    kernels = [row for row in kernels if row["family"] != "block-scaled"]
     for codec, shard in {row["codec"]: row["shard"] for row in kernels}.items():
         shards.setdefault(shard, []).append(FORMATS[codec])
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:

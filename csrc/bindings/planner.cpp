@@ -50,8 +50,16 @@ using Gpu = std::array<int, 3>;
 
 GemmShape make_shape(int64_t code, int m, int n, int k, int experts) {
   const Format format = Format::decode(code);
-  return {format,  m, ceil_div(n, kBlockRows), ceil_div(k, kBlockK), ctas_can_prepare(format) && k % 8 == 0,
-          experts, 0, n % kBlockRows != 0};
+  return {format,
+          m,
+          ceil_div(n, kBlockRows),
+          ceil_div(k, kBlockK),
+          ctas_can_prepare(format) && k % 8 == 0,
+          experts,
+          0,
+          n % kBlockRows != 0,
+          false,
+          scales_fit_bytes(format.input)};
 }
 
 DeviceProfile make_profile(Gpu gpu) { return {gpu[0], gpu[1], 1024 * gpu[2], gpu[0] >= 80 ? 1024 : 0}; }
@@ -69,10 +77,12 @@ std::vector<float> estimates(const std::vector<std::array<int64_t, 6>>& cases, G
   return times;
 }
 
-py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request, int layout) {
+py::list launches(int64_t format, int m, int n, int k, int experts, Gpu gpu, int64_t request, int layout,
+                  bool prefers_block_scaled) {
   GemmShape shape = make_shape(format, m, n, k, experts);
   shape.format.layout = Layout(layout);
-  const DeviceProfile device = make_profile(gpu);
+  DeviceProfile device = make_profile(gpu);
+  device.prefers_block_scaled = prefers_block_scaled;
   const auto table = kernel_table();
   py::list result;
   for (const Launch& launch : legal_launches(shape, device, Plan::decode(request))) {

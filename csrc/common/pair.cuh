@@ -121,4 +121,12 @@ HUMMING_DEVICE uint32_t round_to_fp8(const float* values) {
 
 #undef HUMMING_ROUND_TO
 
+// The same from two pairs of float16.
+HUMMING_DEVICE uint32_t round_pairs_to_e4m3(uint32_t low, uint32_t high) {
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %0; cvt.rn.satfinite.e4m3x2.f16x2 h, %1; mov.b32 %0, {l, h};}"
+      : "+r"(low)
+      : "r"(high));
+  return low;
+}
+
 }  // namespace humming::ptx

@@ -20,8 +20,20 @@ constexpr InputTypeProperties kInputTypes[] = {{"", 16, false},         {"int8",
                                                {"float8e5m2", 8, true}, {"NVFP4", 4, false}, {"MXFP4", 4, false}};
 
 // What an MMA multiplies, as weights by activations. The first two values equal those of FloatType.
-// The accumulator is int32 for integers, and fp32 otherwise.
-enum class Operands : uint8_t { kFloat16, kBfloat16, kInt8, kE4m3, kE4m3ByE5m2, kE5m2ByE4m3, kE5m2, kUint8ByInt8 };
+// The accumulator is int32 for integers, and fp32 otherwise. The last three are block-scaled.
+enum class Operands : uint8_t {
+  kFloat16,
+  kBfloat16,
+  kInt8,
+  kE4m3,
+  kE4m3ByE5m2,
+  kE5m2ByE4m3,
+  kE5m2,
+  kUint8ByInt8,
+  kMxfp8,
+  kMxfp4,
+  kNvfp4
+};
 
 // Every MMA takes an A fragment of 16 rows by this many bytes of K from each warp.
 constexpr int kFragmentBytes = 32;

@@ -11,9 +11,10 @@
 namespace humming {
 
 // mma.sync; wgmma with A from registers (RS); wgmma with both operands from shared memory (SS); and the GEMV kernel.
-// Bands are no kernel, but the route of planner/bands.h. The names are those of the public Plan.
-enum class Family : uint8_t { kAny, kMma, kRs, kSs, kGemv, kBands };
-constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright", "gemv", "bands"};
+// Bands are no kernel, but the route of planner/bands.h. The last is the mma.sync kernel with SM120's block-scaled MMA.
+// The names are those of the public Plan.
+enum class Family : uint8_t { kAny, kMma, kRs, kSs, kGemv, kBands, kBlockScaled };
+constexpr const char* kFamilyNames[] = {"", "mma.sync", "wgmma", "upright", "gemv", "bands", "block-scaled"};
 
 // A specialized codec reads a common format and has every tile. The generic ones read the rest, with fewer tiles.
 // The fast sets are for codecs without promotion, and have only the tiles in which that pays.
@@ -25,7 +26,8 @@ enum TileSet : uint8_t {
   kFastW8,
   kFastW4,
   kGenericMarlin,
-  kUnevenMarlin
+  kUnevenMarlin,
+  kSm120
 };
 
 constexpr int kMaxConsumers = 8;
@@ -62,7 +64,8 @@ struct TileConfig {
   int consumer_registers, producer_registers;  // after setmaxnreg, or 0 if the kernel does not use it
 
   constexpr bool uses_wgmma() const { return family == Family::kRs || family == Family::kSs; }
-  constexpr bool is_wide() const { return uses_wgmma() && block_m > 64; }
+  constexpr bool uses_mma_kernel() const { return family == Family::kMma || family == Family::kBlockScaled; }
+  constexpr bool is_wide() const { return family != Family::kMma && block_m > 64; }
   constexpr int warps_per_consumer() const { return uses_wgmma() ? 4 : kMmaConsumerThreads / 32; }
 };
 
@@ -70,6 +73,7 @@ struct KernelConfig : TileConfig {
   CodecSpec codec;
   int fixed_consumers = 0;       // or 0 for one consumer to each row block
   int producer_warps = 0;        // on Hopper
+  int swizzle_bytes = 0;         // of a swizzled row
   int stage_swizzles = 0;        // swizzled rows of one token and k slice in a stage
   int partial_m = 0;             // tokens of the partial accumulator, under promotion
   bool persistent = false;       // A CTA takes tile after tile, and loads the next one during the epilogue.
@@ -81,7 +85,7 @@ struct KernelConfig : TileConfig {
 
   // The width of the narrowest main loop that covers so many tokens.
   constexpr int width_for(int tokens) const { return std::max(round_up(tokens, m_step), min_m); }
-  constexpr int x_stages_per_k_block() const { return codec.k_block_bytes() / kSwizzleBytes / stage_swizzles; }
+  constexpr int x_stages_per_k_block() const { return codec.k_block_bytes() / swizzle_bytes / stage_swizzles; }
   constexpr int consumers_in_slice(int tile_row_blocks) const {
     return fixed_consumers ? fixed_consumers : tile_row_blocks;
   }
@@ -89,7 +93,8 @@ struct KernelConfig : TileConfig {
 
 constexpr KernelConfig common_config(const CodecSpec& codec, const TileConfig& tile) {
   KernelConfig config{tile, codec};
-  config.stage_swizzles = codec.k_block_bytes() / kSwizzleBytes;
+  config.swizzle_bytes = std::min(codec.k_block_bytes(), kSwizzleBytes);
+  config.stage_swizzles = codec.k_block_bytes() / config.swizzle_bytes;
   config.partial_m = tile.block_m;
   if (!tile.m_step) config.m_step = tile.block_m;
   if (!tile.min_m) config.min_m = config.m_step;
@@ -157,7 +162,7 @@ constexpr KernelConfig gemv_config(const CodecSpec& codec, const TileConfig& til
 }
 
 constexpr KernelConfig kernel_config(const CodecSpec& codec, const TileConfig& tile) {
-  if (tile.family == Family::kMma) return mma_config(codec, tile);
+  if (tile.uses_mma_kernel()) return mma_config(codec, tile);
   if (tile.family == Family::kGemv) return gemv_config(codec, tile);
   if (tile.family == Family::kSs) return ss_config(codec, tile);
   return tile.grouped ? grouped_rs_config(codec, tile) : rs_config(codec, tile);

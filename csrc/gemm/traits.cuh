@@ -7,6 +7,7 @@
 #include "gemm/loaders/packed_weights.cuh"
 #include "quant/dequantizer_a16.cuh"
 #include "quant/dequantizer_a8.cuh"
+#include "quant/dequantizer_block_scaled.cuh"
 
 namespace humming {
 
@@ -17,15 +18,17 @@ struct CommonTraits {
   static constexpr int kBlockM = kConfig.block_m;
   static constexpr int kMStep = kConfig.m_step, kMinM = kConfig.min_m;
   static constexpr int kRegisters = kConfig.registers;
-  static constexpr int kStageSwizzles = kConfig.stage_swizzles;
+  static constexpr int kStageSwizzles = kConfig.stage_swizzles, kRowBytes = kConfig.swizzle_bytes;
   static constexpr bool kCanSliceK = kConfig.can_slice_k;
 
   // The MMA tiles of Marlin's layout that one warp draws on. With more tokens, stores matter more than weights' loads.
   static constexpr int kMarlinSpread = kBlockM <= 32 ? 4 : kConfig.is_wide() ? 1 : 2;
 
-  using PackedDequantizer =
+  using PackedDequantizer = std::conditional_t<
+      (kCodec.scale_words() > 0),
+      std::conditional_t<kCodec.bits == 8, Mxfp8Dequantizer, Fp4Dequantizer<Instance::kType, kCodec.kind>>,
       std::conditional_t<kCodec.is_a8(), A8Dequantizer<kCodec.kind, kCodec.bits, kCodec.group, kCodec.fast>,
-                         A16Dequantizer<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group>>;
+                         A16Dequantizer<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group>>>;
   using WeightLoader = std::conditional_t<kCodec.layout == Layout::kPacked, PackedWeightLoader<PackedDequantizer>,
                                           MarlinWeightLoader<Instance::kType, kCodec.kind, kCodec.bits, kCodec.group,
                                                              kMarlinSpread, kCodec.layout == Layout::kMarlinUneven>>;

@@ -1,6 +1,7 @@
 // From a row of the table to its kernel.
 #pragma once
 
+#include "gemm/sm120/gemm_block_scaled.cuh"
 #include "gemm/sm75/gemm_mma.cuh"
 #include "gemm/sm75/gemv_int8.cuh"
 #include "gemm/sm90/gemm_rs.cuh"
@@ -25,8 +26,9 @@ const void* kernel_address() {
   constexpr bool kGrouped = kTiles[kTile].grouped;
   if constexpr (!is_built(kCodec, kTile) || !kCodecs[kCodec].spec.has_type(kType)) {
     return nullptr;
-  } else if constexpr (kFamily == Family::kMma) {
-    using Traits = std::conditional_t<kGrouped, GroupedMmaTraits<Row>, MmaTraits<Row>>;
+  } else if constexpr (kTiles[kTile].uses_mma_kernel()) {
+    using Plain = std::conditional_t<kGrouped, GroupedMmaTraits<Row>, MmaTraits<Row>>;
+    using Traits = std::conditional_t<(Plain::kScaleWords > 0), BlockScaledTraits<Plain>, Plain>;
     return reinterpret_cast<const void*>(sm75_gemm_mma<Traits>);
   } else if constexpr (kFamily == Family::kGemv) {
     return reinterpret_cast<const void*>(sm75_gemv_int8<GemvTraits<Row>>);

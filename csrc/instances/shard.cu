@@ -6,7 +6,8 @@
 namespace humming {
 namespace {
 
-static_assert(HUMMING_SHARD < kA16Shards + kA8Shards && HUMMING_SHARD_IS_A8 == (HUMMING_SHARD >= kA16Shards),
+static_assert(HUMMING_SHARD < kShards &&
+                  HUMMING_SHARD_KIND == (HUMMING_SHARD >= kA16Shards) + (HUMMING_SHARD == kSm120Shard),
               "CMakeLists.txt and table.h count the shards differently");
 
 constexpr bool is_compiled(int codec) {

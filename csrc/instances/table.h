@@ -69,6 +69,10 @@ constexpr CodecRow kCodecs[] = {
     {{.kind = kNvfp4, .bits = 4, .group = 16, .layout = Layout::kMarlin}, kGenericMarlin},
     {{.kind = kMxfp4, .bits = 4, .group = 32, .layout = Layout::kMarlin}, kGenericMarlin},
     {{.kind = kSymmetric, .bits = 8, .group = 128, .layout = Layout::kMarlinUneven}, kUnevenMarlin},
+    {{.kind = kE4m3, .bits = 8, .group = 128, .block_scaled = true}, kSm120},
+    {{.kind = kE4m3, .bits = 8, .group = 32, .block_scaled = true}, kSm120},
+    {{.kind = kNvfp4, .bits = 4, .group = 16, .block_scaled = true}, kSm120},
+    {{.kind = kMxfp4, .bits = 4, .group = 32, .block_scaled = true}, kSm120},
 };
 
 constexpr TileConfig kTiles[] = {
@@ -170,6 +174,14 @@ constexpr TileConfig kTiles[] = {
 
     {.set = kSpecializedA16, .family = kGemv, .block_m = 1, .registers = 56},
     {.set = kGenericA16, .family = kGemv, .block_m = 1, .registers = 56},
+
+    {.set = kSm120, .family = kBlockScaled, .block_m = 16, .registers = 128},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 32, .registers = 128},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 64, .registers = 168},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 128, .registers = 255},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 16, .grouped = true, .m_step = 16, .registers = 128},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 64, .grouped = true, .m_step = 32, .registers = 168},
+    {.set = kSm120, .family = kBlockScaled, .block_m = 128, .grouped = true, .m_step = 32, .registers = 255},
 };
 // clang-format on
 
@@ -180,7 +192,7 @@ constexpr int kCodecCount = std::size(kCodecs), kTileCount = std::size(kTiles);
 
 constexpr bool has_legal_width(const TileConfig& tile) {
   if (tile.family == Family::kGemv) return tile.block_m == 1;
-  const int unit = tile.family == Family::kMma ? 16 : tile.family == Family::kSs ? 64 * kSsConsumers : 8;
+  const int unit = tile.uses_mma_kernel() ? 16 : tile.family == Family::kSs ? 64 * kSsConsumers : 8;
   const int step = tile.m_step ? tile.m_step : unit;
   return tile.block_m <= 256 && tile.block_m % step == 0 && tile.min_m % step == 0 && step % unit == 0;
 }
@@ -213,22 +225,25 @@ constexpr bool is_built(int codec, int tile) {
 
 constexpr KernelConfig kernel_config(int codec, int tile) { return kernel_config(kCodecs[codec].spec, kTiles[tile]); }
 
-// Every format has an exact codec. Returns -1 for a format that has no fast one.
-inline int codec_of(const Format& format, bool fast = false) {
+// Every format has an exact codec. Returns -1 for a format that has no fast one, or no block-scaled one.
+inline int codec_of(const Format& format, bool fast = false, bool block_scaled = false) {
   for (int codec = 0; codec < kCodecCount; ++codec) {
     const CodecSpec& spec = kCodecs[codec].spec;
-    if (spec.fast == fast && spec.reads(format) && spec.has_type(format.dtype)) return codec;
+    if (spec.fast == fast && spec.block_scaled == block_scaled && spec.reads(format) && spec.has_type(format.dtype))
+      return codec;
   }
-  HUMMING_REQUIRE(fast, "no kernel reads ", format.describe());
+  HUMMING_REQUIRE(fast || block_scaled, "no kernel reads ", format.describe());
   return -1;
 }
 
 // The kernels are compiled in shards, side by side. Those for 8-bit activations have shards of their own, because only
-// they need code for Ada. CMakeLists.txt has the same counts, and a difference fails the build.
-constexpr int kA16Shards = 10, kA8Shards = 5;
+// they need code for Ada. The last shard has the block-scaled kernels, which only SM120 can run. CMakeLists.txt has the
+// same counts, and a difference fails the build.
+constexpr int kA16Shards = 10, kA8Shards = 5, kSm120Shard = kA16Shards + kA8Shards, kShards = kSm120Shard + 1;
 
 // The codecs are dealt out in turn, which spreads the specialized ones evenly.
 constexpr int shard_of(int codec) {
+  if (kCodecs[codec].spec.block_scaled) return kSm120Shard;
   const bool is_a8 = kCodecs[codec].spec.is_a8();
   const int earlier = std::count_if(kCodecs, kCodecs + codec, [=](auto& row) { return row.spec.is_a8() == is_a8; });
   return is_a8 ? kA16Shards + earlier % kA8Shards : earlier % kA16Shards;

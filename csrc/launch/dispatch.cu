@@ -2,6 +2,7 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <atomic>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -12,19 +13,23 @@
 namespace humming {
 namespace {
 
+std::array<std::atomic<bool>, INT8_MAX + 1> prefers_block_scaled;  // for each GPU
+
 template <int... kShard>
 const void* find_kernel(const Launch& launch, FloatType dtype, std::integer_sequence<int, kShard...>) {
   const std::array shards{&find_kernel_in_shard<kShard>...};
   return shards[shard_of(launch.codec)](launch.codec, launch.tile, dtype);
 }
 
-PreparedLaunch prepare_launch(const GemmShape& shape, int64_t plan, int device) {
-  const DeviceProfile& profile = profile_of(device);
+PreparedLaunch prepare_launch(const GemmShape& shape, int64_t plan, int device, bool block_scaled) {
+  DeviceProfile profile = profile_of(device);
+  profile.prefers_block_scaled = block_scaled;
   Launch launch = choose_launch(shape, profile, Plan::decode(plan));
   const auto constants = shape.format.is_marlin() ? marlin_codec_params : codec_params;
   launch.params.weight.codec = constants(shape.format, launch.config.codec.kind);
-  const void* kernel =
-      find_kernel(launch, shape.format.dtype, std::make_integer_sequence<int, kA16Shards + kA8Shards>());
+  // A block-scaled MMA multiplies bare codes, so there is no power of two to undo.
+  if (launch.config.codec.block_scaled) std::ranges::fill(launch.params.weight.codec.row_gain, 1.f);
+  const void* kernel = find_kernel(launch, shape.format.dtype, std::make_integer_sequence<int, kShards>());
   HUMMING_REQUIRE(kernel, "this build has no kernel for ", shape.format.describe(), "; rebuild without HUMMING_CODECS");
   allow_all_shared_memory(kernel, profile);
   return {launch, kernel};
@@ -121,14 +126,17 @@ GemvTmaMaps gemv_maps(const GemmParams& p, int device) {
   return maps;
 }
 
+void prefer_block_scaled(int device) { prefers_block_scaled.at(device) = true; }
+
 // Planning takes longer than a launch, so each thread remembers its recent answers.
 const PreparedLaunch& cached_launch(const GemmShape& shape, int64_t plan, int device) {
   constexpr size_t kMostEntries = 1 << 14;
-  thread_local std::map<std::tuple<GemmShape, int64_t, int>, PreparedLaunch> cache;
-  const std::tuple key{shape, plan, device};
+  thread_local std::map<std::tuple<GemmShape, int64_t, int, bool>, PreparedLaunch> cache;
+  const bool block_scaled = prefers_block_scaled.at(device);
+  const std::tuple key{shape, plan, device, block_scaled};
   if (const auto found = cache.find(key); found != cache.end()) return found->second;
   if (cache.size() == kMostEntries) cache.clear();
-  return cache.emplace(key, prepare_launch(shape, plan, device)).first->second;
+  return cache.emplace(key, prepare_launch(shape, plan, device, block_scaled)).first->second;
 }
 
 void set_operands(GemmParams& p, const PackedWeight& weight, const PreparedInputs& x, const void* bias, void* y,

@@ -25,11 +25,12 @@ class ExpertCall {
         device_(device),
         allocate_(allocate) {}
 
-  PreparedLaunch plan(const ExpertWeights& weights, int routes, int block_size = 0) const {
+  PreparedLaunch plan(const ExpertWeights& weights, const Inputs& x, int routes, int block_size = 0) const {
     const PackedShape& shape = weights.first.shape;
-    return cached_launch({weights.first.format, std::max(routes, 1), shape.row_blocks(), shape.k_blocks, false,
-                          weights.count, block_size},
-                         plan_, device_);
+    GemmShape product{weights.first.format, std::max(routes, 1), shape.row_blocks(), shape.k_blocks, false,
+                      weights.count,        block_size};
+    product.has_byte_scales = scales_fit_bytes(product.format.input, x.quantized);
+    return cached_launch(product, plan_, device_);
   }
 
   template <class Element>
@@ -47,8 +48,9 @@ class ExpertCall {
   // `p` has the fields that ExpertParams adds.
   void multiply(const PreparedLaunch& launch, ExpertParams p, const ExpertWeights& weights, const Inputs& x,
                 const int32_t* route_experts, void* y, int64_t y_stride) const {
-    const Preparation preparation{weights.first, p.routing.route_count / p.top_k.value, x,
-                                  kVectorBytes,  {route_experts, p.top_k.value},        weights.table_words};
+    const Preparation preparation{
+        weights.first,       p.routing.route_count / p.top_k.value, x, kVectorBytes, {route_experts, p.top_k.value},
+        weights.table_words, launch.config.codec.takes_codes()};
     const PreparedInputs inputs = prepare_inputs(preparation, launcher, allocate_);
     static_cast<GemmParams&>(p) = launch.params;
     set_operands(p, weights.first, inputs, weights.bias, y, y_stride);
@@ -96,7 +98,7 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
                       const AllocateScratch& allocate) {
   const ExpertCall call(plan, device, stream, allocate);
   const int routes = problem.rows * problem.top_k, experts = problem.weights.count;
-  const PreparedLaunch launch = call.plan(problem.weights, problem.expected_routes,
+  const PreparedLaunch launch = call.plan(problem.weights, problem.x, problem.expected_routes,
                                           problem.form == ExpertForm::kIndexed ? problem.block_size : 0);
   const int most_tokens = launch.params.tile.stage_tokens;
 
@@ -143,7 +145,8 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
   const int routes = problem.tokens * problem.top_k, experts = problem.w13.count;
   const int local_routes =
       problem.expert_map ? ceil_div(int64_t{routes} * experts, std::max(experts, problem.global_experts)) : routes;
-  const PreparedLaunch up = call.plan(problem.w13, local_routes), down = call.plan(problem.w2, local_routes);
+  const PreparedLaunch up = call.plan(problem.w13, problem.x, local_routes);
+  const PreparedLaunch down = call.plan(problem.w2, problem.hidden, local_routes);
   const RouterIds router{problem.topk_ids, problem.expert_map, problem.global_experts, experts};
 
   ExpertParams p{};

@@ -116,6 +116,15 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
     const float cycles = width * (c.ss_per_token + c.ss_narrow / launch.plan.row_blocks);
     return {cycles, cycles + c.ss_alone / launch.plan.row_blocks};
   }
+  if (config.family == Family::kBlockScaled) {  // from its instructions and published rates; no timing is behind this
+    constexpr float kMmaCycles = 16;
+    // Decoding follows a barrier, so only another CTA can keep the tensor cores busy meanwhile.
+    const float multiplying = kMmaCycles * width / 8, decoding = config.codec.takes_codes() ? 128 : 32;
+    const int warps = launch.params.tile.consumer_warps * launch.plan.occupancy;
+    const float unevenness = float(round_up(warps, 4)) / warps;  // Each scheduler has tensor cores of its own.
+    const int ctas = std::min(launch.plan.occupancy, ceil_div(warps, 4));  // that share a scheduler
+    return {unevenness * multiplying + decoding / ctas, multiplying + decoding};
+  }
   float work = c.per_instruction * decode_instructions(config, format), waiting = 0;
   if (config.codec.promotes()) {
     const float passes = kBlockK / promotion_interval(format);

@@ -62,10 +62,11 @@ void size_stages(GemmParams& p, const KernelConfig& config, const Format& format
   const bool is_ss = config.family == Family::kSs;
   const int tile_bytes = is_ss ? kBlockRows * kBlockK + kSsScaleBytes : tile_layout(format).bytes();
   const int weight_bytes = p.tile.row_blocks * p.tile.k_slices * tile_bytes;
-  const int x_bytes = config.stage_swizzles * p.tile.k_slices * p.tile.stage_tokens * kSwizzleBytes;
+  const int x_bytes = config.stage_swizzles * p.tile.k_slices * p.tile.stage_tokens * config.swizzle_bytes;
+  const int scale_words = config.codec.scale_words() ? config.codec.scale_words() : p.x.groups;
   p.shared.weights.stage_bytes = format.is_marlin() || is_ss ? round_up(weight_bytes, kBoxAlignment) : weight_bytes;
   p.shared.activations.stage_bytes = p.x.quantizes ? x_bytes : round_up(x_bytes, kSwizzleAlignment);
-  p.shared.scales.stage_bytes = p.tile.k_slices * p.x.groups * config.block_m * sizeof(float);
+  p.shared.scales.stage_bytes = p.tile.k_slices * scale_words * config.block_m * sizeof(float);
 }
 
 // `rounds` counts the stages of weights that a CTA has work for.

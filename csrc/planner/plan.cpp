@@ -140,6 +140,8 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   p.x.m = shape.m;
   p.x.format = shape.format.input;
   p.x.groups = p.x.format.group_size() ? kBlockK / p.x.format.group_size() : 0;
+  // MXFP4's codes have only their groups' scales, but NVFP4's have one for each token too.
+  if (config.codec.takes_codes() && config.codec.kind == CodecKind::kMxfp4) p.x.groups = kBlockK / config.codec.group;
   p.y.tma_stores = !shape.ragged;
   p.tile = {.row_blocks = plan.row_blocks,
             .row_blocks_reciprocal = ceil_div(256, plan.row_blocks),
@@ -152,6 +154,13 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   if (!(config.family == Family::kGemv ? plan_gemv : plan_tiles)(launch, shape, device, request)) return {};
   launch.cost_us = estimate_cost(launch, shape, device).total_us();
   return launch;
+}
+
+// The block-scaled codec that replaces all others, or -1.
+int block_scaled_codec(const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
+  const bool is_wanted = request.family ? Family(request.family) == Family::kBlockScaled : device.prefers_block_scaled;
+  const int codec = is_wanted && device.has_block_scaled_mma() ? codec_of(shape.format, false, true) : -1;
+  return codec >= 0 && kCodecs[codec].spec.scale_words() && !shape.has_byte_scales ? -1 : codec;
 }
 
 // A fast codec replaces the exact one in the widths that it has.
@@ -199,14 +208,15 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   HUMMING_REQUIRE(!request.batch_invariant || !input.is_quantized() || input.scale != InputScale::kTensor,
                   "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
                   shape.format.describe(), "; use a scale for each token, or a static one");
-  const int exact = codec_of(shape.format);
+  const int block_scaled = block_scaled_codec(shape, device, request);
+  const int exact = block_scaled < 0 ? codec_of(shape.format) : block_scaled;
   const int fast = request.fast_accumulation && !request.batch_invariant ? codec_of(shape.format, true) : -1;
   const bool scales_differ_by_row = shape.format.group_size && shape.format.group_size_n % kBlockRows;
   // Tiles of any size give a token the same bits, if one family adds up the same parts of K in the same order.
   const auto is_invariant = [&](const Plan& plan) {
     const bool wgmma = device.has_wgmma() && shape.format.layout != Layout::kMarlinUneven;
     const Family family = Family(plan.family);
-    return family != Family::kGemv && (family != Family::kMma) == wgmma && plan.k_slices == 1 &&
+    return family != Family::kGemv && (family == Family::kRs || family == Family::kSs) == wgmma && plan.k_slices == 1 &&
            plan.splits == invariant_splits(shape, device);
   };
   for (int tile = 0; tile < kTileCount; ++tile) {

@@ -62,6 +62,7 @@ struct GemmShape {
   int block_size;   // If it is set, the caller has cut each expert's routes into blocks of so many.
   bool ragged;      // TMA cannot store the output.
   bool has_norm;
+  bool has_byte_scales;  // See scales_fit_bytes().
 
   int most_cluster_ctas = kPortableClusterCtas;  // on the product's stream
 
@@ -73,6 +74,12 @@ constexpr bool ctas_can_prepare(const Format& format, bool has_norm = false) {
   const InputFormat& input = format.input;
   return (input.is_quantized() || has_norm) && input.scale != InputScale::kTensor && !input.zero_point &&
          !input.log2_hadamard && !format.reordered && !input.is_fp4();
+}
+
+// Whether the activations' group scales are such that a block-scaled MMA can take them. Under FP8, those that the
+// caller has computed may be any numbers.
+constexpr bool scales_fit_bytes(const InputFormat& input, bool is_quantized_by_caller = false) {
+  return input.is_fp4() || (input.power_of_two && !is_quantized_by_caller);
 }
 
 // A legal plan with all that follows from it.

@@ -49,20 +49,38 @@ struct CodecSpec {
   int group;  // columns between two fetches of a scale. The format's groups may be wider.
   Layout layout;
   bool fast;  // FP8 products are added up in the tensor cores over all of K, with any group scales in the operands.
+  bool block_scaled;  // It uses SM120's block-scaled MMA. With a group of 128, that MMA's scales are ones.
 
+  // The words of one token's scales in a k-block that the MMA applies, or 0. MXFP8's scales are floats.
+  constexpr int scale_words() const {
+    return block_scaled && group < kBlockK ? kBlockK / group / (bits == 4 ? 4 : 1) : 0;
+  }
+  constexpr bool takes_codes() const { return block_scaled && bits == 4; }  // of 4-bit activations, as fp4.h has them
   constexpr bool is_a8() const { return kCodecKinds[int(kind)].is_a8; }
-  constexpr bool promotes() const { return is_a8() && kind != CodecKind::kInt8 && !fast; }
+  constexpr bool promotes() const { return is_a8() && kind != CodecKind::kInt8 && !fast && !scale_words(); }
   constexpr bool scales_operands() const {
     return fast && (kind == CodecKind::kInt4AsE4m3 || kind == CodecKind::kAnyA8);
   }
-  constexpr int k_block_bytes() const { return is_a8() ? kBlockK : 2 * kBlockK; }  // of one token
+  constexpr int k_block_bytes() const {  // of one token
+    return block_scaled ? kBlockK * bits / 8 : is_a8() ? kBlockK : 2 * kBlockK;
+  }
 
   // Without a power of two for each row, MXFP4's scales need bfloat16's range.
   constexpr bool has_type(FloatType dtype) const {
     return layout == Layout::kPacked || kind != CodecKind::kMxfp4 || dtype == FloatType::kBfloat16;
   }
 
+  // Both operands must have the MMA's own type of codes and of scales.
+  constexpr bool reads_with_scales(const Format& format) const {
+    const InputFormat& input = format.input;
+    if (format.bits != bits || format.group_size != group || format.layout != layout) return false;
+    if (bits == 4) return input.is_fp4();  // They only meet weights of their own kind.
+    return format.exponent_bits == 4 && format.scale_type == FloatType::kE8m0 && input.type == InputType::kE4m3 &&
+           input.group_size() == group && input.power_of_two;
+  }
+
   constexpr bool reads(const Format& format) const {
+    if (scale_words()) return reads_with_scales(format);
     const TileLayout packed = tile_layout(format);
     if (format.bits != bits || format.input.is_quantized() != is_a8() || format.layout != layout) return false;
     if (format.is_marlin() && format.zero_point == ZeroPoint::kFloat && group == kBlockK) return false;

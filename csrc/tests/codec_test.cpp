@@ -73,10 +73,12 @@ TEST_P(Codec, GivesEachWeightOfEveryFormatThatItReads) {
   EXPECT_GT(formats, 0) << "all_formats() has none for this row of kCodecs";
 }
 
+// A block-scaled codec's operands have their meaning only in its MMA, so the emulator tests those.
 std::vector<int> packed_codecs() {
   std::vector<int> codecs;
   for (int codec = 0; codec < kCodecCount; ++codec) {
-    if (kCodecs[codec].spec.layout == Layout::kPacked) codecs.push_back(codec);
+    const CodecSpec& spec = kCodecs[codec].spec;
+    if (spec.layout == Layout::kPacked && !spec.block_scaled) codecs.push_back(codec);
   }
   return codecs;
 }

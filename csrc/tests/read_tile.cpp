@@ -76,7 +76,7 @@ using ReadTile = std::vector<double> (*)(const Words&, const float*, const Codec
 template <int kCodec>
 ReadTile dequantizer_of(FloatType dtype) {
   constexpr CodecSpec kSpec = kCodecs[kCodec].spec;
-  if constexpr (kSpec.layout != Layout::kPacked) {
+  if constexpr (kSpec.layout != Layout::kPacked || kSpec.block_scaled) {
     return nullptr;
   } else if constexpr (kSpec.is_a8()) {
     return read_with<A8Dequantizer<kSpec.kind, kSpec.bits, kSpec.group, kSpec.fast>>;

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from humming import _device, _ops, dtypes, standard
+from humming._functional import block_scaled
 from humming.config import GROUP_UNIT, MXFP4_GROUP, LayerConfig, QuantConfig, ceil_div, has_folded_form
 from humming.dtypes import DataType
 from humming.standard import Tensors
@@ -43,6 +44,7 @@ def repack(
     if dtypes.default_dtype(scale.device, dtype) != dtype:
         raise ValueError(f"dtype={dtype} needs compute capability 8.0, which {scale.device} lacks; use torch.float16")
     check_device(config, scale.device)
+    block_scaled.prepare(config, scale.device)
 
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
@@ -116,7 +118,7 @@ def is_worthwhile(config: QuantConfig, device: torch.device) -> bool:
     """4-bit activations run everywhere, but they are faster than 16-bit ones only on the tensor cores of SM120."""
     if not config.fp4_activation:
         return can_run(config, device)
-    return device.type == "cuda" and _device.gpu_profile(device).arch >= 120
+    return block_scaled.is_used(device)
 
 
 def check_device(config: QuantConfig, device: torch.device) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from humming import planner
-from humming._functional import packing
+from humming._functional import block_scaled, packing
 from humming.cli.text import align_columns, device_name, format_size
 from humming.config import QuantConfig
 from humming.dtypes import default_dtype
@@ -20,7 +20,18 @@ from humming.model.build import choose_device
 from humming.moe import MoE
 from humming.quantize import dequantize, quantize
 
-DENSE_FORMATS = ("int4-g128", "int3-g64-zp", "nvfp4", "mxfp4", "fp8", "int8-aint8", "fp8-afp8")
+DENSE_FORMATS = (
+    "int4-g128",
+    "int3-g64-zp",
+    "nvfp4",
+    "mxfp4",
+    "fp8",
+    "int8-aint8",
+    "fp8-afp8",
+    "mxfp8-afp8-ag32-apow2",
+    "nvfp4-anvfp4",
+    "mxfp4-amxfp4",
+)
 EXPERT_FORMAT = "int4-g128"
 TOKENS = (1, 200)  # decoding and prefill run different kernels
 ROWS, COLUMNS, EXPERTS = 128, 256, 4
@@ -63,6 +74,11 @@ def describe_installation() -> str:
     return align_columns(rows if gpus else [*rows, ("cuda", "torch sees no GPU")], "<<")
 
 
+def describe_block_scaled(device: torch.device) -> str:
+    obstacle = block_scaled.obstacle(device)
+    return f"not used: {obstacle}" if obstacle else "used: their small products agree with those of mma.sync"
+
+
 def dense_product(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     config = QuantConfig.parse(name)
     tensors = quantize(torch.randn(ROWS, COLUMNS), config, x.dtype)
@@ -85,7 +101,7 @@ def run_check(layer: str, product: Product, name: str, device: torch.device) -> 
     dtype, errors = default_dtype(device), []
     try:
         for tokens in TOKENS:
-            # -1, 0 and 1 survive quantization, so 8-bit activations add no error of their own.
+            # -1, 0 and 1 survive quantization, so quantized activations add no error of their own.
             result, expected = product(name, torch.randint(-1, 2, (tokens, COLUMNS)).to(device, dtype))
             errors.append((result.cpu() - expected).norm(dim=1) / expected.norm(dim=1))
     except (RuntimeError, ValueError) as error:
@@ -111,6 +127,8 @@ def format_checks(checks: Sequence[Check], device: torch.device) -> str:
 def info(args: argparse.Namespace) -> None:
     device = choose_device(args.device)
     print(describe_installation(), end="\n\n", flush=True)
+    if block_scaled.has_instructions(device):
+        print(f"block-scaled kernels are {describe_block_scaled(device)}", end="\n\n", flush=True)
     checks = self_test(device)
     print(format_checks(checks, device))
     if failed := [check for check in checks if not check.passed]:

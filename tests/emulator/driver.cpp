@@ -1,5 +1,5 @@
 // Runs the CUDA entry points on the emulator, and compares every element with reference.h's.
-// Usage: driver formats|plans|experts [seed]. It prints a line for each case that passes.
+// Usage: driver formats|plans|experts|block-scaled|fragments [seed]. It prints a line for each case that passes.
 #include <iostream>
 
 #include "launch/launch.h"
@@ -57,8 +57,8 @@ void check_product(const Layer& layer, Activations& x, int m, const Plan& plan, 
     }
   }
   check_nothing_else(y);
-  std::cout << "codec " << codec_of(layer.format, plan.fast_accumulation) << ": " << emulator::current_case
-            << std::endl;
+  std::cout << "codec " << codec_for(layer.format, plan.family, plan.fast_accumulation) << ": "
+            << emulator::current_case << std::endl;
 }
 
 // Runs one of the legal plans that agree with the request, if there is any. Half of the products are fused.
@@ -85,7 +85,7 @@ void for_each_tile(const Format& format, auto visit) {
   if (format.input.is_fp8() && !emulator::kDevice.has_fp8()) return;
   for (int tile = 0; tile < kTileCount; ++tile) {
     for (const bool fast : {false, true}) {
-      const int codec = codec_of(format, fast);
+      const int codec = codec_for(format, int(kTiles[tile].family), fast);
       if (codec < 0 || kTiles[tile].grouped || !emulator::find_kernel(codec, tile, format.dtype)) continue;
       visit(tile, Plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .fast_accumulation = fast});
     }
@@ -157,14 +157,10 @@ void check_plans(Format format) {
       request.block_m = tile.block_m;
       request.fast_accumulation = tile.fast_accumulation;
       for (int m : {1, 2 + below(tile.block_m - 1), tile.block_m * one_of({1, 1, 2}) + 1 + below(tile.block_m)}) {
-        format.reordered = below(6) == 0;
+        vary(format, 6);
         request.weight_stages = request.x_stages = one_of({0, 2, emulator::kDevice.arch < 80 ? 0 : 3});
         const int k = request.splits == 3 ? one_of({640, 704, 1001}) : one_of({40, 64, 192, 384, 448, 601, 896});
         const int n = one_of({1, 62, 129, 200, 331});
-        if (format.input.is_quantized()) {
-          format.input =
-              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kBlockK);
-        }
         format.input.log2_hadamard = k % 64 == 0 && !format.is_marlin() && below(6) == 0 ? 1 + below(6) : 0;
         check_random_plan(format, m, n, request.splits == 2 ? k + kBlockK : k, index, request, false);
       }
@@ -238,6 +234,7 @@ int main(int count, char** arguments) {
     for (FloatType dtype : {kHalf, kBrain}) {
       check_formats(formats_under(InputType::kHalf, dtype));
       check_formats(marlin_formats(dtype));
+      check_formats(block_scaled_formats(dtype));
     }
     check_formats(formats_under(InputType::kInt8, other));
     check_formats(formats_under(InputType::kE4m3, kHalf));
@@ -260,8 +257,15 @@ int main(int count, char** arguments) {
     check_ss_plans();
     check_stream_k(make_format(4, 0, kHalf, 128));
     check_stream_k(make_format(4, 0, kHalf, 128, ZeroPoint::kNone, {InputType::kE4m3}));
+  } else if (suite == "block-scaled") {
+    check_formats(formats_under(InputType::kE4m3, kBrain));
+    check_plans(make_format(8, 4, kHalf, 128, ZeroPoint::kNone, {InputType::kE4m3}));
+    for (const FloatType dtype : {kHalf, kBrain}) check_formats(block_scaled_formats(dtype));
+    for (const Format& format : block_scaled_formats(kHalf)) check_plans(format);
+  } else if (suite == "fragments") {
+    check_fragments();
   } else {
-    emulator::require(suite == "experts", "usage: driver formats|plans|experts [seed]");
+    emulator::require(suite == "experts", "usage: driver formats|plans|experts|block-scaled|fragments [seed]");
     check_experts();
   }
 }

@@ -63,8 +63,8 @@ float largest_in_use(Activations& x, const std::vector<int>& owners, int top_k) 
   return largest;
 }
 
-void report(const Format& format) {
-  std::cout << "codec " << codec_of(format) << ": " << emulator::current_case << std::endl;
+void report(const Format& format, const Plan& plan) {
+  std::cout << "codec " << codec_for(format, plan.family) << ": " << emulator::current_case << std::endl;
 }
 
 void check_expert_product(const Format& format, ExpertForm form, const Plan& plan) {
@@ -134,7 +134,7 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
     }
   }
   check_nothing_else(y);
-  report(format);
+  report(format, plan);
 }
 
 // A code of the hidden values may fall either way, so they are given half a step. Their scale is each row's own.
@@ -152,8 +152,7 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
   }
 
   Format second = format;
-  if (format.input.is_quantized())
-    second.input = {format.input.type, format.input.group_size() ? format.input.scale : InputScale::kToken};
+  if (format.input.is_rounded() && !format.input.group_size()) second.input = {format.input.type};
   const Experts w13(format, count, inner << gated, hidden), w2(second, count, hidden, inner);
   const std::vector<float> weights = random_weights(ids.size());
   Activations x(format, tokens, hidden);
@@ -172,6 +171,8 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
                   {ids.data(), false},
                   mapped ? expert_map.data() : nullptr,
                   count << mapped,
+                  nullptr,
+                  0,
                   y.row(0),
                   y.stride},
                  plan.code(), 0, nullptr, Scratch().allocate);
@@ -193,7 +194,11 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
         peak = std::max(peak, std::abs(middle[i].value) + middle[i].bound);
       }
       for (Estimate& value : middle) {
-        if (format.input.is_fp8()) value.bound += (std::abs(value.value) + value.bound) / 16 + peak / 448 * 0x1p-10;
+        if (format.input.is_fp8())
+          value.bound +=
+              (std::abs(value.value) + value.bound) / 16 + peak / 448 * (second.input.power_of_two ? 0x1p-9 : 0x1p-10);
+        // Rounding or saturating costs one scale at most, and a group's largest value is 3.5 scales or more.
+        if (format.input.is_fp4()) value.bound += peak / 3.5;
         if (format.input.type == InputType::kInt8) value.bound += peak / 253;
       }
       for (int row = 0; row < hidden; ++row) {
@@ -205,25 +210,25 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
     for (int row = 0; row < hidden; ++row) check_element(kDtype, y, token, row, totals[row]);
   }
   check_nothing_else(y);
-  report(format);
+  report(format, plan);
 }
 
 }  // namespace
 
 void check_experts() {
   const InputType narrow_type = emulator::kDevice.has_fp8() ? InputType::kE4m3 : InputType::kInt8;
-  for (Format format : {make_format(4, 0, kDtype, 128), make_format(4, 0, kDtype, 16, ZeroPoint::kFloat),
-                        make_format(8, 0, kDtype, 0, ZeroPoint::kNone, {InputType::kInt8}),
-                        make_format(4, 0, kDtype, 128, ZeroPoint::kNone, {InputType::kInt8}),
-                        make_format(4, 0, kDtype, 32, ZeroPoint::kInteger, {narrow_type})}) {
+  std::vector formats{make_format(4, 0, kDtype, 128), make_format(4, 0, kDtype, 16, ZeroPoint::kFloat),
+                      make_format(8, 0, kDtype, 0, ZeroPoint::kNone, {InputType::kInt8}),
+                      make_format(4, 0, kDtype, 128, ZeroPoint::kNone, {InputType::kInt8}),
+                      make_format(4, 0, kDtype, 32, ZeroPoint::kInteger, {narrow_type})};
+  formats.push_back(make_format(8, 4, kDtype, 128, ZeroPoint::kNone, {InputType::kE4m3}));
+  for (const Format& format : block_scaled_formats(kDtype)) formats.push_back(format);
+  for (Format format : formats) {
     for (int tile = 0; tile < kTileCount; ++tile) {
-      if (!kTiles[tile].grouped || !emulator::find_kernel(codec_of(format), tile, kDtype)) continue;
+      const int codec = codec_for(format, int(kTiles[tile].family));
+      if (!kTiles[tile].grouped || codec < 0 || !emulator::find_kernel(codec, tile, kDtype)) continue;
       for (int turn = 0; turn < 12; ++turn) {
-        format.reordered = below(5) == 0;
-        if (format.input.is_quantized()) {
-          format.input =
-              random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kBlockK);
-        }
+        vary(format, 5);
         Plan plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .row_blocks = 1 + below(2)};
         plan.weight_stages = plan.x_stages = one_of({0, 2});
         if (turn < 9) {

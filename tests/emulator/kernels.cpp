@@ -13,6 +13,11 @@ namespace {
 constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   const auto& [spec, set] = kCodecs[codec];
   const TileConfig& entry = kTiles[tile];
+  // SM120's other kernels are those of SM89, so its program has only the block-scaled ones.
+  if (spec.block_scaled || ptx::kArch == 120) {
+    return spec.block_scaled && ptx::kArch == 120 &&
+           (dtype == FloatType::kFloat16 || spec.is_a8() || entry.block_m == 16);
+  }
   if (codec >= EMULATED_CODECS || (entry.uses_wgmma() && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
   if (entry.family == Family::kGemv) return dtype == FloatType::kFloat16 || spec.bits == 3 || codec == 0;
@@ -24,7 +29,7 @@ constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   const bool first_of_family =
       tile == 0 || kTiles[tile - 1].family != entry.family || kTiles[tile - 1].set != entry.set;
   if (spec.fast) return entry.block_m == (spec.bits == 8 ? 64 : 256) && dtype == FloatType::kFloat16;
-  const bool has_global_scale = set == kGenericMarlin && spec.kind == CodecKind::kNvfp4;
+  const bool has_global_scale = spec.kind == CodecKind::kNvfp4 && (set == kGenericMarlin || entry.block_m <= 32);
   return (first_of_family && !entry.grouped) || (has_global_scale && entry.grouped && dtype == FloatType::kFloat16) ||
          (every_tile && dtype == FloatType::kFloat16);
 }
@@ -49,9 +54,10 @@ const void* find_kernel_in_shard(int codec, int tile, FloatType dtype) {
 
 // Few SMs, so that persistent CTAs take several tiles even of a small product.
 const humming::DeviceProfile emulator::kDevice{EMULATED_ARCH, 2,
-                                               (EMULATED_ARCH < 80   ? 64
-                                                : EMULATED_ARCH < 90 ? 164
-                                                                     : 228)
+                                               (EMULATED_ARCH < 80    ? 64
+                                                : EMULATED_ARCH < 90  ? 164
+                                                : EMULATED_ARCH < 120 ? 228
+                                                                      : 100)
                                                    << 10,
                                                EMULATED_ARCH < 80 ? 0 : 1024};
 

@@ -13,6 +13,7 @@
 #include <iostream>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <utility>
 #include <vector>
@@ -84,6 +85,7 @@ struct LaneOperands {
   Operands type;
   bool add = true;
   uint64_t a_descriptor = 0;
+  uint32_t a_scales = 0, b_scales = 0;
 };
 
 struct Warp {
@@ -358,6 +360,42 @@ void multiply(const LaneOperands (&lanes)[32], Column b_column) {
   }
 }
 
+const auto kNibbles = [] {
+  std::array<float, 16> values;
+  for (int code = 0; code < 16; ++code) values[code] = minifloat_value(4, 2, code);
+  return values;
+}();
+
+// The words lie as they do above. With all selectors at 0, byte j of lane 4g + t is the scale of group j: in A's row
+// g + 8t if t is under 2, and in B's column g if t is 0.
+void multiply_block_scaled(const LaneOperands (&lanes)[32]) {
+  const Operands type = lanes[0].type;
+  const int per_word = type == Operands::kMxfp8 ? 4 : 8, group = type == Operands::kNvfp4 ? 16 : 32;
+  const auto decode = [&](double* to, uint32_t word, int place, uint32_t scales) {
+    const int byte = scales >> place * per_word / group * 8 & 0xff;
+    double scale = byte == 0xff ? NAN : std::bit_cast<double>(uint64_t(1023 + byte - 127) << 52);
+    if (type == Operands::kNvfp4) scale = byte < 0x80 ? kBytes[1][byte] : NAN;  // The top bit must be clear.
+    for (int i = 0; i < per_word; ++i) {
+      to[place * per_word + i] =
+          scale * (per_word == 4 ? kBytes[1][word >> 8 * i & 0xff] : kNibbles[word >> 4 * i & 15]);
+    }
+  };
+  double a[16][64], b[8][64];
+  for (int lane = 0; lane < 32; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 4; ++i)
+      decode(a[i % 2 * 8 + g], lanes[lane].a[i], i / 2 * 4 + t, lanes[4 * g + i % 2].a_scales);
+    for (int i = 0; i < 2; ++i) decode(b[g], lanes[lane].b[i], i * 4 + t, lanes[4 * g].b_scales);
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const double* row = a[i / 2 * 8 + lane / 4];
+      static_cast<float*>(lanes[lane].sums)[i] +=
+          std::transform_reduce(row, row + 8 * per_word, b[lane % 4 * 2 + i % 2], 0.0);
+    }
+  }
+}
+
 }  // namespace
 
 void fail(const char* fault) {
@@ -554,6 +592,12 @@ void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b) {
       for (int word = 0; word < 8; ++word) column[word] = warp.lanes[4 * j + word % 4].b[word / 4];
     });
   });
+}
+
+void mma_block_scaled(Operands type, void* sums, const uint32_t* a, const uint32_t* b, uint32_t a_scales,
+                      uint32_t b_scales) {
+  as_warp({.sums = sums, .a = a, .b = b, .type = type, .a_scales = a_scales, .b_scales = b_scales},
+          [](Warp& warp) { multiply_block_scaled(warp.lanes); });
 }
 
 void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_descriptor, uint64_t b_descriptor,

@@ -89,6 +89,8 @@ void tma_store_wait();
 
 void ldmatrix(uint32_t* to, int count, uint32_t from);
 void mma(Operands type, void* sums, const uint32_t* a, const uint32_t* b);
+void mma_block_scaled(Operands type, void* sums, const uint32_t* a, const uint32_t* b, uint32_t a_scales,
+                      uint32_t b_scales);
 // A is in the registers `a`, or else has a descriptor.
 void wgmma(Operands type, int tokens, void* sums, const uint32_t* a, uint64_t a_descriptor, uint64_t b_descriptor,
            bool add);

@@ -4,9 +4,10 @@
 #include <deque>
 #include <utility>
 
+#include "instances/table.h"
 #include "launch/launch.h"
 #include "marlin.h"
-#include "quant/input.h"
+#include "quant/fp4.h"
 #include "quant/repack.h"
 
 namespace humming {
@@ -210,6 +211,32 @@ struct Activations {
     return result;
   }
 
+  // With `noise` in the values, a group's scale may round either way too.
+  std::vector<Estimate> rounded_to_fp4(const std::vector<float>& values, float noise) const {
+    const InputType type = format.input.type;
+    const int size = format.input.fp4_group_size();
+    const bool is_static = format.input.scale == InputScale::kStatic;
+    const float token_scale = is_static ? static_scale : largest(values, 0, k) / (6 * 448);
+    const auto rounded = [&](float value, float group_largest) -> double {
+      const float run[kFp4RunValues] = {value};
+      const Fp4Run result = round_to_fp4(type, run, bit_cast<uint32_t>(std::abs(group_largest)), token_scale);
+      const double scale = type == InputType::kNvfp4 ? minifloat_value(8, 4, result.scale_byte) * token_scale
+                                                     : std::ldexp(1, int(result.scale_byte) - 127);
+      return minifloat_value(4, 2, result.codes[0] & 15) * scale;
+    };
+    std::vector<Estimate> result;
+    for (int i = 0; i < k; ++i) {
+      const float group_largest = largest(values, i / size * size, size);
+      Estimate& estimate = result.emplace_back(rounded(values[i], group_largest));
+      for (int corner = 0; corner < 4 && noise > 0; ++corner) {
+        const double other =
+            rounded(values[i] + (corner % 2 ? noise : -noise), group_largest + (corner / 2 ? noise : -noise));
+        estimate.bound = std::max(estimate.bound, std::abs(other - estimate.value) + noise);
+      }
+    }
+    return result;
+  }
+
   // `tensor_largest` is over the rows in use.
   std::vector<Estimate> effective(int token, float tensor_largest) {
     const InputFormat& input = format.input;
@@ -220,6 +247,7 @@ struct Activations {
     // A kernel adds up a norm's squares in fp32, so a value may round or quantize either way. It may also stay
     // unrounded.
     const float noise = has_norm() ? largest(values, 0, k) * 0x1p-18 : 0;
+    if (input.is_fp4()) return rounded_to_fp4(values, noise);
     for (int i = 0; i < k; ++i) {
       if (!input.is_quantized()) {
         const Estimate exact{values[i], noise};
@@ -251,7 +279,7 @@ struct Activations {
 inline Estimate dot(const Layer& layer, int row, const std::vector<Estimate>& x, double x_offset, bool fast = false) {
   const Format& format = layer.format;
   const int k = layer.shape.k;
-  const double unit = format.input.is_quantized() ? 0 : format.dtype == FloatType::kFloat16 ? 0x1p-11 : 0x1p-8;
+  const double unit = format.input.is_rounded() ? 0 : format.dtype == FloatType::kFloat16 ? 0x1p-11 : 0x1p-8;
   const bool rounds_to_e4m3 = fast && !format.is_float();
   const double rounding = rounds_to_e4m3                           ? 0x1.05p-4
                           : format.zero_point == ZeroPoint::kFloat ? unit * (2 + unit)
@@ -323,6 +351,33 @@ inline InputFormat random_input(InputType type, bool groups, bool one_pass = fal
   return {type, scale, !is_static && below(4) == 0, is_static && type == InputType::kInt8 && below(2)};
 }
 
-void check_experts();  // in experts.cpp
+// The formats whose group scales the block-scaled MMA applies, in both operands.
+inline std::vector<Format> block_scaled_formats(FloatType dtype) {
+  std::vector<Format> formats;
+  const auto add = [&](int bits, int group, FloatType scale_type, InputFormat input) {
+    formats.emplace_back(make_format(bits, bits / 2, dtype, group, ZeroPoint::kNone, input)).scale_type = scale_type;
+  };
+  add(8, 32, FloatType::kE8m0, {InputType::kE4m3, InputScale::kGroup32, true});
+  add(4, 16, FloatType::kE4m3, {InputType::kNvfp4});
+  add(4, 32, FloatType::kE8m0, {InputType::kMxfp4});
+  return formats;
+}
+
+// Draws a column order, one time in `odds`, and a kind of scale for the activations, as far as the codec allows.
+inline void vary(Format& format, int odds) {
+  if (format.input.type == InputType::kNvfp4) format.input.scale = below(3) ? InputScale::kToken : InputScale::kStatic;
+  const int codec = codec_of(format, false, true);
+  if (codec >= 0 && kCodecs[codec].spec.scale_words()) return;
+  format.reordered = below(odds) == 0;
+  if (!format.input.is_quantized()) return;
+  format.input = random_input(format.input.type, format.group_size && !format.reordered, format.group_size == kBlockK);
+}
+
+inline int codec_for(const Format& format, int family, bool fast = false) {
+  return codec_of(format, fast, Family(family) == Family::kBlockScaled);
+}
+
+void check_experts();    // in experts.cpp
+void check_fragments();  // in fragments.cpp
 
 }  // namespace humming

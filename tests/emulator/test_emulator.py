@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ def build(tmp_path_factory):
     files = [
         EMULATOR / "driver.cpp",
         EMULATOR / "experts.cpp",
+        EMULATOR / "fragments.cpp",
         SOURCE / "quant/format.cpp",
         *SOURCE.glob("planner/*.cpp"),
     ]
@@ -56,14 +58,16 @@ def build(tmp_path_factory):
     return build
 
 
-def run(driver, suite):
+def run(driver, suite, table=None):
     # The leak check fails wherever tracing processes is forbidden, and kernels allocate nothing.
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
-    return subprocess.run([driver, suite, SEED], capture_output=True, text=True, timeout=600, env=environment)
+    return subprocess.run(
+        [driver, suite, SEED], input=table, capture_output=True, text=True, timeout=600, env=environment
+    )
 
 
-def passed_cases(driver, suite):
-    result = run(driver, suite)
+def passed_cases(driver, suite, table=None):
+    result = run(driver, suite, table)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -78,7 +82,7 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
     def can_run(kernel):
         needs_bfloat16 = kernel["kind"] == "MXFP4" and kernel["layout"]
         needs_fp8 = kernel["kind"].endswith("e4m3")
-        is_for_arch = kernel["family"] in ("mma.sync", "gemv") or arch == 90
+        is_for_arch = kernel["family"] in ("mma.sync", "gemv", *("wgmma", "upright") * (arch == 90))
         return is_for_arch and arch >= (89 if needs_fp8 else 80 if needs_bfloat16 else 75)
 
     expected = {(str(kernel["codec"]), str(FAMILIES.index(kernel["family"]))) for kernel in filter(can_run, KERNELS)}
@@ -95,8 +99,54 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
         assert re.search(feature, plans)
 
 
+@pytest.fixture(scope="module")
+def sm120_driver(build, tmp_path_factory):
+    return build(tmp_path_factory.mktemp("sm120"), 120, 0)
+
+
+def test_block_scaled_kernels_compute_the_product(sm120_driver):
+    with ThreadPoolExecutor(2) as pool:
+        dense, experts = pool.map(lambda suite: passed_cases(sm120_driver, suite), ["block-scaled", "experts"])
+    kernels = [kernel for kernel in KERNELS if kernel["family"] == "block-scaled" and kernel["group"] == 128]
+    for kernel in kernels:
+        cases = experts if kernel["grouped"] else dense
+        assert re.search(f"codec {kernel['codec']}: .*tokens={kernel['tokens']},", cases), kernel
+    for codec in {kernel["codec"] for kernel in kernels}:
+        for feature in ["bfloat16", "k_groups=2", "split=3", "row_groups=4", "m=1 ", "norm", "in place", " gated"]:
+            assert re.search(f"codec {codec}: .*{feature}", dense), (codec, feature)
+        for feature in ["form=0", "form=1", "form=2", "fused"]:
+            assert re.search(f"codec {codec}: .*{feature}", experts), (codec, feature)
+
+
+def cute_includes():
+    """CuTe's headers, and those of the CUDA toolkit, which they need."""
+    package, nvcc = find_spec("cutlass_library"), shutil.which("nvcc")
+    if not package or not nvcc:
+        pytest.skip("needs nvcc, and CuTe's headers: pip install --no-deps nvidia-cutlass")
+    report = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
+    toolkit = re.findall(r'(?:"-I|"-isystem" ")([^"]+)"', report)
+    return [f"-isystem{folder}" for folder in [Path(package.origin).parent / "source/include", *toolkit]]
+
+
+def test_block_scaled_stand_ins_have_the_fragments_of_cute(sm120_driver, tmp_path):
+    command = ["g++", "-std=c++17", *cute_includes(), EMULATOR / "cute_table.cpp", "-o", tmp_path / "table"]
+    subprocess.run(command, check=True)
+    table = subprocess.check_output([tmp_path / "table"], text=True)
+    assert passed_cases(sm120_driver, "fragments", table) == "mxfp4: 128 sums\nmxfp8: 128 sums\nnvfp4: 128 sums\n"
+
+    # The check must notice a table that differs, here in which row a lane's scales belong to.
+    swapped = re.sub(r"SFA ([01]) ", lambda match: f"SFA {1 - int(match[1])} ", table)
+    assert "wrong result" in run(sm120_driver, "fragments", swapped).stderr
+
+
 PLANTED_FAULTS = {
-    "swizzle": (80, "gemm/loaders/activations.cuh", "(offset_ ^ token_ % 8 * 16)", "offset_", "wrong result"),
+    "swizzle": (
+        80,
+        "gemm/loaders/activations.cuh",
+        "(offset_ ^ token_ % 8 / (8 / kVectors) * 16)",
+        "offset_",
+        "wrong result",
+    ),
     "row past the end": (
         80,
         "gemm/loaders/packed_weights.cuh",

@@ -1,6 +1,7 @@
 """The planner, and every kernel and plan that it can choose."""
 
 import random
+import re
 from dataclasses import replace
 from itertools import product
 
@@ -75,7 +76,9 @@ def test_formats_reach_every_built_kernel():
         launch.kernel for name in FAST_FORMATS for launch in legal_launches(name, 768, 200, 384, gpu="H200", plan=FAST)
     }
     reached |= {launch.kernel for name in GEMV_FORMATS for launch in legal_launches(name, 1, 200, 384, gpu="H200")}
-    assert reached == {index for index, name in enumerate(built_kernels()) if "Marlin" not in name}
+    assert reached == {
+        index for index, name in enumerate(built_kernels()) if not re.search("Marlin|block-scaled", name)
+    }
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

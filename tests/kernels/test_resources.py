@@ -16,6 +16,7 @@ import torch
 
 import humming
 from humming import _planner
+from humming._functional import block_scaled
 from humming.planner import GPUS, Gpu, Plan, built_architectures, built_kernels, legal_launches
 from tests.kernels.test_plans import BYTE_FORMATS, FAST, FAST_FORMATS, FORMATS, GEMV_FORMATS
 
@@ -40,6 +41,7 @@ LIMITS = {
 }
 CAPABILITIES = {"T4": 75, "A100": 80, "A10": 86, "L4": 89, "RTX 4090": 89, "H20": 90, "H100": 90, "B200": 100}
 CAPABILITIES |= {"RTX 5090": 120, "GB10": 121}
+OWN_FAMILIES = {9: ("wgmma", "upright"), 12: ("block-scaled",)}
 PROFILES = GPUS | {"GB10": Gpu(120, 48, 100)}
 
 WIDEST_SLOTS = ["int8-g16-fzp", "int8-g16-fzp-scale:float32-aint8-ag32", "float8e5m2-g16-scale:float32-afp8-ag32"]
@@ -49,6 +51,7 @@ WEIGHTS = [
         (name, "packed")
         for name in dict.fromkeys([*FORMATS, *FAST_FORMATS, *BYTE_FORMATS, *GEMV_FORMATS, *WIDEST_SLOTS])
     ),
+    *((name, "packed") for name in block_scaled.FORMATS),
     *((name, "marlin") for name in [*MARLIN, "fp8", "nvfp4", "mxfp4"]),
     *((name, "marlin-uneven") for name in ("int4-g128", "int8-g128")),
 ]
@@ -75,12 +78,13 @@ def uses(gpu):
     for name, layout in WEIGHTS:
         config = humming.QuantConfig.parse(name)
         only_bfloat16 = (name, layout) == ("mxfp4", "marlin")
-        if ("float" in str(config.activation) and capability < 89) or (only_bfloat16 and capability < 80):
+        if ("float8" in str(config.activation) and capability < 89) or (only_bfloat16 and capability < 80):
             continue
         free = Plan()
         invariant = Plan(batch_invariant=True)
         cases = [(m, 0, request) for m in (1, 64, 4096) for request in (free, invariant)]
         cases += [(8, 128, free), (4096, 8, free), (300, 32, invariant)] * (layout != "marlin-uneven")
+        cases += [(m, 0, Plan(family="mma.sync")) for m in (1, 4096) if capability >= 120 and config.activation]
         cases += [(4096, 0, FAST)] * (name in FAST_FORMATS)
         for m, experts, request in cases:
             (n, k) = next(shapes)
@@ -109,11 +113,11 @@ def test_every_plan_fits_shared_memory_and_warps(gpu):
         assert use.threads % 32 == 0 and use.threads <= 1024 and use.residency * use.threads <= 32 * limits.warps, case
         assert use.cluster <= 8, case
         assert names[use.kernel].startswith(use.family), case
-        assert use.family in ("mma.sync", "gemv") or CAPABILITIES[gpu] == 90, case
+        assert use.family in ("mma.sync", "gemv", *OWN_FAMILIES.get(CAPABILITIES[gpu] // 10, ())), case
 
 
 def test_the_sweep_reaches_every_kernel():
-    assert {use.kernel for use in uses("H100")} == set(range(len(built_kernels())))
+    assert {use.kernel for gpu in ("H100", "RTX 5090") for use in uses(gpu)} == set(range(len(built_kernels())))
 
 
 # ---- The library's machine code ----
@@ -126,9 +130,15 @@ def find_cuobjdump():
     return shutil.which("cuobjdump", path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
 
 
-def read_machine_code(cuobjdump, library):
+@cache
+def run_cuobjdump(*arguments):
+    tool, library = find_cuobjdump(), Path(humming.__file__).with_name("libhumming.so")
+    return subprocess.run([tool, *arguments, library], capture_output=True, text=True, check=True).stdout
+
+
+def read_machine_code():
     """{(codec, tile): {(architecture, is for bfloat16): (registers, bytes of stack, of static shared memory)}}"""
-    report = subprocess.run([cuobjdump, "-res-usage", library], capture_output=True, text=True, check=True).stdout
+    report = run_cuobjdump("-res-usage")
     kernels = defaultdict(dict)
     function = r"InstanceILi(\d+)ELi(\d+)EL\w*?FloatTypeE(\d)E\S*\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
     for arch, functions in itertools.zip_longest(*[iter(re.split(r"arch = sm_(\d+)", report)[1:])] * 2):
@@ -142,11 +152,13 @@ def machine_code():
     """By index into `built_kernels()`, for the codecs that HUMMING_CODECS names, or for all."""
     if not [arch for arch in built_architectures() if not arch.endswith("ptx")]:
         pytest.skip("this build has no machine code for GPUs")
-    if not (cuobjdump := find_cuobjdump()):
+    if not find_cuobjdump():
         pytest.skip("needs cuobjdump: pip install nvidia-cuda-cuobjdump")
-    kernels = read_machine_code(cuobjdump, Path(humming.__file__).with_name("libhumming.so"))
+    kernels = read_machine_code()
     codecs = [row["codec"] for row in _planner.kernels()]
     chosen = set(map(int, re.findall(r"\d+", os.environ.get("HUMMING_CODECS", "")))) or set(codecs)
+    if not {"120f", "120a"} & {*built_architectures()}:
+        chosen -= {row["codec"] for row in _planner.kernels() if row["family"] == "block-scaled"}
     indices = [index for index, codec in enumerate(codecs) if codec in chosen]
     assert [codec for codec, _ in sorted(kernels)] == [codecs[index] for index in indices]
     return {index: kernels[key] for index, key in zip(indices, sorted(kernels), strict=True)}
@@ -186,3 +198,46 @@ def test_narrow_tiles_of_8_bit_activations_have_no_local_memory(machine_code):
     if not stacks:
         pytest.skip("this build has no such kernels")
     assert not [name for name, stack in stacks.items() if stack]
+
+
+BLOCK_SCALED_MMAS = {
+    "e4m3": "QMMA.SF.16832.F32.E4M3.E4M3.E8",
+    "NVFP4": "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X",
+    "MXFP4": "OMMA.SF.16864.F32.E2M1.E2M1.E8",
+}
+MMA_CYCLES = 16  # In each of them, a warp scheduler can issue one instruction.
+
+
+def main_loop(sass):
+    """The opcodes of the shortest loop that holds all of a function's MMAs."""
+    code = [(int(at, 16), *rest) for at, *rest in re.findall(r"/\*(\w+)\*/ +(?:@\S+ )?([A-Z][\w.]*)(.*);", sass)]
+    mmas = [at for at, opcode, _ in code if "MMA" in opcode]
+    jumps = [(int(operands.split()[-1], 16), at) for at, opcode, operands in code if opcode.startswith("BRA")]
+    first, last = min(((to, at) for to, at in jumps if to <= mmas[0] and at >= mmas[-1]), key=lambda x: x[1] - x[0])
+    return [opcode for at, opcode, _ in code if first <= at <= last]
+
+
+def test_block_scaled_kernels_have_their_mma_and_no_local_memory(machine_code):
+    rows = _planner.kernels()
+    built = {kernel: versions for kernel, versions in machine_code.items() if rows[kernel]["family"] == "block-scaled"}
+    if not built:
+        pytest.skip("this build has no such kernels")
+    for versions in built.values():
+        assert {(arch, stack) for (arch, _), (_, stack, _) in versions.items()} == {(120, 0)}
+
+    codecs = "|".join({str(rows[kernel]["codec"]) for kernel in built})
+    names = re.findall(rf"Function (\S+InstanceILi(?:{codecs})E\S+):", run_cuobjdump("-res-usage"))
+    functions = run_cuobjdump("-sass", "-fun", ",".join(names)).split("Function : ")[1:]
+    assert len(functions) == sum(map(len, built.values()))
+
+    def place(sass):
+        return tuple(map(int, re.search(r"InstanceILi(\d+)ELi(\d+)E", sass).groups()))
+
+    row_at = {key: rows[kernel] for key, kernel in zip(sorted({*map(place, functions)}), built, strict=True)}
+    for sass in functions:
+        row, loop = row_at[place(sass)], main_loop(sass)
+        mmas = [opcode for opcode in loop if "MMA" in opcode]
+        assert set(mmas) == {BLOCK_SCALED_MMAS[row["kind"]]}, row
+        if row["tokens"] == 128 and not row["grouped"]:
+            assert len(mmas) == 16 * row["bits"], row  # 2 MMA tiles, 16 times 8 tokens, and the fragments of a k-block
+            assert len(loop) <= len(mmas) * MMA_CYCLES * 0.6, row

@@ -1,8 +1,9 @@
 // Loads activations and their scales with cp.async. A producer warp has few issue slots and nothing to hide its
 // latencies, so these classes do a tile's address arithmetic once, and leave two or three instructions to each copy.
 //
-// Vector i of a swizzled row lands at i ^ (token % 8), as wgmma and a conflict-free ldmatrix need it. Rows past the
-// last token keep what they held, because their results are not stored.
+// Vector i of a swizzled row lands at i ^ (token % 8), as wgmma and a conflict-free ldmatrix need it. FP4's rows
+// have only 64 bytes, and there it lands at i ^ (token % 8 / 2). Rows past the last token keep what they held, because
+// their results are not stored.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -21,14 +22,20 @@ struct StagePitch {
 };
 
 // Copies one 16-byte vector of each of a token's kSwizzles swizzled rows.
-template <int kSwizzles>
+template <int kSwizzles, int kRowBytes>
 class VectorCopier {
  protected:
+  static constexpr int kVectors = kRowBytes / 16;
+
   HUMMING_DEVICE VectorCopier(const ActivationParams& x, ThreadGroup group, StagePitch pitch)
-      : x_(x), pitch_(pitch), token_(group.thread / 8), pass_(group.threads / 8), offset_(group.thread % 8 * 16) {}
+      : x_(x),
+        pitch_(pitch),
+        token_(group.thread / kVectors),
+        pass_(group.threads / kVectors),
+        offset_(group.thread % kVectors * 16) {}
 
   HUMMING_DEVICE uint32_t place(uint32_t stage) const {
-    return stage + token_ * pitch_.token + (offset_ ^ token_ % 8 * 16);
+    return stage + token_ * pitch_.token + (offset_ ^ token_ % 8 / (8 / kVectors) * 16);
   }
 
   HUMMING_DEVICE void copy_token(uint32_t to, const char* from, int at, bool wanted = true) const {
@@ -45,12 +52,12 @@ class VectorCopier {
 };
 
 // Copies the consecutive tokens of a dense tile. The group's threads are a multiple of 64.
-template <int kSwizzles>
-class StridedCopier : VectorCopier<kSwizzles> {
+template <int kSwizzles, int kRowBytes = kSwizzleBytes>
+class StridedCopier : VectorCopier<kSwizzles, kRowBytes> {
  public:
   template <class Tile>
   HUMMING_DEVICE StridedCopier(const ActivationParams& x, const Tile& tile, ThreadGroup group, StagePitch pitch)
-      : VectorCopier<kSwizzles>(x, group, pitch),
+      : VectorCopier<kSwizzles, kRowBytes>(x, group, pitch),
         first_(x.data + int64_t{tile.first_token() + this->token_} * x.stride + this->offset_),
         tokens_(tile.tokens() - this->token_) {}
 
@@ -72,14 +79,14 @@ class StridedCopier : VectorCopier<kSwizzles> {
 };
 
 // Gathers an expert's tokens, which may lie anywhere. The tile's last token stands in for those after it.
-template <int kSwizzles, int kTokens>
-class GatherCopier : VectorCopier<kSwizzles> {
+template <int kSwizzles, int kTokens, int kRowBytes = kSwizzleBytes>
+class GatherCopier : VectorCopier<kSwizzles, kRowBytes> {
  public:
   template <class Tile>
   HUMMING_DEVICE GatherCopier(const ActivationParams& x, const Tile& tile, ThreadGroup group, StagePitch pitch)
-      : VectorCopier<kSwizzles>(x, group, pitch), tokens_(tile.tokens() - this->token_) {
+      : VectorCopier<kSwizzles, kRowBytes>(x, group, pitch), tokens_(tile.tokens() - this->token_) {
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
+    for (int i = 0; i < kPasses; ++i) {
       rows_[i] = max(tile.input_row(min(this->token_ + i * this->pass_, tile.tokens() - 1)), 0);
     }
   }
@@ -91,15 +98,17 @@ class GatherCopier : VectorCopier<kSwizzles> {
     // `at` is far below 2^30. A stride that seems to vary keeps the compiler from holding every address in registers.
     const uint32_t stride = this->x_.stride + (uint32_t(at) >> 30), to = this->place(stage);
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
+    for (int i = 0; i < kPasses; ++i) {
       const bool wanted = kWhole || i * this->pass_ < tokens_;
       this->copy_token(to + i * this->pass_ * this->pitch_.token, ptx::row_address(from, rows_[i], stride), at, wanted);
     }
   }
 
  private:
+  static constexpr int kPasses = kTokens * kRowBytes / (64 * 16);  // of the fewest threads
+
   const int tokens_;
-  int rows_[kTokens / 8];
+  int rows_[kPasses];
 };
 
 // Copies the activations' group scales as [k-block][group][kTokens] floats, with at least kThreads threads.

@@ -24,6 +24,9 @@ template <class WeightDequantizer>
 struct PackedWeightLoader {
   using Dequantizer = WeightDequantizer;
   static constexpr bool kCanFuse = true;
+  static constexpr bool kIsBlockScaled = Dequantizer::kOperands >= Operands::kMxfp8;
+  // Under NVFP4's block-scaled MMA, a row's base is in its group scales already.
+  static constexpr bool kScalesHaveBase = Dequantizer::kOperands == Operands::kNvfp4;
   using TmaMaps = PackedTmaMaps;
   template <class Base>
   using Params = Base;
@@ -77,7 +80,9 @@ struct PackedWeightLoader {
                 threadIdx.x % kMmaConsumerThreads * 16) {}
 
     HUMMING_DEVICE void copy(uint32_t to, int /* k_block */) {
-      constexpr int kCodeBytes = Dequantizer::kCodeBytes, kMostTableBytes = Dequantizer::kIsA8 ? 3072 : 2048;
+      constexpr int kCodeBytes = Dequantizer::kCodeBytes, kMostTableBytes = kIsBlockScaled       ? 512
+                                                                            : Dequantizer::kIsA8 ? 3072
+                                                                                                 : 2048;
       const int mine = threadIdx.x % kMmaConsumerThreads * 16;
 #pragma unroll
       for (int at = 0; at < kCodeBytes + kMostTableBytes; at += 16 * kMmaConsumerThreads) {
@@ -98,6 +103,11 @@ struct PackedWeightLoader {
   static HUMMING_DEVICE float2 largest_scales(const WeightParams& weight, int first_row) {
     const int padded_n = weight.row_blocks * kBlockRows, row = min(lane_row(first_row), padded_n - 2);
     return __ldcg(reinterpret_cast<const float2*>(weight.tables + kLargestScale * padded_n + row));
+  }
+
+  static HUMMING_DEVICE float base(const WeightParams& weight, uint32_t expert, int row_block, int row) {
+    const int place = (kBase * weight.row_blocks + min(row_block, weight.row_blocks - 1)) * kBlockRows + row;
+    return __ldcg(weight.tables + uint64_t{expert} * weight.expert_table_words + place);
   }
 
   // Gives a lane the values of those two rows. In this layout it has them already.
@@ -142,8 +152,10 @@ struct PackedWeightLoader {
     HUMMING_DEVICE float bias(int odd) const { return widen(Dequantizer::dtype(codec_), biases_[odd]); }
 
    private:
+    // From the table of factors on.
     static HUMMING_DEVICE const float* tables(const WeightParams& weight, uint32_t expert) {
-      return weight.tables + uint64_t{expert} * weight.expert_table_words;
+      const int factors_at = (kScalesHaveBase ? kSecond : kFactor) * weight.row_blocks * kBlockRows;
+      return weight.tables + factors_at + uint64_t{expert} * weight.expert_table_words;
     }
 
     const CodecParams& codec_;

@@ -15,10 +15,12 @@ namespace humming {
 template <class Instance>
 struct MmaTraits : CommonTraits<Instance> {
   using Base = CommonTraits<Instance>;
-  static constexpr int kBlockBytes = Base::kStageSwizzles * kSwizzleBytes;  // of one token in a k-block
+  static constexpr int kBlockBytes = Base::kStageSwizzles * Base::kRowBytes;  // of one token in a k-block
+  static constexpr int kScaleWords = Base::kCodec.scale_words();
   using Params = typename Base::WeightLoader::template Params<GemmParams>;
   using Scheduler = DenseScheduler<false>;
-  using ActivationCopier = StridedCopier<Base::kStageSwizzles>;
+  using ActivationCopier = StridedCopier<Base::kStageSwizzles, Base::kRowBytes>;
+  using ScalesCopier = ScaleCopier<Base::kBlockM, kMmaConsumerThreads>;
   using Epilogue = DenseEpilogue<typename Base::WeightLoader, Base::kBlockM>;
 };
 
@@ -46,7 +48,7 @@ class MmaLoader {
   HUMMING_DEVICE void load_activations(uint32_t to, uint32_t scales_to) {
     if (x_k_block_ >= end_k_block_) return;
     activations_.copy(to, x_k_block_ * Traits::kBlockBytes);
-    if (Traits::Dequantizer::kPromotes) scales_.copy(scales_to, x_k_block_, 1);
+    if (Traits::Dequantizer::kPromotes || Traits::kScaleWords) scales_.copy(scales_to, x_k_block_, 1);
     x_k_block_ += tile_.k_slices;
   }
 
@@ -58,15 +60,15 @@ class MmaLoader {
   const TileParams& tile_;
   typename Traits::WeightLoader::Copier weights_;
   const typename Traits::ActivationCopier activations_;
-  const ScaleCopier<Traits::kBlockM, kThreads> scales_;
+  const typename Traits::ScalesCopier scales_;
   int weight_k_block_, x_k_block_, end_k_block_;
 };
 
 // Loads the B operands of one fragment for 16 tokens, from `token` on.
 template <class Traits>
 HUMMING_DEVICE void load_b(uint32_t (&b)[4], uint32_t x, int token, int fragment) {
-  const int lane = ptx::lane_index();
-  const uint32_t row = x + (lane / 16 * 8 + lane % 8) * Traits::kBlockBytes + 16 * (lane / 8 % 2 ^ lane % 8);
+  const int lane = ptx::lane_index(), swizzle = lane % 8 / (kSwizzleBytes / Traits::kRowBytes);
+  const uint32_t row = x + (lane / 16 * 8 + lane % 8) * Traits::kBlockBytes + 16 * (lane / 8 % 2 ^ swizzle);
   ptx::ldmatrix(b, (row ^ fragment % 4 * kFragmentBytes) + fragment / 4 * kSwizzleBytes + token * Traits::kBlockBytes);
 }
 
@@ -122,7 +124,8 @@ HUMMING_DEVICE void mma_k_block_with_promotion(const ActivationParams& params, A
           load_b<Traits>(b, x, token, fragment);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            ptx::mma<operands.value>(partial[i % 2] + i / 2 * 4, a[fragment][i % 2], b + i / 2 * 2);
+            ptx::mma<Traits::kCodec.block_scaled ? Operands::kMxfp8 : operands.value>(
+                partial[i % 2] + i / 2 * 4, a[fragment][i % 2], b + i / 2 * 2);
           }
         }
       });
@@ -156,7 +159,8 @@ __global__ void __maxnreg__(Traits::kRegisters) sm75_gemm_mma(const __grid_const
     };
     const auto weights = place(p.shared.weights, consumer.packed_tile_at(p));
     const auto x = place(p.shared.activations, consumer.k_slice * kBlockM * Traits::kBlockBytes);
-    const auto x_scales = place(p.shared.scales, consumer.k_slice * p.x.groups * kBlockM * sizeof(float));
+    const int scale_words = Traits::kScaleWords ? Traits::kScaleWords : p.x.groups;
+    const auto x_scales = place(p.shared.scales, consumer.k_slice * scale_words * kBlockM * sizeof(float));
 
     // The prologue fills all stages but one. Packed weights load before the PDL wait, and activations after it.
 #pragma unroll 1
@@ -181,6 +185,12 @@ __global__ void __maxnreg__(Traits::kRegisters) sm75_gemm_mma(const __grid_const
     // The main loop refills the stage that it has just used, and multiplies the next one.
     Dequantizer dequantizers[2] = {Traits::WeightLoader::template make_dequantizer<Scheduler>(p, warp_tiles[0]),
                                    Traits::WeightLoader::template make_dequantizer<Scheduler>(p, warp_tiles[1])};
+    if constexpr (Dequantizer::kOperands == Operands::kNvfp4) {
+      for (Dequantizer& each : dequantizers) {
+        each.set_base(Traits::WeightLoader::base(p.weight, tile.expert(), tile.first_row_block() + consumer.row_block,
+                                                 each.scale_row()));
+      }
+    }
     typename Dequantizer::AccumulatorType acc[2][kBlockM / 2] = {};
     int stage = 0, used = stages - 1;
     for (int left = tile.end_k_block() - tile.first_k_block(); left > 0; left -= p.tile.k_slices) {
@@ -195,6 +205,8 @@ __global__ void __maxnreg__(Traits::kRegisters) sm75_gemm_mma(const __grid_const
           if constexpr (Dequantizer::kPromotes) {
             mma_k_block_with_promotion<Traits, kWidth>(p.x, acc, dequantizers, weights(stage), x(stage),
                                                        x_scales(stage));
+          } else if constexpr (Traits::kScaleWords > 0) {
+            Traits::template multiply<kWidth>(acc, dequantizers, weights(stage), x(stage), x_scales(stage));
           } else {
             mma_k_block<Traits, kWidth>(acc, dequantizers, weights(stage), x(stage));
           }

@@ -11,7 +11,7 @@ struct GroupedMmaTraits : MmaTraits<Instance> {
   using Base = MmaTraits<Instance>;
   using Params = typename Base::WeightLoader::template Params<ExpertParams>;
   using Scheduler = GroupedScheduler<Base::kBlockM, false, kScalesFp4Tokens<typename Base::Dequantizer>>;
-  using ActivationCopier = GatherCopier<Base::kStageSwizzles, Base::kBlockM>;
+  using ActivationCopier = GatherCopier<Base::kStageSwizzles, Base::kBlockM, Base::kRowBytes>;
   using Epilogue = GroupedEpilogue<typename Base::WeightLoader, Scheduler, Base::kBlockM>;
 };
 

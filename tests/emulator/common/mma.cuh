@@ -22,8 +22,15 @@ inline void ldmatrix_transposed(uint32_t (&to)[4], uint32_t from) {
 }
 
 template <Operands kType>
+void mma_block_scaled(void* acc, const uint32_t (&a)[4], const uint32_t* b, uint32_t a_scales, uint32_t b_scales) {
+  static_assert(kType >= Operands::kMxfp8 && kArch == 120);
+  emulator::mma_block_scaled(kType, acc, a, b, a_scales, b_scales);
+}
+
+template <Operands kType>
 void mma(void* acc, const uint32_t (&a)[4], const uint32_t* b) {
   static_assert(kType <= Operands::kInt8 || kType == Operands::kUint8ByInt8 || kArch >= 89);
+  if constexpr (kType == Operands::kMxfp8) return mma_block_scaled<kType>(acc, a, b, 0x7f7f7f7f, 0x7f7f7f7f);
   emulator::mma(kType, acc, a, b);
 }
 

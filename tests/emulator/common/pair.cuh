@@ -43,6 +43,12 @@ inline uint32_t round_to_int8(const float* values, int zero_point) {
   return round_to_bytes(InputType::kInt8, values, zero_point);
 }
 
+inline uint32_t round_pairs_to_e4m3(uint32_t low, uint32_t high) {
+  const auto widen = Pair<FloatType::kFloat16>::widen;
+  const float values[] = {widen(low), widen(low >> 16), widen(high), widen(high >> 16)};
+  return round_to_bytes(InputType::kE4m3, values, 0);
+}
+
 template <InputType kType>
 uint32_t round_to_fp8(const float* values) {
   return round_to_bytes(kType, values, 0);
