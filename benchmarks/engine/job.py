@@ -114,6 +114,7 @@ def measure(llm, vocabulary):
         result[f"kernels_{batch}"] = profile(partial(step, llm, FEW_STEPS), FEW_STEPS)
         llm.wait_for_completion(use_tqdm=False)
     prefill = partial(generate, llm, prompts(*PREFILL, vocabulary), 1)
+    prefill()  # allocates its memory
     result["prefill"] = sorted(round(math.prod(PREFILL) / t) for t in timeit.repeat(prefill, number=1, repeat=WINDOWS))
     return result | {"kernels_prefill": profile(prefill, 1)}
 
@@ -142,8 +143,11 @@ def run_engine(job):
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     def save(**more):
+        import torch  # after vLLM, which sets variables for it
+
         result.update(more)
         (work / "result.json").write_text(json.dumps(result))
+        torch.cuda.empty_cache()  # the other engines need the memory
 
     result, backend = {}, BACKENDS[job["backend"]]
     folder, config = model_folder(job)
@@ -167,6 +171,7 @@ def run_engine(job):
     save(**check(llm, Path(job["model"]), vocabulary))
     if job["time"]:
         generate(llm, prompts(*PREFILL, vocabulary), 2)
+        save(ready_s=round(time.time() - started, 1))
         meet(work, "ready")
         with open(work.parent / "ready") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)

@@ -50,19 +50,21 @@ def random_weights(config, seed=0, device="cuda"):
     import torch
 
     random = dict(generator=torch.Generator(device).manual_seed(seed), device=device)
-    floats = random | dict(
-        dtype=torch.float32
-    )  # vLLM changes the default type while it loads, but not while it reloads
+    # vLLM changes the default type while it loads, but not while it reloads.
+    floats = random | dict(dtype=torch.float32)
     hidden, kind = config["hidden_size"], config["model_type"]
 
+    def ones(size):
+        return torch.ones(size, dtype=torch.bfloat16, device=device)
+
     def normal(*shape, std):
-        return (torch.randn(shape, **floats) * std).bfloat16()
+        return torch.randn(shape, dtype=torch.bfloat16, **random).mul_(std)
 
     def linear(names, n, k, gain=1.0):
         count, std = len(names), gain / k**0.5
         if config["quantization_config"]["quant_method"] == "fp8":
             tensors = {
-                "weight": (torch.randn(count, n, k, **floats) * 64).clamp(-448, 448).to(torch.float8_e4m3fn),
+                "weight": torch.randn(count, n, k, **floats).mul_(64).clamp_(-448, 448).to(torch.float8_e4m3fn),
                 "weight_scale_inv": (torch.rand(count, n // 128, k // 128, **floats) + 0.5) * std / 64,
             }
         else:
@@ -82,16 +84,16 @@ def random_weights(config, seed=0, device="cuda"):
 
     yield "model.embed_tokens.weight", normal(config["vocab_size"], hidden, std=1)
     yield "lm_head.weight", normal(config["vocab_size"], hidden, std=hidden**-0.5)
-    yield "model.norm.weight", torch.ones(hidden)
+    yield "model.norm.weight", ones(hidden)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
-        yield f"{layer}.input_layernorm.weight", torch.ones(hidden)
-        yield f"{layer}.post_attention_layernorm.weight", torch.ones(hidden)
+        yield f"{layer}.input_layernorm.weight", ones(hidden)
+        yield f"{layer}.post_attention_layernorm.weight", ones(hidden)
         for letter in "qkv":
             n = 128 * config["num_attention_heads" if letter == "q" else "num_key_value_heads"]
             yield from linear([f"{layer}.self_attn.{letter}_proj"], n, hidden)
             if kind == "qwen3_moe" and letter != "v":
-                yield f"{layer}.self_attn.{letter}_norm.weight", torch.ones(128)
+                yield f"{layer}.self_attn.{letter}_norm.weight", ones(128)
         yield from linear([f"{layer}.self_attn.o_proj"], hidden, 128 * config["num_attention_heads"], 0.25)
         if kind == "llama":
             yield from mlp([f"{layer}.mlp"], config["intermediate_size"])

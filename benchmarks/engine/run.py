@@ -76,14 +76,16 @@ def launch(chain, packages, deadline):
 
 def run(chains, work, original, deadline):
     """Returns each job's result and log, by its name."""
-    (work / "modelinfos").mkdir()
+    # What vLLM has cached about a model's class saves each engine a subprocess.
+    known = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), "modelinfos").expanduser().resolve()
+    known.mkdir(parents=True, exist_ok=True)
     (work / "hidden").mkdir()
     (work / "hidden/humming.py").write_text('raise ImportError("this engine runs without Humming")\n')
     packages = {None: work / "hidden", "original": original and original.resolve()}
     for number, chain in enumerate(chains):
         for step, job in enumerate(chain):
             (folder := work / f"{number}-{step}").mkdir()
-            (folder / "modelinfos").symlink_to(work / "modelinfos")  # saves vLLM a subprocess
+            (folder / "modelinfos").symlink_to(known)
             job["work"] = str(folder)
 
     with ThreadPoolExecutor(len(chains)) as pool:

@@ -29,6 +29,7 @@ def load(monkeypatch):
 
 def run(tmp_path, *arguments):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(humming.__file__).parents[1])])}
+    variables["VLLM_CACHE_ROOT"] = str(tmp_path / "cache")
     variables.pop("VLLM_PLUGINS", None)
     command = [sys.executable, FOLDER / "run.py", tmp_path / "out", *arguments]
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.utils import get_live_param
 
@@ -28,23 +29,29 @@ class FusedExperts(PluggableLayer):
     fused_arguments: tuple[Any, ...] | None = None
 
     def _get_quant_method(self, *arguments: Any, **keywords: Any) -> Any:
-        # A layer has no hook of its own after loading.
+        # This module is imported in the middle of those that these two need.
+        from humming.vllm.plugin import fp8_experts, router
+
         method = super()._get_quant_method(*arguments, **keywords)
+        if not self.may_fuse():
+            return method
+        fp8_experts.take_over(method)
         process = method.process_weights_after_loading
+        runners = get_current_vllm_config().compilation_config.static_forward_context
 
         def process_and_fuse(layer: FusedExperts) -> None:
             process(layer)
-            if layer.can_fuse():
+            kernel = getattr(layer.quant_method, "moe_kernel", None)
+            if hasattr(getattr(kernel, "fused_experts", None), "humming_configs"):
                 layer.fuse()
+                if getattr(runner := runners.get(layer.layer_name), "routed_experts", None) is layer:
+                    router.take_over(runner)
 
-        method.process_weights_after_loading = process_and_fuse
+        method.process_weights_after_loading = process_and_fuse  # a layer has no hook of its own after loading
         return method
 
-    def can_fuse(self) -> bool:
-        """Whether Humming runs these experts, no tokens travel between ranks, and no form of GEMM was asked for."""
-        kernel = getattr(self.quant_method, "moe_kernel", None)
-        if not hasattr(getattr(kernel, "fused_experts", None), "humming_configs"):
-            return False
+    def may_fuse(self) -> bool:
+        """Whether no tokens travel between ranks, there is no LoRA, and no form of GEMM was asked for."""
         parallel = self.moe_config.moe_parallel_config
         if parallel.dp_size > 1 or parallel.use_all2all_kernels or self.moe_config.is_lora_enabled:
             return False

@@ -455,6 +455,32 @@ def test_plugin_with_vllms_own_methods(name, no_single_gemm):
 
 
 @pytest.mark.parametrize(
+    ("name", "expected"), [("fp8-128", "fp8-block-afp8-ag128"), ("ct-fp8-channel", "fp8-afp8"), ("ct-mxfp8", "mxfp8")]
+)
+def test_plugin_gives_fp8_experts_fp8_activations(name, expected, no_single_gemm):
+    source = checkpoint(name, 2, 256, 256)
+    layer = load(source, fused=True)
+    assert_weights(layer, source.gate, source.up, source.down)
+    assert runs(layer) == str(QuantConfig.parse(expected))
+    check(layer)
+
+
+def test_plugin_gives_fp8_experts_with_static_scales_a_scale_for_each_token(fixtures, no_single_gemm):
+    config, stored, weights = fixture(fixtures / "ct_moe_fp8_tensor_static")
+    down = torch.stack([weight for name, weight in under(PREFIX, weights).items() if "down" in name])
+    layer = load(SimpleNamespace(config=config, stored=under(PREFIX, stored), down=down), fused=True)
+    assert runs(layer) == str(QuantConfig.parse("fp8-tensor-afp8"))
+    check(layer)
+
+
+def test_fp8_experts_keep_16_bits_before_ada_and_without_the_fused_layer():
+    source = checkpoint("fp8-128", 2)
+    assert runs(load(source, "indexed", fused=True)) == "fp8-block"
+    with mock.patch.object(engine.Hopper, "capability", engine.DeviceCapability(8, 0)):
+        assert runs(load(source, fused=True)) == "fp8-block"
+
+
+@pytest.mark.parametrize(
     ("inputs", "name"),
     [
         ({"dtype": "bfloat16"}, "fp8-block"),
