@@ -88,6 +88,7 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
 
   GemmShape product{weight.format, problem.m, shape.row_blocks(), shape.k_blocks, x.has_value()};
   product.has_norm = has_norm;
+  product.has_byte_scales = scales_fit_bytes(weight.format.input, problem.x.quantized);
   product.ragged = !can_store_by_tma(problem.y, problem.y_stride, shape.n);
   const DeviceProfile& profile = profile_of(device);
   const Launcher launcher{static_cast<cudaStream_t>(stream), profile.has_clusters()};
@@ -95,7 +96,8 @@ void gemm_cuda(const GemmProblem& problem, int64_t plan, int device, void* strea
       most_cluster_ctas(reinterpret_cast<const void*>(cluster_probe), device, profile, launcher.stream);
   const PreparedLaunch& launch = cached_launch(product, plan, device);
   GemmParams p = launch.params;
-  if (launch.config.family != Family::kMma) preparation.granule = kSwizzleBytes;
+  if (!launch.config.uses_mma_kernel()) preparation.granule = kSwizzleBytes;
+  preparation.takes_codes = launch.config.codec.takes_codes();
   if (launch.prepares_inputs) {
     p.x.norm = problem.x.norm;
   } else {

@@ -71,6 +71,7 @@ void check_random_plan(const Format& format, int m, int n, int k, int tile, cons
   if (fused && below(2)) x.add_norm();
   const bool aligned = x.x.offset % 8 == 0 && k % 8 == 0 && (m == 1 || x.x.stride % 8 == 0);
   GemmShape shape{format, m, ceil_div(n, kBlockRows), k_blocks_of(format, k), aligned && ctas_can_prepare(format)};
+  shape.has_byte_scales = scales_fit_bytes(format.input);
   std::vector<Launch> launches = legal_launches(shape, profile_of(device_for(request)), request);
   std::erase_if(launches, [&](const Launch& launch) {
     return launch.tile != tile || device_for(launch.plan) != device_for(request);

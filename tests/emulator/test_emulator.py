@@ -107,7 +107,7 @@ def sm120_driver(build, tmp_path_factory):
 def test_block_scaled_kernels_compute_the_product(sm120_driver):
     with ThreadPoolExecutor(2) as pool:
         dense, experts = pool.map(lambda suite: passed_cases(sm120_driver, suite), ["block-scaled", "experts"])
-    kernels = [kernel for kernel in KERNELS if kernel["family"] == "block-scaled" and kernel["group"] == 128]
+    kernels = [kernel for kernel in KERNELS if kernel["family"] == "block-scaled"]
     for kernel in kernels:
         cases = experts if kernel["grouped"] else dense
         assert re.search(f"codec {kernel['codec']}: .*tokens={kernel['tokens']},", cases), kernel
