@@ -48,6 +48,7 @@ class Plan:
         stream_k: the parts into which stream-K cuts the tiles of the last wave. With 1 it cuts none.
         fast_accumulation: allows the kernels of `Linear.fast_accumulation`, unless the plan is batch-invariant.
         log2_band_bytes: where bands run, a band takes at most 2 to this power of bytes, and so do its float32 sums.
+        projection: in an `MoE`, 1 forces this plan on w13 alone, and 2 on w2 alone.
     """
 
     family: str | None = None
@@ -63,6 +64,7 @@ class Plan:
     stream_k: int = 0
     fast_accumulation: bool = False
     log2_band_bytes: int = 0
+    projection: int = 0
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:

@@ -1,5 +1,4 @@
 // The operators gemm and fused_gemm, and their twins that write to `out`.
-#include <cfloat>
 #include <tuple>
 
 #include "bindings/bands.h"
@@ -17,15 +16,6 @@ void Call::launch(const PackedGemm& problem, int64_t plan) {
 
 namespace {
 
-Norm checked_norm(Call& call, const Tensor& weight, double epsilon, const InputArguments& inputs, int32_t dtype) {
-  HUMMING_REQUIRE(epsilon >= 0 && epsilon <= FLT_MAX, "norm_eps must be 0 or more, and finite in float32, got ",
-                  epsilon);
-  HUMMING_REQUIRE(!inputs.quantized, "with a norm_weight, x must have dtype ", describe_dtype(dtype), ", got ",
-                  describe_dtype(inputs.x.dtype), "; the norm comes before the quantizer");
-  const void* values = call.contiguous({"norm_weight", weight}, dtype, inputs.x.sizes.last(1), dtype, 16);
-  return {static_cast<const uint16_t*>(values), float(epsilon)};
-}
-
 std::optional<Tensor> run_fused_gemm(const Argument* out, const Tensor& x, const Tensor& weight,
                                      const Tensor& weight_scale, MaybeTensor bias, int64_t format, int64_t n, int64_t k,
                                      int64_t plan, MaybeTensor x_scale, MaybeTensor x_zero_point,
@@ -41,7 +31,7 @@ std::optional<Tensor> run_fused_gemm(const Argument* out, const Tensor& x, const
   call.read(tables);
   const int32_t dtype = torch_dtype(problem.weight.format.dtype);
   if (bias) problem.bias = call.contiguous({"bias", *bias}, dtype, {&n, 1}, dtype);
-  if (norm_weight) problem.x.norm = checked_norm(call, *norm_weight, norm_eps, inputs, dtype);
+  if (norm_weight) problem.x.norm = call.norm(*norm_weight, norm_eps, inputs.x, dtype);
 
   problem.activation =
       checked_activation(function, int(gated ? Gating::kInterleaved : Gating::kNone), limit, alpha, beta);

@@ -46,6 +46,8 @@ HUMMING_DEVICE void arrive_threads(int count) {
   asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(count) : "memory");
 }
 
+HUMMING_DEVICE void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+
 // A barrier between two warpgroups, at which one waits and the other only arrives.
 HUMMING_DEVICE void sync_pair(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
 HUMMING_DEVICE void arrive_pair(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
@@ -285,6 +287,10 @@ HUMMING_DEVICE void arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+HUMMING_DEVICE void expect_tx(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 HUMMING_DEVICE void wait_for_phase(uint32_t barrier, int phase) {
   asm volatile(
       "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
@@ -354,7 +360,12 @@ HUMMING_DEVICE void tma_store(const void* map, int y, int z, uint32_t from) {
 }
 
 HUMMING_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-HUMMING_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups still read shared memory.
+template <int kPending = 0>
+HUMMING_DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 // The corner (0, y, z, w) of a box in a four-dimensional tensor map.
 struct Corner {
@@ -367,6 +378,12 @@ HUMMING_DEVICE void tma_load(uint32_t to, const void* map, Corner at, uint32_t b
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
       "l"(map), "r"(0), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+HUMMING_DEVICE void tma_store(const void* map, Corner at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(map), "r"(0),
+               "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+               : "memory");
 }
 
 }  // namespace humming::ptx

@@ -67,6 +67,7 @@ struct Wgmma;
 #define LIST48(c) ACC16(c, 0), ACC8(c, 16)
 #define LIST56(c) LIST48(c), ACC4(c, 24)
 #define LIST64(c) ACC32(c, 0)
+#define LIST72(c) ACC32(c, 0), ACC4(c, 32)
 #define LIST80(c) ACC32(c, 0), ACC8(c, 32)
 #define LIST96(c) ACC32(c, 0), ACC16(c, 32)
 #define LIST112(c) ACC32(c, 0), ACC16(c, 32), ACC8(c, 48)
@@ -87,7 +88,8 @@ struct Wgmma;
 #define NAMES48 NAMES40 ",%26,%27,%28,%29"
 #define NAMES56 NAMES48 ",%30,%31,%32,%33"
 #define NAMES64 NAMES56 ",%34,%35,%36,%37"
-#define NAMES80 NAMES64 ",%38,%39,%40,%41,%42,%43,%44,%45"
+#define NAMES72 NAMES64 ",%38,%39,%40,%41"
+#define NAMES80 NAMES72 ",%42,%43,%44,%45"
 #define NAMES96 NAMES80 ",%46,%47,%48,%49,%50,%51,%52,%53"
 #define NAMES112 NAMES96 ",%54,%55,%56,%57,%58,%59,%60,%61"
 #define NAMES128 NAMES112 ",%62,%63,%64,%65,%66,%67,%68,%69"
@@ -129,7 +131,7 @@ struct Wgmma;
     }                                                                                                                \
   };
 
-WGMMA(8) WGMMA(16) WGMMA(24) WGMMA(32) WGMMA(40) WGMMA(48) WGMMA(56) WGMMA(64)
+WGMMA(8) WGMMA(16) WGMMA(24) WGMMA(32) WGMMA(40) WGMMA(48) WGMMA(56) WGMMA(72) WGMMA(64)
 WGMMA(80) WGMMA(96) WGMMA(112) WGMMA(128) WGMMA(144) WGMMA(160) WGMMA(176) WGMMA(192) WGMMA(208) WGMMA(224)
 WGMMA(240) WGMMA(256)
 // clang-format on

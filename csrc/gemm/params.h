@@ -33,6 +33,7 @@ struct ActivationParams {
   int groups;        // of scales in a k-block, or 0 if one scale holds for all of K
   int last_group;    // that has a scale
   bool bulk_scales;  // A tile's scales of one group are adjacent and aligned, so that TMA can load them.
+  bool by_tma;       // TMA loads an expert's rows, since they lie together.
   bool quantizes;    // `data` has 16 bits, and each CTA quantizes its own share of K.
 };
 

@@ -47,6 +47,10 @@ HUMMING_HOST_DEVICE constexpr float gemv_lowering(FloatType dtype) {
   return dtype == FloatType::kBfloat16 ? 0x1p-126f : 1;
 }
 
+// If an expert's rows lie together, TMA loads and stores them in boxes of so many tokens.
+// Each consumer then has a ring of kOutputBoxes in shared memory.
+constexpr int kInputBoxTokens = 16, kOutputBoxTokens = 32, kOutputBoxes = 3;
+
 // The grouped scheduler describes a tile by a header and an entry for each token, of 16 bytes each.
 constexpr int kTileStages = 3;
 HUMMING_HOST_DEVICE constexpr int tile_stage_bytes(int tokens) { return 16 * (1 + tokens); }
@@ -80,6 +84,7 @@ struct KernelConfig : TileConfig {
   bool shares_barriers = false;  // Weights and activations use one set of mbarriers.
   bool can_slice_k = false;
   bool can_multicast = false;
+  bool can_use_positions = false;  // An expert kernel can load and store by TMA, if an expert's rows lie together.
   bool can_stream_k = false;
   bool can_quantize = false;  // A CTA can quantize its activations itself, which saves a launch.
 
@@ -140,6 +145,7 @@ constexpr KernelConfig grouped_rs_config(const CodecSpec& codec, const TileConfi
   KernelConfig config = wgmma_config(codec, tile);
   config.persistent = true;
   config.shares_barriers = true;
+  config.can_use_positions = tile.is_wide() && codec.layout == Layout::kPacked;
   if (codec.bits > 4) config.wgmmas_per_commit = 2;
   return config;
 }
@@ -155,7 +161,8 @@ constexpr KernelConfig ss_config(const CodecSpec& codec, const TileConfig& tile)
 
 // Its consumers are pairs of warps, and each takes all the CTA's rows.
 constexpr KernelConfig gemv_config(const CodecSpec& codec, const TileConfig& tile) {
-  KernelConfig config = mma_config(codec, tile);
+  KernelConfig config = common_config(codec, tile);
+  config.can_slice_k = true;
   config.fixed_consumers = 1;
   config.producer_warps = 1;
   return config;

@@ -8,6 +8,7 @@
 #include "gemm/sm90/gemm_ss.cuh"
 #include "instances/table.h"
 #include "moe/sm75/grouped_gemm_mma.cuh"
+#include "moe/sm75/grouped_gemv_int8.cuh"
 #include "moe/sm90/grouped_gemm_rs.cuh"
 
 namespace humming {
@@ -31,7 +32,8 @@ const void* kernel_address() {
     using Traits = std::conditional_t<(Plain::kScaleWords > 0), BlockScaledTraits<Plain>, Plain>;
     return reinterpret_cast<const void*>(sm75_gemm_mma<Traits>);
   } else if constexpr (kFamily == Family::kGemv) {
-    return reinterpret_cast<const void*>(sm75_gemv_int8<GemvTraits<Row>>);
+    using Token = std::conditional_t<kGrouped, RouteToken, OnlyToken>;
+    return reinterpret_cast<const void*>(sm75_gemv_int8<GemvTraits<Row, Token>>);
   } else if constexpr (kFamily == Family::kSs) {
     return reinterpret_cast<const void*>(sm90_gemm_ss<SsTraits<Row>>);
   } else if constexpr (kGrouped) {

@@ -91,6 +91,8 @@ constexpr TileConfig kTiles[] = {
     {.set = kSpecializedA16, .family = kMma, .block_m = 128, .registers = 255},
     {.set = kSpecializedA16, .family = kRs, .block_m = 32, .grouped = true, .m_step = 8, .registers = 80, .wgmmas_per_commit = 4,
      .consumer_registers = 96, .producer_registers = 48},
+    {.set = kSpecializedA16, .family = kRs, .block_m = 64, .grouped = true, .m_step = 16, .registers = 80, .wgmmas_per_commit = 2,
+     .consumer_registers = 96, .producer_registers = 48},
     {.set = kSpecializedA16, .family = kRs, .block_m = 160, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 4,
      .consumer_registers = 152, .producer_registers = 56},
     {.set = kSpecializedA16, .family = kMma, .block_m = 16, .grouped = true, .m_step = 16, .registers = 128},
@@ -130,7 +132,9 @@ constexpr TileConfig kTiles[] = {
     {.set = kSpecializedA8, .family = kMma, .block_m = 64, .registers = 255},
     {.set = kSpecializedA8, .family = kRs, .block_m = 32, .grouped = true, .m_step = 8, .registers = 80, .wgmmas_per_commit = 2,
      .consumer_registers = 96, .producer_registers = 48},
-    {.set = kSpecializedA8, .family = kRs, .block_m = 128, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 2,
+    {.set = kSpecializedA8, .family = kRs, .block_m = 64, .grouped = true, .m_step = 16, .registers = 96, .wgmmas_per_commit = 2,
+     .consumer_registers = 104, .producer_registers = 56},
+    {.set = kSpecializedA8, .family = kRs, .block_m = 144, .grouped = true, .m_step = 16, .registers = 128, .wgmmas_per_commit = 2,
      .consumer_registers = 152, .producer_registers = 56},
     {.set = kSpecializedA8, .family = kRs, .block_m = 160, .grouped = true, .m_step = 16, .registers = 168, .wgmmas_per_commit = 2,
      .consumer_registers = 224, .producer_registers = 56},
@@ -174,6 +178,8 @@ constexpr TileConfig kTiles[] = {
 
     {.set = kSpecializedA16, .family = kGemv, .block_m = 1, .registers = 56},
     {.set = kGenericA16, .family = kGemv, .block_m = 1, .registers = 56},
+    {.set = kSpecializedA16, .family = kGemv, .block_m = 1, .grouped = true, .registers = 56},
+    {.set = kGenericA16, .family = kGemv, .block_m = 1, .grouped = true, .registers = 56},
 
     {.set = kSm120, .family = kBlockScaled, .block_m = 16, .registers = 128},
     {.set = kSm120, .family = kBlockScaled, .block_m = 32, .registers = 128},
@@ -220,6 +226,10 @@ constexpr bool is_built(int codec, int tile) {
   const bool has_integers = spec.kind == CodecKind::kSymmetric || spec.kind == CodecKind::kAffine;
   if (kTiles[tile].family == Family::kSs && spec.kind != CodecKind::kE4m3) return false;
   if (kTiles[tile].family == Family::kGemv && (!has_integers || spec.layout != Layout::kPacked)) return false;
+  // An int8 wgmma is a multiple of 16 tokens wide, so it cannot promote this tile in halves.
+  if (spec.kind == CodecKind::kInt4AsInt8 && kTiles[tile].block_m == 144) return false;
+  // Wider codes keep the experts' other kernels bound by memory.
+  if (kTiles[tile].family == Family::kGemv && kTiles[tile].grouped && spec.bits > 4) return false;
   return kCodecs[codec].set == kTiles[tile].set;
 }
 

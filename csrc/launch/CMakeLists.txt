@@ -14,7 +14,7 @@ add_library(humming_inputs OBJECT inputs.cu)
 target_link_libraries(humming_inputs PUBLIC humming_format)
 humming_cuda_target(humming_inputs ${a8_archs})
 
-add_library(humming_gemm STATIC dispatch.cu gemm.cu moe.cu $<TARGET_OBJECTS:humming_inputs>)
+add_library(humming_gemm STATIC dispatch.cu gemm.cu moe.cu router.cu $<TARGET_OBJECTS:humming_inputs>)
 target_link_libraries(humming_gemm PUBLIC humming_planner)
 humming_cuda_target(humming_gemm ${HUMMING_CUDA_ARCHS})
 

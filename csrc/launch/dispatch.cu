@@ -61,7 +61,8 @@ CUtensorMap tensor_map(const char* data, const cuuint64_t (&sizes)[kRank], const
 constexpr cuuint32_t kSwizzleWords = kSwizzleBytes / 4;
 
 CUtensorMap activation_map(const GemmParams& p, const KernelConfig& config, int device) {
-  const cuuint32_t tokens = p.tile.stage_tokens / p.tile.multicast, swizzles = config.stage_swizzles * p.tile.k_slices;
+  const cuuint32_t tokens = config.grouped ? kInputBoxTokens : p.tile.stage_tokens / p.tile.multicast;
+  const cuuint32_t swizzles = config.grouped ? 1 : config.stage_swizzles * p.tile.k_slices;
   return tensor_map<3>(p.x.data, {kSwizzleWords, cuuint64_t(p.x.m), cuuint64_t(p.x.row_bytes / kSwizzleBytes)},
                        {p.x.stride, kSwizzleBytes}, {kSwizzleWords, tokens, swizzles}, true, device);
 }
@@ -70,6 +71,13 @@ CUtensorMap output_map(const GemmParams& p, int device) {
   return tensor_map<3>(
       reinterpret_cast<char*>(p.y.data), {kSwizzleWords, cuuint64_t(p.x.m), cuuint64_t(p.weight.row_blocks)},
       {cuuint64_t(2 * p.y.stride), kSwizzleBytes}, {kSwizzleWords, 16, cuuint32_t(p.tile.row_blocks)}, true, device);
+}
+
+CUtensorMap expert_output_map(const GemmParams& p, int rows, int device) {
+  const cuuint64_t stride = 2 * p.y.stride, before = reinterpret_cast<uintptr_t>(p.y.data) - kOutputBoxTokens * stride;
+  return tensor_map<4>(reinterpret_cast<char*>(before),
+                       {kSwizzleWords, kOutputBoxTokens, cuuint64_t(rows) + 1, cuuint64_t(p.weight.row_blocks)},
+                       {stride, stride, kSwizzleBytes}, {kSwizzleWords, kOutputBoxTokens, 1, 1}, true, device);
 }
 
 MarlinParams marlin_params(const GemmParams& p, const PackedWeight& weight) {
@@ -111,13 +119,13 @@ MarlinTmaMaps marlin_maps(const GemmParams& p, const MarlinParams& marlin, int e
   return maps;
 }
 
-GemvTmaMaps gemv_maps(const GemmParams& p, int device) {
+GemvTmaMaps gemv_maps(const GemmParams& p, int experts, int device) {
   GemvTmaMaps maps{};
   for (int i = 0; i < kGemvPlanes; ++i) {
     const GemvPlane& plane = p.gemv.planes[i];
     if (!plane.warp_bytes) continue;
     const cuuint32_t words = plane.run_bytes / 4, runs = plane.warp_bytes / plane.run_bytes;
-    const cuuint64_t packed_tiles = cuuint64_t(p.weight.row_blocks) * p.weight.k_blocks;
+    const cuuint64_t packed_tiles = cuuint64_t(experts) * p.weight.row_blocks * p.weight.k_blocks;
     maps.planes[i] = tensor_map<4>(
         p.weight.tiles + plane.tile_at, {words, runs, kBlockRows / kMmaRows, packed_tiles},
         {cuuint64_t(plane.run_stride), cuuint64_t(plane.quarter_stride), cuuint64_t(p.weight.codec.tile_bytes)},

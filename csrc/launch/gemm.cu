@@ -42,11 +42,6 @@ void prepare_stream_k(GemmParams& p, const Launcher& launcher, const AllocateScr
   launcher.run(clear_counters, {dim3(1), kFinishThreads}, p.stream_k.arrivals, warps);
 }
 
-bool can_store_by_tma(const void* y, int64_t stride, int n) {
-  return (reinterpret_cast<uintptr_t>(y) / 2 | stride) % 8 == 0 && n % kBlockRows == 0 && stride >= n &&
-         stride <= kMaxRowBytes / 2;
-}
-
 bool can_load_scales_by_tma(const GemmParams& p) {
   const InputScales& scales = p.x.scales;
   const auto floats =

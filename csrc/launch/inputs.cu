@@ -22,6 +22,26 @@ bool is_plain(const InputParams& p) {
   return only_rounds && whole && format.scale != InputScale::kTensor && p.padded_columns <= most_columns;
 }
 
+// The grid of process_vectors, if that kernel can do the pass and is the faster one.
+std::optional<Grid> vector_grid(const InputParams& p) {
+  constexpr int kThreads = 256, kShortRow = 512, kManyRows = 4096;
+  const InputFormat& format = p.format;
+  const bool is_usual = !format.log2_hadamard && !format.zero_point && !format.is_fp4() && !p.x.norm.weight &&
+                        format.scale != InputScale::kTensor;
+  const bool whole =
+      p.columns % kVectorValues == 0 && p.padded_columns % std::max(format.group_size(), kVectorValues) == 0;
+  const bool pays = p.activation.gating == Gating::kSplit || (p.activation.is_identity() && format.is_quantized() &&
+                                                              p.columns <= kShortRow && p.rows >= kManyRows);
+  const int row_threads = p.padded_columns / kVectorValues;
+  const int64_t threads = int64_t{p.rows} * round_up(row_threads, 32);
+  if (!is_usual || !whole || !p.aligned_source || !p.aligned_result || !pays || threads > INT32_MAX) return {};
+  if (!format.is_quantized() || format.scale != InputScale::kToken) {
+    return Grid{dim3(ceil_div(int64_t{p.rows} * row_threads, kThreads)), kThreads};
+  }
+  if (row_threads > kMostPlainThreads) return {};
+  return Grid{dim3(p.rows), round_up(row_threads, 32), 32 * sizeof(uint32_t)};
+}
+
 Grid row_grid(int rows, int threads) {
   constexpr int kEnoughThreads = 1 << 19;
   threads = round_up(threads, 32);
@@ -33,6 +53,9 @@ void launch_pass(const InputPass& pass, RowUse use, const Launcher& launcher, co
   InputParams p{pass, use, is_aligned(pass.x.data, 2 * pass.x.stride, pass.rows),
                 is_aligned(pass.result, result_bytes * pass.result_stride, pass.rows)};
   const int needed = ceil_div(pass.padded_columns, kThreadValues);
+  if (const std::optional<Grid> grid = vector_grid(p)) {
+    return launcher.run(p.activation.is_identity() ? process_vectors<false> : process_vectors<true>, *grid, p);
+  }
   if (is_plain(p)) {
     if (pass.x.norm.weight) return launcher.run(normalize_rows, row_grid(pass.rows, needed), p);
     // One chunk is quicker. With more threads than this, it would not fit where the planner leaves room for two chunks.
@@ -92,9 +115,10 @@ const DeviceProfile& profile_of(int device) {
   thread_local std::map<int, DeviceProfile> profiles;
   if (const auto found = profiles.find(device); found != profiles.end()) return found->second;
   const void* kernels[] = {
-      reinterpret_cast<const void*>(quantize_rows<1>),     reinterpret_cast<const void*>(quantize_rows<2>),
-      reinterpret_cast<const void*>(normalize_rows),       reinterpret_cast<const void*>(process_inputs<false>),
-      reinterpret_cast<const void*>(process_inputs<true>), reinterpret_cast<const void*>(widen_codes)};
+      reinterpret_cast<const void*>(quantize_rows<1>),      reinterpret_cast<const void*>(quantize_rows<2>),
+      reinterpret_cast<const void*>(normalize_rows),        reinterpret_cast<const void*>(process_vectors<false>),
+      reinterpret_cast<const void*>(process_vectors<true>), reinterpret_cast<const void*>(process_inputs<false>),
+      reinterpret_cast<const void*>(process_inputs<true>),  reinterpret_cast<const void*>(widen_codes)};
   const DeviceProfile profile = device_profile(device, kernels[0]);
   for (const void* kernel : kernels) allow_all_shared_memory(kernel, profile);  // so that they share SMs with GEMMs
   return profiles.emplace(device, profile).first->second;

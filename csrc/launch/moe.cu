@@ -16,6 +16,16 @@ ExpertEpilogue choose_epilogue(const ExpertParams& p) {
   return plain ? ExpertEpilogue::kPairs : ExpertEpilogue::kAny;
 }
 
+GemmShape shape_of(const ExpertWeights& weights, const Inputs& x, int routes, int block_size) {
+  const PackedWeight& weight = weights.first;
+  GemmShape product{weight.format, std::max(routes, 1), weight.shape.row_blocks(), weight.shape.k_blocks};
+  product.experts = weights.count;
+  product.block_size = block_size;
+  product.ragged = true;
+  product.has_byte_scales = scales_fit_bytes(weight.format.input, x.quantized);
+  return product;
+}
+
 // One call's launches.
 class ExpertCall {
  public:
@@ -25,12 +35,12 @@ class ExpertCall {
         device_(device),
         allocate_(allocate) {}
 
-  PreparedLaunch plan(const ExpertWeights& weights, const Inputs& x, int routes, int block_size = 0) const {
-    const PackedShape& shape = weights.first.shape;
-    GemmShape product{weights.first.format, std::max(routes, 1), shape.row_blocks(), shape.k_blocks, false,
-                      weights.count,        block_size};
-    product.has_byte_scales = scales_fit_bytes(product.format.input, x.quantized);
-    return cached_launch(product, plan_, device_);
+  // `projection` is 1 or 2 in a whole layer, whose plan may be meant for the other one.
+  PreparedLaunch plan(GemmShape product, int projection = 0) const {
+    Plan request = Plan::decode(plan_);
+    if (projection && request.projection == projection) request.projection = 0;
+    if (projection && request.projection == 3 - projection) request = {.batch_invariant = request.batch_invariant};
+    return cached_launch(product, request.code(), device_);
   }
 
   template <class Element>
@@ -48,8 +58,9 @@ class ExpertCall {
   // `p` has the fields that ExpertParams adds.
   void multiply(const PreparedLaunch& launch, ExpertParams p, const ExpertWeights& weights, const Inputs& x,
                 const int32_t* route_experts, void* y, int64_t y_stride) const {
+    const int granule = launch.config.family == Family::kGemv ? kSwizzleBytes : kVectorBytes;
     const Preparation preparation{
-        weights.first,       p.routing.route_count / p.top_k.value, x, kVectorBytes, {route_experts, p.top_k.value},
+        weights.first,       p.routing.route_count / p.top_k.value, x, granule, {route_experts, p.top_k.value},
         weights.table_words, launch.config.codec.takes_codes()};
     const PreparedInputs inputs = prepare_inputs(preparation, launcher, allocate_);
     static_cast<GemmParams&>(p) = launch.params;
@@ -57,6 +68,9 @@ class ExpertCall {
     p.weight.expert_table_words = weights.table_words;
     p.per_route = inputs.per_route;
     p.epilogue = choose_epilogue(p);
+    if (launch.config.family == Family::kGemv) p.y.activation = p.activation;
+    p.x.by_tma =
+        p.reads_positions && launch.config.can_use_positions && !inputs.per_route && inputs.bytes % kSwizzleBytes == 0;
 
     HUMMING_REQUIRE(y_stride <= kMaxRowBytes / 2, "the rows of out must be at most ", kMaxRowBytes / 2,
                     " elements apart, got ", y_stride);
@@ -64,6 +78,8 @@ class ExpertCall {
     HUMMING_REQUIRE(tiles <= INT32_MAX / 2, "too many routes for a weight of ", p.weight.n,
                     " rows: ", p.routing.route_count);
     p.schedule.ctas = launch.config.persistent ? std::min<int64_t>(tiles, p.schedule.ctas) : tiles;
+    if (p.y.tma_stores) p.y_map = expert_output_map(p, p.routing.route_count, device_);
+    p.x.m = inputs.per_route ? p.routing.route_count : p.routing.route_count / p.top_k.value;
     launch.run(launcher, p.schedule.ctas, p, weights.first, weights.count, device_);
   }
 
@@ -92,14 +108,54 @@ bool is_sorting_worthwhile(const FusedMoeProblem& problem) {
   return int64_t{problem.tokens - 1} * problem.top_k * 6 > experts;
 }
 
+// A whole layer's routes, sorted by expert. It is all null if they are not.
+struct SortedRoutes {
+  TileList lists[2];
+  int32_t *routes, *route_experts, *route_positions;
+};
+
+SortedRoutes sort(const ExpertCall& call, const RouterIds& router, int routes, int up_tokens, int down_tokens) {
+  const TileList up = call.allocate_list(routes, router.experts, up_tokens, 3 * size_t(routes));
+  const TileList down = down_tokens == up_tokens ? up : call.allocate_list(routes, router.experts, down_tokens);
+  int32_t* const sorted = up.count + 1;
+  const SortParams p{router, routes, sorted, sorted + routes, sorted + 2 * size_t(routes), {up, down}};
+  const int ctas = std::min(ceil_div(routes, kRoutingThreads), 32);
+  call.launcher.run(sort_routes, routing_grid(ctas, std::max(routes, router.experts), router.experts), p);
+  return {{up, down}, sorted, p.route_experts, p.route_positions};
+}
+
+void add_terms(const ExpertCall& call, const FusedMoeProblem& problem, const RouterIds& router, const uint4* terms,
+               const int32_t* route_positions) {
+  const int n = problem.w2.first.shape.n, vectors = ceil_div(n, kVectorValues);
+  const auto is_aligned = [n](const void* rows, int64_t stride) {
+    return !rows || (reinterpret_cast<uintptr_t>(rows) / 2 | stride | n) % kVectorValues == 0;
+  };
+  const SumParams p{
+      .terms = terms,
+      .router = router,
+      .route_positions = route_positions,
+      .top_k = problem.top_k,
+      .n = n,
+      .vectors = vectors,
+      .dtype = problem.w2.first.format.dtype,
+      .y = static_cast<uint16_t*>(problem.y),
+      .y_stride = problem.y_stride,
+      .residual = problem.residual,
+      .residual_stride = problem.residual_stride,
+      .aligned = is_aligned(problem.y, problem.y_stride) && is_aligned(problem.residual, problem.residual_stride)};
+  call.launcher.run(add_slots, {dim3(problem.tokens, ceil_div(vectors, kSumThreads)), kSumThreads}, p);
+}
+
 }  // namespace
 
 void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device, void* stream,
                       const AllocateScratch& allocate) {
   const ExpertCall call(plan, device, stream, allocate);
   const int routes = problem.rows * problem.top_k, experts = problem.weights.count;
-  const PreparedLaunch launch = call.plan(problem.weights, problem.x, problem.expected_routes,
-                                          problem.form == ExpertForm::kIndexed ? problem.block_size : 0);
+  const bool indexed = problem.form == ExpertForm::kIndexed;
+  GemmShape product = shape_of(problem.weights, problem.x, problem.expected_routes, indexed ? problem.block_size : 0);
+  product.ragged = indexed || !can_store_by_tma(problem.y, problem.y_stride, problem.weights.first.shape.n);
+  const PreparedLaunch launch = call.plan(product);
   const int most_tokens = launch.params.tile.stage_tokens;
 
   ExpertParams p{};
@@ -107,7 +163,7 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
   p.route_weights = problem.route_weights;
   p.routing.route_count = routes;
   p.routing.router.experts = experts;
-  if (problem.form == ExpertForm::kIndexed) {
+  if (indexed) {
     const int tiles_per_block = ceil_div(std::min(problem.block_size, problem.sorted_length), most_tokens);
     const int blocks = std::min<int64_t>(problem.blocks, ceil_div(int64_t{problem.sorted_length}, problem.block_size));
     p.routing = {.kind = Routing::kBlocks,
@@ -126,6 +182,7 @@ void expert_gemm_cuda(const ExpertGemmProblem& problem, int64_t plan, int device
     const GroupParams groups{problem.layout, problem.form == ExpertForm::kMasked, experts, problem.rows, list};
     call.launcher.run(list_groups, routing_grid(1, experts, experts), groups);
     use_list(p, list);
+    p.reads_positions = true;
   }
 
   int32_t* route_experts = nullptr;
@@ -145,65 +202,56 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
   const int routes = problem.tokens * problem.top_k, experts = problem.w13.count;
   const int local_routes =
       problem.expert_map ? ceil_div(int64_t{routes} * experts, std::max(experts, problem.global_experts)) : routes;
-  const PreparedLaunch up = call.plan(problem.w13, problem.x, local_routes);
-  const PreparedLaunch down = call.plan(problem.w2, problem.hidden, local_routes);
   const RouterIds router{problem.topk_ids, problem.expert_map, problem.global_experts, experts};
+  const int n = problem.w2.first.shape.n;
 
-  ExpertParams p{};
-  p.routing = {.kind = Routing::kDirect, .route_count = routes, .most_tiles = routes, .router = router};
-  int32_t* route_experts = nullptr;
-  TileList down_list{};
-  if (is_sorting_worthwhile(problem) || needs_row_use(problem.w13.first.format, problem.x) ||
-      needs_row_use(problem.w2.first.format, problem.hidden)) {
-    const int up_tokens = up.params.tile.stage_tokens, down_tokens = down.params.tile.stage_tokens;
-    const TileList up_list = call.allocate_list(routes, experts, up_tokens, 2 * size_t(routes));
-    down_list = down_tokens == up_tokens ? up_list : call.allocate_list(routes, experts, down_tokens);
-    int32_t* sorted_routes = up_list.count + 1;
-    route_experts = sorted_routes + routes;
-    const int ctas = std::min(ceil_div(routes, kRoutingThreads), 32);
-    call.launcher.run(sort_routes, routing_grid(ctas, std::max(routes, experts), experts),
-                      SortParams{router, routes, sorted_routes, route_experts, {up_list, down_list}});
-    use_list(p, up_list);
-    p.routing.routes = sorted_routes;
-  }
+  // Some formats must know which rows are in use, and the sort finds that out. Without it, each route is a block.
+  const bool filters_x = needs_row_use(problem.w13.first.format, problem.x);
+  const bool filters_hidden = needs_row_use(problem.w2.first.format, problem.hidden);
+  const bool sorts = is_sorting_worthwhile(problem) || filters_x || filters_hidden;
+  GemmShape down_shape = shape_of(problem.w2, problem.hidden, local_routes, sorts ? 0 : 1);
+  down_shape.ragged = !sorts || n % kBlockRows != 0;
+  const PreparedLaunch up = call.plan(shape_of(problem.w13, problem.x, local_routes, down_shape.block_size), 1);
+  const PreparedLaunch down = call.plan(down_shape, 2);
+  const SortedRoutes sorted =
+      sorts ? sort(call, router, routes, up.params.tile.stage_tokens, down.params.tile.stage_tokens) : SortedRoutes{};
 
   // Both have a row for each route.
-  const int n = problem.w2.first.shape.n, vectors = ceil_div(n, kVectorValues);
-  const int hidden_vectors = ceil_div(problem.w2.first.shape.k, kVectorValues);
+  const int vectors = ceil_div(n, kVectorValues), hidden_vectors = ceil_div(problem.w2.first.shape.k, kVectorValues);
   uint4* const terms = call.allocate<uint4>(size_t(routes) * (vectors + hidden_vectors));
   uint4* const hidden_rows = terms + size_t(routes) * vectors;
 
+  // The hidden rows lie in the order of their experts, unless something needs to find them by their routes.
+  const bool skips_hidden = filters_hidden || (problem.expert_map && problem.w2.first.format.input != InputFormat{});
+  const bool sorts_hidden = sorts && !skips_hidden && !problem.weight_on_input;
+
+  ExpertParams p{};
+  p.routing = {
+      .kind = Routing::kDirect, .route_count = routes, .most_tiles = routes, .routes = sorted.routes, .router = router};
+  if (sorts) use_list(p, sorted.lists[0]);
   p.top_k = problem.top_k;
+  p.writes_positions = sorts_hidden;
   p.activation = problem.activation;
   p.weight_on_input = true;
   p.route_weights = problem.weight_on_input ? problem.topk_weights : nullptr;
-  const bool filters = needs_row_use(problem.w13.first.format, problem.x);
-  call.multiply(up, p, problem.w13, problem.x, filters ? route_experts : nullptr, hidden_rows,
+  call.multiply(up, p, problem.w13, problem.x, filters_x ? sorted.route_experts : nullptr, hidden_rows,
                 hidden_vectors * kVectorValues);
 
   Inputs hidden = problem.hidden;
   hidden.data = hidden_rows;
   hidden.stride = hidden_vectors * kVectorValues;
-  p.top_k = 1;
-  p.activation = {};
+  if (sorts) use_list(p, sorted.lists[1]);
   p.routing.is_settled = true;
-  if (down_list.tiles) use_list(p, down_list);
+  p.top_k = 1;
+  p.reads_positions = sorts_hidden;
+  p.writes_positions = false;
+  p.activation = {};
   p.weight_on_input = false;
   p.route_weights = problem.weight_on_input ? nullptr : problem.topk_weights;
-  const bool skips = problem.expert_map || needs_row_use(problem.w2.first.format, hidden);
-  call.multiply(down, p, problem.w2, hidden, skips ? route_experts : nullptr, terms, vectors * kVectorValues);
+  call.multiply(down, p, problem.w2, hidden, skips_hidden ? sorted.route_experts : nullptr, terms,
+                vectors * kVectorValues);
 
-  const bool aligned = (reinterpret_cast<uintptr_t>(problem.y) / 2 | problem.y_stride) % kVectorValues == 0;
-  const SumParams sum{terms,
-                      router,
-                      problem.top_k,
-                      n,
-                      vectors,
-                      problem.w2.first.format.dtype,
-                      static_cast<uint16_t*>(problem.y),
-                      problem.y_stride,
-                      aligned};
-  call.launcher.run(add_slots, {dim3(problem.tokens, ceil_div(vectors, kSumThreads)), kSumThreads}, sum);
+  add_terms(call, problem, router, terms, down.params.y.tma_stores ? sorted.route_positions : nullptr);
 }
 
 }  // namespace humming

@@ -43,7 +43,7 @@ class ScaleBiasActivation {
 
   template <ExpertEpilogue kKind>
   struct Function : Terms {
-    static constexpr bool kUnrolled = kKind != ExpertEpilogue::kAny;
+    static constexpr bool kUnrolled = kKind != ExpertEpilogue::kAny, kGivesPairs = kKind == ExpertEpilogue::kPairs;
 
     // Hands the outputs of a lane's `row` and the next to store.put(column, route, one or two outputs).
     template <class Store>
@@ -155,8 +155,7 @@ class ScatterStore {
   const int row_;
 };
 
-template <class WeightLoader, class Scheduler, int kBlockM>
-using GroupedEpilogue = Epilogue<NoScale<WeightLoader, kBlockM>, NoReduction, ScaleBiasActivation<WeightLoader>,
-                                 ScatterStore<WeightLoader, Scheduler>>;
+template <class WeightLoader, class Scheduler, int kBlockM, class Store = ScatterStore<WeightLoader, Scheduler>>
+using GroupedEpilogue = Epilogue<NoScale<WeightLoader, kBlockM>, NoReduction, ScaleBiasActivation<WeightLoader>, Store>;
 
 }  // namespace humming

@@ -1,7 +1,7 @@
 // The expert kernels' argument. Their tiles are found on the device, so that no call waits for it.
 #pragma once
 
-#include "gemm/params.h"
+#include "gemm/tma_maps.h"
 #include "moe/problem.h"
 
 namespace humming {
@@ -47,12 +47,15 @@ enum class ExpertEpilogue : uint8_t {
 
 struct ExpertParams : GemmParams {
   Routing routing;
-  Divisor top_k;               // Route i has the scales of row i / top_k.
-  bool per_route;              // Route i reads row i of x, and not row i / top_k.
+  Divisor top_k;   // Route i has the scales of row i / top_k.
+  bool per_route;  // Route i reads row i of x, and not row i / top_k.
+  // A route's row of y, or of x, is its position in the list of routes. An expert's rows then lie together.
+  bool writes_positions, reads_positions;
   const float* route_weights;  // or null
   bool weight_on_input;        // The route weights multiply the product, but not the bias.
   Activation activation;       // A gated one makes one output of each pair of rows.
   ExpertEpilogue epilogue;
+  CUtensorMap y_map;  // With y.tma_stores. The rows of y are then positions, whatever writes_positions says.
 };
 
 }  // namespace humming

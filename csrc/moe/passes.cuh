@@ -56,8 +56,8 @@ struct SortParams {
   RouterIds router;
   int route_count;
   int32_t* sorted_routes;
-  int32_t* route_experts;
-  TileList lists[2];  // for the two products. They are one list if their tiles are alike.
+  int32_t *route_experts, *route_positions;  // -1 for a route without an expert
+  TileList lists[2];                         // for the two products. They are one list if their tiles are alike.
 };
 
 // Sorts the routes by expert. Every CTA counts all of them, which spares a second launch, and places its own share.
@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(kRoutingThreads) sort_routes(const __grid_cons
   }
   for (int route = begin + threadIdx.x; route < end; route += blockDim.x) {
     const int expert = p.route_experts[route] = expert_of(p.router, route);
-    if (expert >= 0) p.sorted_routes[ptx::increment_shared(starts.at(expert))] = route;
+    const int position = p.route_positions[route] = expert < 0 ? -1 : int(ptx::increment_shared(starts.at(expert)));
+    if (position >= 0) p.sorted_routes[position] = route;
   }
 }
 
@@ -168,50 +169,68 @@ __global__ void __launch_bounds__(kSumThreads) mark_routes(const MarkParams p) {
 }
 
 struct SumParams {
-  const uint4* terms;  // [route][vectors]
+  const uint4* terms;  // [row][vectors]
   RouterIds router;
+  const int32_t* route_positions;  // If it is set, a route's row is its position. Otherwise it is the route.
   int top_k, n, vectors;
   FloatType dtype;
   uint16_t* y;
   int64_t y_stride;
-  bool aligned;  // y's rows begin at multiples of 16 bytes
+  const uint16_t* residual;  // or null
+  int64_t residual_stride;
+  bool aligned;  // The rows of both are whole vectors, which begin at multiples of 16 bytes.
 };
 
-// Adds each token's slots in order. A thread takes one vector of one token.
+// Adds each token's slots in order, and then its residual. A thread takes one vector of one token.
 __global__ void __launch_bounds__(kSumThreads) add_slots(const SumParams p) {
   constexpr int kTogether = 8;
   const int vector = blockIdx.y * kSumThreads + threadIdx.x;
   const int64_t token = blockIdx.x;
+  uint4 residual{};
   float acc[kVectorValues] = {};
+  const auto add = [&](FloatType dtype, uint4 term) {
+    float values[kVectorValues];
+    widen_vector(dtype, term, values);
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) acc[i] += values[i];
+  };
   ptx::pdl_trigger();
   for (int first = 0; first < p.top_k; first += kTogether) {
-    int experts[kTogether];  // the router's ids are settled, so they are read before the wait
-    find_experts(p.router, token * p.top_k + first, 1, (token + 1) * p.top_k, experts);
+    // The routing is settled, so it is read before the wait.
+    const int route = token * p.top_k + first;
+    int rows[kTogether];
+    if (p.route_positions) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) rows[i] = first + i < p.top_k ? __ldcg(p.route_positions + route + i) : -1;
+    } else {
+      find_experts(p.router, route, 1, (token + 1) * p.top_k, rows);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) rows[i] = rows[i] < 0 ? -1 : route + i;
+    }
     ptx::pdl_wait();
     uint4 terms[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      terms[i] = experts[i] >= 0 && vector < p.vectors
-                     ? __ldcg(p.terms + (token * p.top_k + first + i) * p.vectors + vector)
-                     : uint4{};
+      terms[i] = rows[i] >= 0 && vector < p.vectors ? __ldcg(p.terms + int64_t{rows[i]} * p.vectors + vector) : uint4{};
+    }
+    if (p.residual && first == 0) {
+      const uint16_t* residual_row = p.residual + token * p.residual_stride;
+      residual = p.aligned ? load_vector<true>(residual_row, vector * kVectorValues, p.n)
+                           : load_vector<false>(residual_row, vector * kVectorValues, p.n);
     }
     with_index<2>(int(p.dtype), [&](auto type) {
 #pragma unroll
-      for (const uint4& term : terms) {
-        float values[kVectorValues];
-        widen_vector(FloatType(type.value), term, values);
-#pragma unroll
-        for (int i = 0; i < kVectorValues; ++i) acc[i] += values[i];
-      }
+      for (const uint4& term : terms) add(FloatType(type.value), term);
     });
   }
+  add(p.dtype, residual);
 
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = round_pair(p.dtype, acc[2 * i], acc[2 * i + 1]);
   uint16_t* to = p.y + token * p.y_stride + vector * kVectorValues;
   const int count = p.n - vector * kVectorValues;
-  if (p.aligned && count >= kVectorValues) {
+  if (p.aligned && count > 0) {
     *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
   } else {
 #pragma unroll

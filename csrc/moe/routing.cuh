@@ -51,14 +51,27 @@ HUMMING_DEVICE TokenTile find_tile(const Routing& routing, int index, int most_t
   const int block = index / routing.tiles_per_block, offset = index % routing.tiles_per_block * most_tokens;
   const int expert = routing.block_experts[block], first = block * routing.block_size + offset;
   const int used = min(*routing.used_length, routing.sorted_length), left = first < used ? used - first : -1;
+  const auto differs = [&](int other) {
+    return uint32_t(other) >= uint32_t(routing.most_tiles) || routing.block_experts[other] != expert;
+  };
+  const bool alone = routing.tiles_per_block == 1 && differs(block - 1) & differs(block + 1);
   const bool is_local = expert >= 0 && expert < routing.router.experts;
-  return {expert, first, min(left, is_local ? min(most_tokens, routing.block_size - offset) : 0), false};
+  return {expert, first, min(left, is_local ? min(most_tokens, routing.block_size - offset) : 0), alone};
 }
 
 // Any number outside the routes means that there is none.
 HUMMING_DEVICE int route_at(const Routing& routing, const TokenTile& tile, int token) {
   if (token >= tile.count) return -1;
   return routing.routes ? __ldcg(routing.routes + tile.first + token) : tile.first + token;
+}
+
+// The rows of x and of y that belong to a route, which stands at `position` in the list of routes.
+HUMMING_DEVICE int source_row(const ExpertParams& p, int route, int position) {
+  return p.reads_positions ? position : p.top_k.divide(route);
+}
+
+HUMMING_DEVICE int target_row(const ExpertParams& p, int route, int position) {
+  return p.writes_positions ? position : route;
 }
 
 }  // namespace humming

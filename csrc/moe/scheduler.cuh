@@ -73,7 +73,8 @@ class GroupedScheduler {
   HUMMING_DEVICE int expert() const { return expert_; }
   HUMMING_DEVICE int first_row_block() const { return first_row_block_; }
   HUMMING_DEVICE int tokens() const { return tokens_; }
-  HUMMING_DEVICE bool reads_weights_once() const { return shared_word(stage_at(p_, pipeline_.stage()) + 12); }
+  HUMMING_DEVICE bool reads_weights_once() const { return shared_word(stage_at(p_, pipeline_.stage()) + 12) % 2; }
+  HUMMING_DEVICE int first_position() const { return shared_word(stage_at(p_, pipeline_.stage()) + 12) / 2; }
   HUMMING_DEVICE int scale_row(int token) const { return shared_word(entry_at(token) + offsetof(TokenEntry, source)); }
   HUMMING_DEVICE int input_row(int token) const {
     return shared_word(entry_at(token) + (p_.per_route ? 0 : offsetof(TokenEntry, source)));
@@ -149,13 +150,15 @@ class GroupedScheduler {
         const int token = 32 * i + ptx::lane_index();
         const uint32_t route = routes[i], one = __float_as_uint(1);
         const bool valid = route < uint32_t(p.routing.route_count);
-        const uint4 entry{valid ? route : ~0u, one, one, valid ? p.top_k.divide(route) : ~0u};
+        const int position = place.tile.first + token;
+        const uint4 entry{valid ? target_row(p, route, position) : ~0u, one, one,
+                          valid ? source_row(p, route, position) : ~0u};
         if (token < kBlockM) ptx::store_shared(to + 16 * (1 + token), entry);
         if (valid) tokens = token + 1;
       }
       tokens = largest_among(tokens, 32);
       const uint4 header{tokens, uint32_t(place.tile.expert), uint32_t(place.first_row_block),
-                         uint32_t(place.tile.alone)};
+                         2u * place.tile.first + place.tile.alone};
       if (ptx::lane_index() == 0) ptx::store_shared(to, header);
       return tokens;
     }

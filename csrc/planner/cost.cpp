@@ -10,6 +10,7 @@ namespace {
 
 constexpr float kCyclesPerUs = 1800;
 constexpr float kSecondKernelCycles = 4000;
+constexpr float kCutBlocks = 1.25f;
 constexpr float kRaggedStoreRate = 1.5f;  // outputs per cycle that an SS tile stores one by one
 
 // The time of things that overlap, but not perfectly: a little more than the longest.
@@ -46,6 +47,7 @@ MTiles m_tiles(const Launch& launch, const GemmShape& shape) {
   const int tokens = launch.params.tile.tokens;
   if (!shape.experts)
     return {float(launch.params.schedule.m_tiles), float(tokens), float(launch.config.width_for(tokens)), 1};
+  if (shape.block_size == 1) return {float(shape.m), 1, step, float(shape.m)};
   const float used = std::clamp(shape.experts * -std::expm1(-1.f * shape.m / shape.experts), 1.f, 1.f * shape.m);
   const float mean = shape.m / used, spread = std::sqrt(mean - 0.99f);
   float tiles = 0;
@@ -136,6 +138,8 @@ FragmentCycles fragment_cycles(const Launch& launch, const Format& format, float
     work += c.lookup * (config.codec.kind == CodecKind::kAnyA8 ? 2 : 1);
     waiting += c.lookup_wait;
   }
+  if (config.grouped && config.codec.promotes())
+    waiting += c.expert_promotion_wait * std::ceil(width / config.partial_m);
   if (!config.grouped && !config.codec.promotes() && width < config.block_m) waiting += c.drain_wait;
   if (config.grouped) {
     const float gathering = launch.params.x.groups ? c.gathering_with_scales : c.gathering_per_token;
@@ -199,28 +203,37 @@ Cost gemv_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile
   const TileLayout packed = tile_layout(shape.format);
   const int tiles = gemv.cta_tiles + (gemv.longer_ctas > 0), batches = ceil_div(tiles, gemv.batch_tiles);
   const float rounds = gemv.rounds;
+  const int ctas = ceil_div(int64_t{launch.grid_x} * shape.m, device.sm_count);  // of an SM
+  const int waves = ceil_div(ctas, launch.plan.occupancy);
 
   // The cycles of one warp for each of its k-blocks, if it had a scheduler to itself and never waited.
-  const float stage = c.gemv_stage + c.gemv_per_bit * packed.bits + (packed.group < kHalfK ? c.gemv_second_pass : 0);
+  const float stage = c.gemv_stage + (shape.experts ? c.expert_gemv_stage : 0) + c.gemv_per_bit * packed.bits +
+                      (packed.group < kHalfK ? c.gemv_second_pass : 0);
   const float round = tiles * stage + batches * c.gemv_digits;
-  const float arithmetic = overlapped(shape.k_blocks * round / 4, rounds * round * c.gemv_alone);
+  const float arithmetic = overlapped(ctas * shape.k_blocks * round / 4, waves * rounds * round * c.gemv_alone);
 
-  const float loads = overlapped(tiles * rounds * pipeline.stage_bytes / c.weight_rate,
-                                 tiles * rounds * c.gemv_latency / pipeline.stages);
+  const float loads = overlapped(ctas * tiles * rounds * pipeline.stage_bytes / c.weight_rate,
+                                 waves * tiles * rounds * c.gemv_latency / pipeline.stages);
 
   // SMs that a launch leaves empty take two CTAs of the next one.
-  const bool piles_up = launch.plan.occupancy > 1 && launch.grid_x < device.sm_count;
-  const float busiest = piles_up ? 1 + c.gemv_piling_up : 1;
-  const float cold = launch.plan.occupancy == 1 ? c.gemv_cold_start : 0, norm = norm_cycles(launch, shape, c);
+  const bool piles_up = launch.plan.occupancy > 1 && (shape.experts || launch.grid_x < device.sm_count);
+  const float busiest = 1 + piles_up * (shape.experts ? c.expert_gemv_piling_up / ctas : c.gemv_piling_up);
+  // Each place in a caller's block of routes gets its CTAs, although most places are empty.
+  const float lookups =
+      !shape.experts ? 0 : c.expert_gemv_lookup * std::max(shape.block_size, 1) + c.expert_gemv_per_cta * ctas;
+  const float cold = launch.plan.occupancy > 1 ? 0
+                     : shape.experts           ? c.expert_gemv_cold_start
+                                               : c.gemv_cold_start,
+              norm = norm_cycles(launch, shape, c);
 
   // Memory idles between two batches, and whenever a short pipeline is full.
-  const float all_weights = 1.f * shape.row_blocks * shape.k_blocks * packed.bytes();
+  const float all_weights = 1.f * shape.m * shape.row_blocks * shape.k_blocks * packed.bytes();
   const float streaming =
       all_weights / (c.gemv_memory_rate * device.sm_count) * (1 + c.gemv_gaps / (pipeline.stages * pipeline.stages));
   const float memory =
-      streaming + c.gemv_memory_start + (batches - 1) * c.gemv_batch_gap + cold + norm * c.quantizing_exposed;
+      streaming + c.gemv_memory_start + (batches - 1) * c.gemv_batch_gap + cold + lookups + norm * c.quantizing_exposed;
   return {memory / kCyclesPerUs, loads / kCyclesPerUs, busiest * arithmetic / kCyclesPerUs,
-          batches * c.gemv_batch / kCyclesPerUs, (c.gemv_start + cold + norm) / kCyclesPerUs};
+          batches * c.gemv_batch / kCyclesPerUs, (c.gemv_start + cold + lookups + norm) / kCyclesPerUs};
 }
 
 }  // namespace
@@ -259,6 +272,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   epilogue += outputs * (plan.stream_k - 1) * c.stream_k_reduction;
   epilogue +=
       load.tiles * outputs * (1 - 1.f / plan.splits) * (config.family == Family::kSs ? c.ss_reduction : c.reduction);
+  if (config.grouped && config.uses_wgmma()) epilogue += load.waves * c.expert_tile;
   if (load.tiles > 1 && plan.occupancy > 1) epilogue *= c.epilogue_exposed;
   if (plan.splits > launch.params.split_k.cluster_ctas) epilogue += kSecondKernelCycles;
 
@@ -266,9 +280,12 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const float start =
       start_cycles(launch, shape, load, along.width, c) + quantizing * (launch.params.x.quantizes ? load.waves : 1);
 
-  const float all_weights = along.weights * shape.row_blocks * shape.k_blocks * tile_bytes;
+  const float rereads = shape.experts ? c.expert_rereading * (along.count - along.weights) : 0;
+  const float all_weights = (along.weights + rereads) * shape.row_blocks * shape.k_blocks * tile_bytes;
   const float gaps = c.expert_streams / plan.row_blocks + c.expert_gaps / plan.occupancy;
-  const float streams = shape.experts && load.waves > 1 ? 1 + gaps : 1;
+  // Tiles that cut a caller's blocks cannot share out the routes evenly, and most of them are empty.
+  const float cutting = shape.block_size > plan.block_m && config.uses_wgmma() ? kCutBlocks : 1;
+  const float streams = (shape.experts && load.waves > 1 ? 1 + gaps : 1) * cutting;
   // An expert's weights wait for its routing, and under mma.sync for each CTA to look its tile up.
   const float delay = quantizing * c.quantizing_exposed +
                       (shape.experts ? start - c.start + (config.uses_wgmma() ? 0 : c.next_wave) : 0);
@@ -277,7 +294,7 @@ Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DevicePro
   const float memory = streams * all_weights * ((1 - load.last_share) / rate + load.last_share / last_rate) +
                        (load.busy_tiles - load.tiles) * weight_bytes / c.weight_rate + c.memory_start +
                        epilogue * load.cold + delay;
-  return {memory / kCyclesPerUs, loads / kCyclesPerUs, arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
+  return {memory / kCyclesPerUs, loads / kCyclesPerUs, cutting * arithmetic / kCyclesPerUs, epilogue / kCyclesPerUs,
           start / kCyclesPerUs};
 }
 

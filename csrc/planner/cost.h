@@ -103,15 +103,23 @@ struct CostModel {
   float gemv_cold_start = 1630;
 
   // Of experts.
-  float gathering_per_token = 0.289;
-  float gathering_with_scales = 1.21;
-  float expert_streams = 0.463;  // the slowing of memory by small stages
-  float expert_gaps = 0.109;     // and by the pauses of a CTA that is alone
-  float expert_wait = 12.9;
-  float expert_piling_up = 1.14;         // tiles that an SM takes beyond its share, for each spare place
-  float expert_piling_up_alone = 0.762;  // in a single wave
-  float expert_start_per_cta = 1350;
-  float expert_wide_start = 5670;  // such a CTA shares its SM with no other launch
+  float gathering_per_token = 0.513;
+  float gathering_with_scales = 0.81;
+  float expert_streams = 0.441;  // the slowing of memory by small stages
+  float expert_gaps = 0.105;     // and by the pauses of a CTA that is alone
+  float expert_wait = 23.4;
+  float expert_piling_up = 0.836;       // tiles that an SM takes beyond its share, for each spare place
+  float expert_piling_up_alone = 1.04;  // in a single wave
+  float expert_start_per_cta = 870;
+  float expert_wide_start = 11200;  // such a CTA shares its SM with no other launch
+  float expert_promotion_wait = 1.76;
+  float expert_tile = 87.3;       // between one tile and the next
+  float expert_rereading = 0.49;  // the share of an expert's further tiles whose weights have left L2
+  float expert_gemv_lookup = 2690;
+  float expert_gemv_per_cta = 76;
+  float expert_gemv_cold_start = 530;
+  float expert_gemv_piling_up = 0.134;
+  float expert_gemv_stage = 59.2;  // added to gemv_stage
 };
 
 Cost estimate_cost(const Launch& launch, const GemmShape& shape, const DeviceProfile& device,

@@ -18,11 +18,14 @@ int64_t stages_to_load(const GemvParams& gemv) {
   return int64_t{gemv.cta_tiles + (gemv.longer_ctas > 0)} * gemv.rounds;
 }
 
-// Every SM gets one CTA, so that the CTAs of the next launch are spread as evenly.
+// Every SM gets one CTA, so that the CTAs of the next launch are spread as evenly. Routes share the SMs out.
+// Narrow experts make small CTAs, so an SM may take several of those.
 bool share_out_work(Launch& launch, const GemmShape& shape, const DeviceProfile& device) {
   GemvParams& gemv = launch.params.gemv;
   const int tiles = shape.row_blocks * kMmaTiles, warps = launch.params.tile.consumer_warps;
-  launch.grid_x = std::min(tiles, device.sm_count);
+  const int ctas = device.sm_count * std::max(launch.plan.occupancy - device.has_clusters(), 1);
+  launch.grid_x = std::clamp(ctas / shape.m, 1, tiles);
+  launch.params.schedule = {.n_tiles = launch.grid_x, .group_tiles = launch.grid_x};
   launch.grid_y = launch.cluster = 1;
   gemv.cta_tiles = tiles / launch.grid_x;
   gemv.longer_ctas = tiles % launch.grid_x;
@@ -76,8 +79,11 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
 bool plan_gemv(Launch& launch, const GemmShape& shape, const DeviceProfile& device, const Plan& request) {
   const Format& format = shape.format;
   if (tile_layout(format).group < kLeastGemvGroup) return false;
-  if (request.x_stages) return false;                                         // Activations have no pipeline.
-  if (launch.plan.occupancy > (device.has_clusters() ? 2 : 1)) return false;  // The second CTA is the next launch's.
+  if (request.x_stages) return false;  // Activations have no pipeline.
+  // Under PDL, the last CTA of an SM is the next launch's.
+  if (!shape.experts && launch.plan.occupancy > 1 + device.has_clusters()) return false;
+  // Before Hopper, its registers leave room for only so many warps.
+  if (device.arch < 90 && launch.params.tile.consumer_warps * launch.plan.occupancy > kMaxGemvWarps) return false;
   if (!share_out_work(launch, shape, device) || !lay_out_shared_memory(launch, shape, device, request)) return false;
 
   GemmParams& p = launch.params;

@@ -96,15 +96,16 @@ bool lay_out_shared_memory(Launch& launch, const GemmShape& shape, const DeviceP
   const bool takes_whole_share = device.has_clusters() && !shape.experts && !config.is_wide();
   const auto share = [&](int ctas) { return shared_bytes_of_cta(device, ctas, takes_whole_share) - kDataAt; };
   // Few tokens leave an expert's launch little to do, so even a CTA that is alone keeps room for the next launch.
-  const bool is_brief = shape.experts && config.uses_wgmma() && !config.is_wide();
+  const bool is_brief = shape.experts && config.uses_wgmma() && config.block_m <= 32;
   const int capacity = share(std::max(plan.occupancy, is_brief ? 2 : 1));
 
   const int dense_tiles = ceil_div(p.schedule.n_tiles * p.schedule.m_tiles, p.schedule.ctas);
   const int cta_tiles = shape.experts && config.persistent ? kMaxTmaStages : std::min(dense_tiles, kMaxTmaStages);
   const int tile_rounds = ceil_div(p.schedule.split_k_blocks, plan.k_slices);
   const int tiles_bytes = shape.experts ? (config.persistent ? kTileStages : 1) * tile_stage_bytes(plan.block_m) : 0;
-  const bool stages_output = config.family == Family::kSs && plan.splits == 1;
-  const int output_bytes = stages_output ? plan.block_m * plan.row_blocks * kSwizzleBytes : 0;
+  const int ss_tokens = config.family == Family::kSs && plan.splits == 1 ? plan.block_m : 0;
+  const int output_tokens = shape.experts && p.y.tma_stores ? kOutputBoxes * kOutputBoxTokens : ss_tokens;
+  const int output_bytes = output_tokens * plan.row_blocks * kSwizzleBytes;
 
   size_stages(p, config, shape.format);
   Room room{capacity - tiles_bytes - output_bytes, shared.weights.stage_bytes,

@@ -142,7 +142,7 @@ std::optional<Launch> make_launch(const GemmShape& shape, const DeviceProfile& d
   p.x.groups = p.x.format.group_size() ? kBlockK / p.x.format.group_size() : 0;
   // MXFP4's codes have only their groups' scales, but NVFP4's have one for each token too.
   if (config.codec.takes_codes() && config.codec.kind == CodecKind::kMxfp4) p.x.groups = kBlockK / config.codec.group;
-  p.y.tma_stores = !shape.ragged;
+  p.y.tma_stores = !shape.ragged && (!config.grouped || config.can_use_positions);
   p.tile = {.row_blocks = plan.row_blocks,
             .row_blocks_reciprocal = ceil_div(256, plan.row_blocks),
             .k_slices = plan.k_slices,
@@ -204,6 +204,8 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
   HUMMING_REQUIRE(!shape.format.input.is_fp8() || device.has_fp8(),
                   "FP8 activations need compute capability 8.9 or later, but the kernels for this GPU are for ",
                   device.arch / 10, ".", device.arch % 10, "; use int8 or 16-bit activations");
+  HUMMING_REQUIRE(request.projection == 0, "a plan's projection must be 0, or 1 or 2 for a whole expert layer, got ",
+                  request.projection);
   const InputFormat& input = shape.format.input;
   HUMMING_REQUIRE(!request.batch_invariant || !input.is_quantized() || input.scale != InputScale::kTensor,
                   "batch_invariant cannot be had with one dynamic activation scale for the whole tensor, as in ",
@@ -227,7 +229,8 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
     plan.family = int(config.family);
     if (!agrees(request.family, plan.family) || (config.uses_wgmma() && !device.has_wgmma())) continue;
     if (config.family == Family::kSs && scales_differ_by_row) continue;
-    if (config.family == Family::kGemv && shape.m > config.block_m) continue;
+    const int most_gemv_rows = !config.grouped ? 1 : request.family ? shape.m : device.sm_count;
+    if (config.family == Family::kGemv && shape.m > most_gemv_rows) continue;
     if (config.grouped != (shape.experts > 0)) continue;
     const int narrowest = config.grouped ? config.block_m : config.min_m;
     for (plan.block_m = narrowest; plan.block_m <= config.block_m; plan.block_m += config.m_step) {

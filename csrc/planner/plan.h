@@ -23,6 +23,7 @@ struct Plan {
   int stream_k;           // parts into which the tiles of the last wave are cut
   int fast_accumulation;  // If it is 1, wide tiles use the format's fast codec, if it has one.
   int log2_band_bytes;    // bounds each of the two buffers of planner/bands.h
+  int projection;         // In a whole expert layer, 1 forces the choices above on w13 alone, and 2 on w2 alone.
 
   int64_t code() const;
   static Plan decode(int64_t code);
@@ -52,6 +53,7 @@ constexpr PlanField kPlanFields[] = {
     {&Plan::stream_k, "stream_k", 3},
     {&Plan::fast_accumulation, "fast_accumulation", 1},
     {&Plan::log2_band_bytes, "log2_band_bytes", 5},
+    {&Plan::projection, "projection", 2},
 };
 
 struct GemmShape {

@@ -199,7 +199,8 @@ class A8Dequantizer {
   // The word of a [group][row] table that has one of this lane's rows. A missing table gives the packed tile's first
   // word.
   HUMMING_DEVICE uint32_t table_word(int table_at, int stride, int odd) const {
-    return shared_word(packed_ + table_at + group() * stride + ((2 * row_pair() + odd) * stride / kBlockRows & ~3));
+    return shared_word(packed_ + table_at + group() * stride +
+                       ((2 * row_pair() + odd) * (uint32_t(stride) / kBlockRows) & ~3));
   }
 
   HUMMING_DEVICE float fetch_scale(int odd) const {

@@ -377,6 +377,54 @@ __global__ void __launch_bounds__(kMostInputThreads) widen_codes(const __grid_co
   }
 }
 
+// The usual cases of experts, to the same bits: rows that are too short to fill a CTA, or a gate with its up row beside
+// it. A thread makes one vector. Rows follow each other through the grid, unless each needs a CTA for its scale.
+template <bool kGated>
+__global__ void __maxnreg__(ptx::kArch < 90 ? 64 : kPlainRegisters)
+    process_vectors(const __grid_constant__ InputParams p) {
+  ptx::pdl_trigger();
+  const bool per_token = p.format.is_quantized() && p.format.scale == InputScale::kToken;
+  const uint32_t row_threads = per_token ? blockDim.x : p.padded_columns / kVectorValues;
+  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, row = thread / row_threads;
+  const int column = thread % row_threads * kVectorValues;
+  const uint16_t* from = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride;
+  ptx::pdl_wait();
+  const bool exists = row < uint32_t(p.rows) && column < p.padded_columns && is_in_use(p, row);
+
+  const int end = exists ? p.columns : 0;
+  const uint4 first = load_vector<true>(from, column, end);
+  const uint4 second = kGated ? load_vector<true>(from + p.columns, column, end) : uint4{};
+  float values[kVectorValues], up[kVectorValues];
+  widen_vector(p.dtype, first, values);
+  if constexpr (kGated) {
+    widen_vector(p.dtype, second, up);
+    activate(p.activation, values, up);
+#pragma unroll
+    for (float& value : values) value = column < end ? value : 0;
+  }
+
+  const int64_t at = row * p.result_stride + column;
+  if (!p.format.is_quantized()) {
+    const auto pair = [&](int i) { return round_pair(p.dtype, values[2 * i], values[2 * i + 1]); };
+    if (exists) static_cast<uint4*>(p.result)[at / kVectorValues] = {pair(0), pair(1), pair(2), pair(3)};
+    return;
+  }
+  const int size = p.format.group_size();
+  const uint32_t largest = largest_bits(values);
+  const float scale =
+      p.format.scale == InputScale::kStatic
+          ? *p.x.scales.data
+          : dynamic_scale(p.format, size ? largest_among(largest, size / kVectorValues) : largest_in_cta(largest));
+  if (!exists) return;
+  if (size ? (column & (size - 1)) == 0 : per_token && column == 0) {
+    const int group = size ? group_of(p.format, column) : 0;
+    const_cast<float*>(p.scales.data)[row * p.scales.row_stride + group * p.scales.group_stride] = scale;
+  }
+  uint32_t words[2];
+  round_values(p.format.type, values, scale, 0, words);
+  static_cast<uint2*>(p.result)[at / kVectorValues] = {words[0], words[1]};
+}
+
 struct StagingParams {
   const void* x;
   int64_t x_stride;

@@ -8,6 +8,18 @@ namespace humming {
 
 constexpr int kVectorValues = 8;
 
+// Loads from L2. Zeros stand in for the columns from `end` on.
+template <bool kAligned>
+HUMMING_DEVICE uint4 load_vector(const uint16_t* row, int column, int end) {
+  if constexpr (kAligned) return column < end ? __ldcg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kVectorValues; ++i) {
+    if (column + i < end) words[i / 2] |= uint32_t{__ldcg(row + column + i)} << i % 2 * 16;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
 HUMMING_DEVICE void widen_vector(FloatType dtype, uint4 vector, float* values) {
   const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
   with_index<2>(int(dtype), [&](auto type) {

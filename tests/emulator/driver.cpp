@@ -268,5 +268,6 @@ int main(int count, char** arguments) {
   } else {
     emulator::require(suite == "experts", "usage: driver formats|plans|experts|block-scaled|fragments [seed]");
     check_experts();
+    check_router();
   }
 }

@@ -68,7 +68,7 @@ void report(const Format& format, const Plan& plan) {
 }
 
 void check_expert_product(const Format& format, ExpertForm form, const Plan& plan) {
-  const int count = one_of({1, 3, 5}), n = legal_n(format, one_of({62, 129, 200})),
+  const int count = one_of({1, 3, 5}), n = legal_n(format, one_of({62, 128, 129, 192, 200})),
             k = legal_k(format, one_of({40, 192, 203, 448}));
   const int top_k = form == ExpertForm::kIndexed ? 1 + below(3) : 1, block_size = one_of({8, 48, 128});
   const int most = plan.block_m * 3 / 2;
@@ -139,8 +139,8 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
 
 // A code of the hidden values may fall either way, so they are given half a step. Their scale is each row's own.
 void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
-  const int count = one_of({2, 7, 40}), top_k = one_of({1, 2, 3, 9}), hidden = one_of({64, 130, 200}),
-            inner = one_of({20, 72});
+  const int count = one_of({2, 7, 40}), top_k = one_of({1, 2, 3, 9}), hidden = one_of({64, 130, 192, 200}),
+            inner = one_of({20, 64, 72});
   const bool gated = below(4), mapped = below(3) == 0, weight_on_input = below(3) == 0;
   std::vector<int32_t> expert_map, ids;
   std::vector<int> owners;
@@ -159,6 +159,7 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
   Matrix y(tokens, hidden, one_of({0, 0, 1}), one_of({0, 0, 8}));
   emulator::current_case = concat(format.describe(), "; fused tokens=", tokens, " top_k=", top_k, " experts=", count,
                                   gated ? " gated" : "", mapped ? " mapped; " : "; ", plan.describe());
+  emulator::packed_weight = {reinterpret_cast<const char*>(w2.tiles.data()), w2.tiles.size() * sizeof(uint32_t)};
   fused_moe_cuda({w13.packed(),
                   w2.packed(),
                   {ActivationKind::kSilu, gated ? Gating::kInterleaved : Gating::kNone},
@@ -221,16 +222,22 @@ void check_experts() {
                       make_format(8, 0, kDtype, 0, ZeroPoint::kNone, {InputType::kInt8}),
                       make_format(4, 0, kDtype, 128, ZeroPoint::kNone, {InputType::kInt8}),
                       make_format(4, 0, kDtype, 32, ZeroPoint::kInteger, {narrow_type})};
+  formats.push_back(make_format(3, 0, kDtype, 32, ZeroPoint::kInteger));
   formats.push_back(make_format(8, 4, kDtype, 128, ZeroPoint::kNone, {InputType::kE4m3}));
   for (const Format& format : block_scaled_formats(kDtype)) formats.push_back(format);
   for (Format format : formats) {
     for (int tile = 0; tile < kTileCount; ++tile) {
       const int codec = codec_for(format, int(kTiles[tile].family));
       if (!kTiles[tile].grouped || codec < 0 || !emulator::find_kernel(codec, tile, kDtype)) continue;
+      const bool is_gemv = kTiles[tile].family == Family::kGemv;
+      if (is_gemv && format.group_size < kLeastGemvGroup) continue;
       for (int turn = 0; turn < 12; ++turn) {
         vary(format, 5);
-        Plan plan{.family = int(kTiles[tile].family), .block_m = kTiles[tile].block_m, .row_blocks = 1 + below(2)};
-        plan.weight_stages = plan.x_stages = one_of({0, 2});
+        Plan plan{.family = int(kTiles[tile].family),
+                  .block_m = kTiles[tile].block_m,
+                  .row_blocks = is_gemv ? below(2) : 1 + below(2)};
+        plan.weight_stages = one_of({0, 2});
+        plan.x_stages = is_gemv ? 0 : plan.weight_stages;
         if (turn < 9) {
           check_expert_product(format, ExpertForm(turn % 3), plan);
         } else {

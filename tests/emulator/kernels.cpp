@@ -5,6 +5,7 @@
 #include "launch/gemm.cu"
 #include "launch/inputs.cu"
 #include "launch/moe.cu"
+#include "launch/router.cu"
 
 namespace humming {
 namespace {
@@ -20,6 +21,9 @@ constexpr bool is_emulated(int codec, int tile, FloatType dtype) {
   }
   if (codec >= EMULATED_CODECS || (entry.uses_wgmma() && ptx::kArch != 90)) return false;
   if (dtype == FloatType::kBfloat16 && ptx::kArch < 80) return false;
+  if (entry.family == Family::kGemv && entry.grouped) {
+    return dtype == FloatType::kFloat16 && (codec == 0 || (spec.bits == 3 && set == kGenericA16));
+  }
   if (entry.family == Family::kGemv) return dtype == FloatType::kFloat16 || spec.bits == 3 || codec == 0;
   const bool every_tile =
       (spec.kind == CodecKind::kSymmetric && spec.bits == 4 && spec.group == kBlockK) ||

@@ -519,6 +519,8 @@ void init_barrier(uint32_t barrier, int arrivals) {
 
 void arrive(uint32_t barrier, int expected_bytes) { own_barrier(barrier).count(1, expected_bytes); }
 
+void expect_tx(uint32_t barrier, int bytes) { own_barrier(barrier).count(0, bytes); }
+
 void arrive_remote(uint32_t address) {
   TransactionBarrier& barrier = barrier_at(address);
   barrier.in_flight.push_back([&barrier] { barrier.count(1, 0); });
@@ -562,18 +564,18 @@ void tma_load(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t
   write_async(to, image.data(), image.size(), barrier);
 }
 
-void tma_store(const CUtensorMap& map, int y, int z, uint32_t from) {
+void tma_store(const CUtensorMap& map, int y, int z, int w, uint32_t from) {
   require_pdl_wait();
   self->stores.issue([=] {
-    for_each_vector(from, map, y, z, 0,
+    for_each_vector(from, map, y, z, w,
                     [&](uint32_t at, const char* to) { memcpy(const_cast<char*>(to), shared(from + at, 16, 16), 16); });
   });
 }
 
 void tma_store_commit() { ++self->stores.committed; }
 
-void tma_store_wait() {
-  self->stores.retire(0, [](const auto& store) { store(); });
+void tma_store_wait(int pending) {
+  self->stores.retire(pending, [](const auto& store) { store(); });
 }
 
 void ldmatrix(uint32_t* to, int count, uint32_t from) {

@@ -75,15 +75,16 @@ void cp_async_wait(int pending);
 
 void init_barrier(uint32_t barrier, int arrivals);
 void arrive(uint32_t barrier, int expected_bytes);
+void expect_tx(uint32_t barrier, int bytes);
 void arrive_remote(uint32_t barrier);
 void cp_async_arrive(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, int parity);
 bool is_phase_done(uint32_t barrier, int parity);
 void write_async(uint32_t to, const void* from, int bytes, uint32_t barrier);
 void tma_load(uint32_t to, const CUtensorMap& map, int y, int z, int w, uint32_t barrier);
-void tma_store(const CUtensorMap& map, int y, int z, uint32_t from);
+void tma_store(const CUtensorMap& map, int y, int z, int w, uint32_t from);
 void tma_store_commit();
-void tma_store_wait();
+void tma_store_wait(int pending);
 
 // ---- Tensor cores
 

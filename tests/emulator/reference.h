@@ -378,6 +378,7 @@ inline int codec_for(const Format& format, int family, bool fast = false) {
 }
 
 void check_experts();    // in experts.cpp
+void check_router();     // in router.cpp
 void check_fragments();  // in fragments.cpp
 
 }  // namespace humming

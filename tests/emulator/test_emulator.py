@@ -41,6 +41,7 @@ def build(tmp_path_factory):
     files = [
         EMULATOR / "driver.cpp",
         EMULATOR / "experts.cpp",
+        EMULATOR / "router.cpp",
         EMULATOR / "fragments.cpp",
         SOURCE / "quant/format.cpp",
         *SOURCE.glob("planner/*.cpp"),
@@ -93,6 +94,9 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
             assert re.search(f"family={family}.*{feature}", plans)
         for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
             assert re.search(f"{feature}.*family={family}", experts)
+    for feature in ["form=0", "form=1", "form=2", "fused"]:
+        assert re.search(f"{feature}.*family=4", experts)
+    assert "router" in experts
     for family, fusion in itertools.product(families + "34"[arch < 90 :], ["norm", "in place", " gated"]):
         assert re.search(f"{fusion}.*family={family}", plans)
     for feature in ["reordered", "bias", "m=1 ", "x at 1", "Marlin", *ONLY_ON_HOPPER * (arch == 90)]:

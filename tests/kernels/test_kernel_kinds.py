@@ -115,6 +115,23 @@ def test_expert_tiles(gpu, name):
         assert_moe(layer, layer.inputs(tokens), *random_routing(tokens, 8, 2, gpu, "skewed"), plans=plans)
 
 
+@pytest.mark.parametrize("name", ["int4-g128", "int8-aint8", "int4-g128-aint8-ag128"])
+def test_the_gate_between_two_expert_products(gpu, name):
+    x = torch.randn(5, 2, 384, device=gpu).half()
+    code = random_layer(name, 64, 384, torch.float16, gpu)[0].layer_config.format_code
+    split, interleaved = (
+        torch.ops.humming.quantize_activations(rows.flatten(1), code, None, None, 1, gating)[0]
+        for gating, rows in ((1, x), (2, x.mT))
+    )
+    assert torch.equal(split, interleaved)
+
+
+def test_expert_gemv(gpu):
+    layer = random_moe("int4-g128", 8, 640, 128, torch.float16, gpu, bias=True)
+    for tokens in (1, 3):
+        assert_moe(layer, layer.inputs(tokens), *random_routing(tokens, 8, 2, gpu), plans=[Plan(family="gemv").code])
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_expert_routings(gpu, form):
     """Under column orders, routes are marked and their rows staged."""

@@ -25,7 +25,7 @@ def test_every_format_in_every_form(device, name):
 
 
 @pytest.mark.parametrize("top_k", [1, 3])
-@pytest.mark.parametrize("block_size", [8, 16, 32, 48, 64, 128])
+@pytest.mark.parametrize("block_size", [1, 8, 16, 32, 48, 64, 128, 144, 160])
 def test_indexed_with_every_block_size(device, block_size, top_k):
     for name in ("int4-g128", "int8-aint8"):
         weights = random_weights(name, len(COUNTS), 136, 256, torch.float16, device)

@@ -42,6 +42,7 @@ FORMATS = [
 
 # These use every codec that has a GEMV kernel.
 GEMV_FORMATS = [*FORMATS[:5], *(f"int{bits}-g32-zp" for bits in range(1, 9))]
+EXPERT_GEMV_FORMATS = GEMV_FORMATS[:-4]
 FAST_FORMATS = ["fp8-afp8", "mxfp4-afp8", "int4-g128-afp8", "int4-g32-zp-afp8"]
 FAST = Plan(fast_accumulation=True)
 
@@ -75,7 +76,12 @@ def test_formats_reach_every_built_kernel():
     reached |= {
         launch.kernel for name in FAST_FORMATS for launch in legal_launches(name, 768, 200, 384, gpu="H200", plan=FAST)
     }
-    reached |= {launch.kernel for name in GEMV_FORMATS for launch in legal_launches(name, 1, 200, 384, gpu="H200")}
+    reached |= {
+        launch.kernel
+        for name in GEMV_FORMATS
+        for experts in (0, 3)
+        for launch in legal_launches(name, 1, 200, 384, gpu="H200", experts=experts)
+    }
     assert reached == {
         index for index, name in enumerate(built_kernels()) if not re.search("Marlin|block-scaled", name)
     }
@@ -183,7 +189,7 @@ def test_upright_tiles_need_one_scale_for_64_rows():
 
 def expert_plans(name, n, k, dtype):
     launches = legal_launches(name, 1000, n, k, dtype=dtype, experts=4)
-    return [launch.plan.code for launch in sample_by(launches, lambda launch: launch.kernel, name)]
+    return [launch.plan for launch in sample_by(launches, lambda launch: launch.kernel, name)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -193,9 +199,35 @@ def test_every_expert_kernel_at_every_width(gpu, name, dtype):
     counts = [1, 0, 9, 20, *range(31, 161, 16), 333]
     weights = random_weights(name, len(counts), 200, 456, dtype, gpu, bias=True)
     keywords, owners = gemm_routing(random.Random(f"{name} {dtype}").choice(FORMS), counts, gpu, 160)
-    assert_moe_gemm(
-        weights, keywords, owners, torch.randn(len(owners), device=gpu), plans=expert_plans(name, 200, 456, dtype)
-    )
+    plans = [plan.code for plan in expert_plans(name, 200, 456, dtype)]
+    assert_moe_gemm(weights, keywords, owners, torch.randn(len(owners), device=gpu), plans=plans)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [*FORMATS, "fp8-block-afp8-ag128", "int4-g128-afp8-ag128"])
+def test_experts_whose_rows_lie_together_load_and_store_by_tma(gpu, name, dtype):
+    """Rows are whole boxes here. No expert's last box may reach into the next one's rows, or into unused ones."""
+    skip_if_unsupported(dtype, gpu, name)
+    counts = [1, 0, 15, 16, 33, 95, 96, 97, 129, 144, 160, 333]
+    layer = random_moe(name, len(counts), 192, 128, dtype, gpu, bias=True)
+    plans = [replace(plan, weight_stages=0, x_stages=0).code for plan in expert_plans(name, 192, 128, dtype)]
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    ids = ids[torch.randperm(len(ids))].view(-1, 3).to(gpu)
+    assert_moe(layer, layer.inputs(len(ids)), torch.randn(ids.shape, device=gpu), ids, plans=plans)
+    for form in ("contiguous", "masked"):
+        keywords, owners = gemm_routing(form, counts, gpu)
+        assert_moe_gemm(layer.w2, keywords, owners, torch.randn(len(owners), device=gpu), plans=plans)
+
+
+def test_a_plan_can_be_meant_for_one_projection(gpu):
+    """Only w13 has a GEMV kernel here."""
+    layer = random_moe(humming.MoEConfig("int4-g128", "fp8"), 4, 128, 128, torch.float16, gpu)
+    arguments = layer.inputs(1), *random_routing(1, 4, 2, gpu)
+    assert_moe(layer, *arguments, plans=[Plan(family="gemv", projection=1).code])
+    for projection, message in [(0, "no legal plan"), (2, "no legal plan"), (3, "projection must be .* got 3")]:
+        layer.module.plan = Plan(family="gemv", projection=projection).code
+        with pytest.raises(ValueError, match=message):
+            layer.module(*arguments)
 
 
 @pytest.mark.parametrize("name", ["int4-g128", "int8-aint8", "fp8-block-afp8-ag128"])

@@ -113,6 +113,30 @@ def test_activation_functions(device, function):
         assert_within(codes * scale.double(), expected, scale / 2 + slack)
 
 
+@pytest.mark.parametrize("k", [8, 256, 776, 2880])
+@pytest.mark.parametrize(
+    "name", ["int4", "int4-aint8", "int4-afp8-astatic", "int4-afp8-ag128", "int4-aint8-ag32-apow2"]
+)
+def test_a_gate_gives_the_same_bits_in_either_order_of_columns(device, name, k):
+    """On a GPU, the two orders take different kernels."""
+    skip_if_unsupported(torch.float16, device, name)
+    x = (torch.randn(37, 2, k, device=device) * 2).half()
+    x[5, 0, 3] = math.nan
+    scale = torch.full((1,), 0.01, device=device) if "static" in name else None
+    split, interleaved = (
+        ops.quantize_activations(rows.flatten(1), code_of(name), scale, None, 1, gating)
+        for gating, rows in ((1, x), (2, x.mT))
+    )
+    for got, wanted in zip(split, interleaved, strict=True):
+        torch.testing.assert_close(got.float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("k", [72, 256])
+@pytest.mark.parametrize("options", ["", "-ag128", "-ag32-apow2"])
+def test_many_short_rows(device, options, k):
+    assert_quantizes(torch.randn(4099, k, device=device).half(), f"int4-aint8{options}")
+
+
 # ---- Activations that are already quantized ----
 
 VIEWS = [

@@ -17,32 +17,35 @@ template <FloatType kType, int kOddGain>
 class GemvEpilogue {
  public:
   // Brings into L2 what is needed right after the PDL wait.
-  static HUMMING_DEVICE void prefetch(const GemmParams& p, GemvTiles tiles) {
-    const int row = (tiles.first + threadIdx.x) * kMmaRows;
-    if (row < tiles.end * kMmaRows) {
-      ptx::prefetch(p.weight.tables + row);
-      if (p.weight.bias) ptx::prefetch(p.weight.bias + row);
+  static HUMMING_DEVICE void prefetch(const GemmParams& p, int expert, GemvTiles tiles) {
+    const int row = (tiles.first - tiles.of_expert + threadIdx.x) * kMmaRows;
+    if (row < (tiles.end - tiles.of_expert) * kMmaRows) {
+      ptx::prefetch(expert_tables(p.weight, expert) + row);
+      if (p.weight.bias) ptx::prefetch(expert_bias(p.weight, expert) + row);
     }
     const int column = 64 * (blockIdx.x + gridDim.x * threadIdx.x);
     if (p.x.norm.weight && 2 * column < p.x.row_bytes) ptx::prefetch(p.x.norm.weight + column);
   }
 
   // These loads overlap those of the first activations. Only this lane reads its terms again.
-  static HUMMING_DEVICE void load_terms(const GemmParams& p, int warp, int first_tile, int tiles) {
+  template <class Token>
+  static HUMMING_DEVICE void load_terms(const GemmParams& p, const Token& token, int warp, int first_tile, int tiles) {
     for_each_tile(p, warp, first_tile, tiles, [&](int tile, int row, bool stores) {
       if (!stores) return;
-      const float2 factors = __ldcg(reinterpret_cast<const float2*>(p.weight.tables + row));
+      const float2 factors = __ldcg(reinterpret_cast<const float2*>(expert_tables(p.weight, token.expert()) + row));
+      const float2 weights = token.weights();
       uint16_t biases[2], residuals[2];
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
         const bool exists = row + odd < p.weight.n;
-        biases[odd] = exists && p.weight.bias ? __ldcg(p.weight.bias + row + odd) : 0;
+        biases[odd] = exists && p.weight.bias ? __ldcg(expert_bias(p.weight, token.expert()) + row + odd) : 0;
         residuals[odd] = exists && p.y.residual ? __ldcg(p.y.residual + row + odd) : 0;
       }
-      const auto addend = [&](int odd) { return widen(kType, biases[odd]) + widen(kType, residuals[odd]); };
+      const auto addend = [&](int odd) { return widen(kType, biases[odd]) * weights.y + widen(kType, residuals[odd]); };
       const float gain = p.gemv.gain;
-      ptx::store_shared_if(true, terms_at(tile),
-                           {factors.x * gain, factors.y * (gain / kOddGain), addend(0), addend(1)});
+      ptx::store_shared_if(
+          true, terms_at(tile),
+          {factors.x * gain * weights.x, factors.y * (gain / kOddGain) * weights.x, addend(0), addend(1)});
     });
   }
 
@@ -53,7 +56,8 @@ class GemvEpilogue {
     if (ptx::lane_index() == 0) ptx::store_shared(gemv_warp_memory(p, warp) + kSquaresAt, __float_as_uint(sum));
   }
 
-  static HUMMING_DEVICE void reduce_and_store(const GemmParams& p, int warp, int first_tile, int tiles) {
+  static HUMMING_DEVICE void reduce_and_store(const GemmParams& p, int output_row, int warp, int first_tile,
+                                              int tiles) {
     for_each_tile(p, warp, first_tile, tiles, [&](int tile, int row, bool stores) {
       const float factor = p.x.norm.weight ? norm_factor(p.x.norm, add_up_squares(p), p.x.row_bytes / 2) : 1;
       float own = add_up_sums(p, tile);
@@ -63,9 +67,9 @@ class GemvEpilogue {
       const float4 terms = ptx::load_shared_float4(terms_at(tile));
       const float2 outputs{fmaf(own, terms.x, terms.z), fmaf(other, terms.y, terms.w)};
       if (p.y.activation.is_identity() && p.y.alignment >= 2) {
-        ptx::store_global_if(true, p.y.data + row, round_pair(kType, outputs.x, outputs.y));
+        ptx::store_global_if(true, p.y.data + output_row * p.y.stride + row, round_pair(kType, outputs.x, outputs.y));
       } else {
-        store_fused_pair(p, kType, 0, row, outputs, nullptr);
+        store_fused_pair(p, kType, output_row, row, outputs, nullptr);
       }
     });
   }

@@ -14,8 +14,11 @@ namespace humming {
 template <FloatType kType, class Codes>
 class GemvActivations {
  public:
-  HUMMING_DEVICE GemvActivations(const GemmParams& p, uint32_t digits)
-      : x_(p.x), warps_(p.tile.consumer_warps), row_(digits + sizeof(uint4) * ptx::lane_index()) {}
+  HUMMING_DEVICE GemvActivations(const GemmParams& p, int row, uint32_t digits)
+      : x_(p.x),
+        data_(p.x.data + int64_t{row} * p.x.stride),
+        warps_(p.tile.consumer_warps),
+        row_(digits + sizeof(uint4) * ptx::lane_index()) {}
 
   // Issues the loads of a k-block, which is then the next one. The warp's other k-blocks follow it.
   HUMMING_DEVICE void start_at(int k_block) {
@@ -69,12 +72,13 @@ class GemvActivations {
         to[half] = int(at_) + half * 2 * kHalfK < x_.row_bytes ? __ldcg(from + half * kHalfK / 2) : 0;
       }
     };
-    load(x_.data, next_);
+    load(data_, next_);
     if (x_.norm.weight) load(x_.norm.weight, norm_weights_);
     at_ += 2 * kBlockK * warps_;
   }
 
   const ActivationParams& x_;
+  const char* const data_;
   const int warps_;
   const uint32_t row_;
   uint32_t at_;  // in bytes

@@ -9,12 +9,14 @@
 namespace humming {
 
 // The MMA tiles that a GEMV CTA owns. It takes them in batches, and goes through all of K for each batch.
+// They are counted through all the experts.
 struct GemvTiles {
   int first, end;
+  int of_expert;  // the first tile of their expert
 
-  HUMMING_DEVICE explicit GemvTiles(const GemvParams& gemv) {
-    const int cta = blockIdx.x;
-    first = cta * gemv.cta_tiles + min(cta, gemv.longer_ctas);
+  HUMMING_DEVICE GemvTiles(const GemmParams& p, int expert, int cta) : of_expert(expert * p.weight.row_blocks * 4) {
+    const GemvParams& gemv = p.gemv;
+    first = of_expert + cta * gemv.cta_tiles + min(cta, gemv.longer_ctas);
     end = first + gemv.cta_tiles + (cta < gemv.longer_ctas);
   }
 };
@@ -50,10 +52,9 @@ class GemvCursor {
 // One lane of a producer warp loads a box of each plane. A box that passes the end of K gets weights that nobody reads.
 class GemvTmaPipeline {
  public:
-  // The whole warp calls this. It begins to load without waiting for the consumers.
-  static HUMMING_DEVICE void produce(const GemmParams& p, const GemvTmaMaps& tma, GemvTiles tiles) {
-    WeightPipeline pipeline(p.shared.weights);
-    pipeline.init_barriers(1, 32 * p.tile.consumer_warps);
+  // The whole warp calls this, and then produce(). It does not wait for the consumers.
+  static HUMMING_DEVICE void prepare(const GemmParams& p, const GemvTmaMaps& tma) {
+    WeightPipeline(p.shared.weights).init_barriers(1, 32 * p.tile.consumer_warps);
     if (ptx::elect_one()) ptx::init_barrier(start_barrier(), 1);
     ptx::fence_barrier_init();
     __syncwarp();
@@ -63,7 +64,11 @@ class GemvTmaPipeline {
     for (int i = 0; i < kGemvPlanes; ++i) {
       if (p.gemv.planes[i].warp_bytes) ptx::prefetch_tensor_map(tma.planes + i);
     }
+  }
 
+  static HUMMING_DEVICE void produce(const GemmParams& p, const GemvTmaMaps& tma, GemvTiles tiles) {
+    if (!ptx::elect_one()) return;
+    WeightPipeline pipeline(p.shared.weights);
     ProloguePacer pacer(p.shared.weights.stages, p.shared.prologue_cycles);
     const uint64_t policy = ptx::cache_policy(true);
     const int bytes = p.tile.consumer_warps * p.weight.codec.tile_bytes / 4;

@@ -16,6 +16,10 @@ HUMMING_DEVICE const char* packed_tile_address(const WeightParams& weight, int e
   return weight.tiles + (in_stack * weight.k_blocks + k_block) * weight.codec.tile_bytes;
 }
 
+HUMMING_DEVICE const float* expert_tables(const WeightParams& weight, uint32_t expert) {
+  return weight.tables + uint64_t{expert} * weight.expert_table_words;
+}
+
 HUMMING_DEVICE const uint16_t* expert_bias(const WeightParams& weight, int expert) {
   return weight.bias + int64_t{expert} * weight.n;
 }
@@ -155,7 +159,7 @@ struct PackedWeightLoader {
     // From the table of factors on.
     static HUMMING_DEVICE const float* tables(const WeightParams& weight, uint32_t expert) {
       const int factors_at = (kScalesHaveBase ? kSecond : kFactor) * weight.row_blocks * kBlockRows;
-      return weight.tables + factors_at + uint64_t{expert} * weight.expert_table_words;
+      return expert_tables(weight, expert) + factors_at;
     }
 
     const CodecParams& codec_;

@@ -23,8 +23,22 @@
 
 namespace humming {
 
-template <class Instance>
+// The token that a CTA works on. A dense product has only one.
+struct OnlyToken {
+  using Params = GemmParams;
+
+  HUMMING_DEVICE explicit OnlyToken(const GemmParams&) {}
+  HUMMING_DEVICE bool exists() const { return true; }
+  HUMMING_DEVICE int cta() const { return blockIdx.x; }  // among those of this token
+  HUMMING_DEVICE int expert() const { return 0; }
+  HUMMING_DEVICE int input_row() const { return 0; }
+  HUMMING_DEVICE int output_row() const { return 0; }
+  HUMMING_DEVICE float2 weights() const { return {1, 1}; }  // of the product and of the bias
+};
+
+template <class Instance, class TokenType>
 struct GemvTraits {
+  using Token = TokenType;
   static constexpr CodecSpec kCodec = Instance::kConfig.codec;
   static constexpr FloatType kType = Instance::kType;
   // Two CTAs share an SM under PDL, and on Hopper each has a producer warp as well. Before Hopper a CTA is alone.
@@ -171,7 +185,7 @@ HUMMING_DEVICE float multiply_floats(const WeightParams& weight, const typename 
                                      int tile) {
   using Codes = typename Traits::Codes;
   const CodecParams& codec = weight.codec;
-  const char* packed = packed_tile_address(weight, 0, tile / 4, k_block);
+  const char* packed = ptx::row_address(weight.tiles, tile / 4 * weight.k_blocks + k_block, codec.tile_bytes);
   const int even_row = tile % 4 * kMmaRows + ptx::opaque(ptx::lane_index()) / 4 * 2;
   float sums[2] = {};
 #pragma unroll 1
@@ -207,19 +221,24 @@ HUMMING_DEVICE float multiply_floats(const WeightParams& weight, const typename 
 
 template <class Traits>
 __global__ void __maxnreg__(Traits::kRegisters)
-    sm75_gemv_int8(const __grid_constant__ GemmParams p, const __grid_constant__ GemvTmaMaps tma) {
+    sm75_gemv_int8(const __grid_constant__ typename Traits::Token::Params p, const __grid_constant__ GemvTmaMaps tma) {
   if constexpr (ptx::kHasType<Traits::kType>) {
     using Epilogue = typename Traits::Epilogue;
     const int warp = ptx::warp_index(), warps = p.tile.consumer_warps;
-    const GemvTiles tiles(p.gemv);
+    if constexpr (ptx::kArch == 90) {
+      if (warp == warps) GemvTmaPipeline::prepare(p, tma);
+    }
+    const typename Traits::Token token(p);
+    if (!token.exists()) return ptx::pdl_wait();
+    const GemvTiles tiles(p, token.expert(), token.cta());
 
     // The weights load before the PDL wait, and all else after it. On Hopper, the last warp is their producer.
     if constexpr (ptx::kArch == 90) {
       if (warp == warps) return GemvTmaPipeline::produce(p, tma, tiles);
     }
-    Epilogue::prefetch(p, tiles);
+    Epilogue::prefetch(p, token.expert(), tiles);
     typename Traits::Pipeline pipeline(p, tiles, warp);
-    typename Traits::Activations x(p, gemv_warp_memory(p, warp));
+    typename Traits::Activations x(p, token.input_row(), gemv_warp_memory(p, warp));
     const uint32_t sums_at = gemv_warp_memory(p, warp) + kGemvSumsAt + 4 * ptx::lane_index();
     const auto sync_consumers = [&] { ptx::sync_threads<1>(32 * warps); };
 
@@ -231,7 +250,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
       ptx::pdl_wait();
       if (first == tiles.first) pipeline.start();
       x.start_at(warp);
-      Epilogue::load_terms(p, warp, first, count);
+      Epilogue::load_terms(p, token, warp, first - tiles.of_expert, count);
 
       // The main loop. An irregular k-block has the unit 0, and so adds nothing here.
       bool has_irregular = false;
@@ -260,7 +279,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
 
       Epilogue::write_squares(p, warp, squares);
       sync_consumers();
-      Epilogue::reduce_and_store(p, warp, first, count);
+      Epilogue::reduce_and_store(p, token.output_row(), warp, first - tiles.of_expert, count);
     }
   }
 }

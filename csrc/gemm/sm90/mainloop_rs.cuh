@@ -18,6 +18,7 @@ struct MainloopRsTraits : WgmmaTraits<Instance> {
   static constexpr bool kCanQuantize = Instance::kConfig.can_quantize;
   static constexpr int kLiveRegisters = 32;  // that the kernel needs during the main loop, for other things
   static constexpr bool kDrainsEveryKBlock = false;
+  static constexpr bool kGathers = false;  // Its activations may come by cp.async.
   // A generic codec has main loops for groups of 16, 32, 64 and 128 columns. Wide tiles hide the fetching of scales.
   static constexpr int kGroupLoops = Instance::kConfig.block_m <= 64 ? 4 : Instance::kConfig.block_m <= 128 ? 2 : 1;
   using Accumulator = typename WgmmaTraits<Instance>::Dequantizer::AccumulatorType[Instance::kConfig.block_m / 2];
@@ -151,6 +152,7 @@ class MainloopRs {
     constexpr bool kInteger = Dequantizer::kOperands == Operands::kInt8;
     constexpr int kPartials = kWidth > Traits::kPartialM ? 2 : 1;
     constexpr int kPartialM = kPartials == 1 ? kWidth : round_up(kWidth / 2, kInteger ? 16 : 8);
+    static_assert(kPartials * kPartialM <= Traits::kBlockM, "the partial accumulators exceed the tile");
     constexpr int kRegisters = Traits::kConsumerRegisters ? Traits::kConsumerRegisters : Traits::kRegisters;
     constexpr int kOperandRegisters = (kPartials + 1) * kPartialM / 2 + 4 * kFragments;
     constexpr int kSpareRegisters = kRegisters - kOperandRegisters - (kInteger ? 64 : Traits::kLiveRegisters);
@@ -169,6 +171,7 @@ class MainloopRs {
       const bool is_last = k_blocks <= 0;
       const uint32_t x_scales = x_scales_at();
       if (!kWorksAhead && !has_weights) weights_.wait_until_full();
+      fence_gathered();
 #pragma unroll 1
       for (int pass = 0; pass < dequantizer_.passes(); ++pass) {
         if (!kWorksAhead) dequantizer_.load(weights_.data() + packed_tile_at_, pass);
@@ -228,6 +231,7 @@ class MainloopRs {
     do {
       const uint32_t x_scales = x_scales_at();
       if (!has_weights) weights_.wait_until_full();
+      fence_gathered();
       dequantizer.load(weights_.data() + packed_tile_at_);
       wait_for_activations();
       const uint64_t b = descriptor(0);
@@ -302,7 +306,14 @@ class MainloopRs {
 
   HUMMING_DEVICE void load_weights(bool known_to_be_full = false) {
     if (!known_to_be_full) weights_.wait_until_full();
+    fence_gathered();
     dequantizer_.load(weights_.data() + packed_tile_at_);
+  }
+
+  // cp.async writes through the generic proxy, and wgmma reads through the async proxy. The PTX ISA requires a fence
+  // between them (section "Async Proxy" of wgmma). The threads that copy do not wait, so they cannot issue it.
+  HUMMING_DEVICE void fence_gathered() const {
+    if (Traits::kGathers && !p_.x.by_tma) ptx::fence_proxy_async();
   }
 
   // With shared barriers, the weights are released together with the activations.

@@ -1,11 +1,12 @@
 // Hopper's kernel for experts: a grouped GEMM over the main loop of the dense RS kernel.
 //
 // The CTA is persistent and warp-specialized. After the consumer warpgroups come four producer warps. One loads weights
-// with TMA, one looks up tiles ahead of all the others, and two gather activations with cp.async.
+// with TMA, one looks up tiles ahead of all the others, and two load activations. Those gather them with cp.async,
+// unless an expert's rows lie together.
 #pragma once
 
 #include "gemm/sm90/mainloop_rs.cuh"
-#include "moe/epilogue.cuh"
+#include "moe/sm90/tma_store.cuh"
 
 namespace humming {
 
@@ -19,11 +20,14 @@ struct GroupedRsTraits : MainloopRsTraits<Instance> {
   static constexpr int kGroupLoops = 1;
   using Params = typename Base::WeightLoader::template Params<ExpertParams>;
   using Scheduler = GroupedScheduler<Base::kBlockM, true, kScalesFp4Tokens<typename Base::Dequantizer>>;
-  using Epilogue = GroupedEpilogue<typename Base::WeightLoader, Scheduler, Base::kBlockM>;
+  static constexpr bool kCanUsePositions = Instance::kConfig.can_use_positions;
+  static constexpr bool kGathers = true;
+  using Store = std::conditional_t<kCanUsePositions, GroupedTmaStore<typename Base::WeightLoader, Scheduler>,
+                                   ScatterStore<typename Base::WeightLoader, Scheduler>>;
+  using Epilogue = GroupedEpilogue<typename Base::WeightLoader, Scheduler, Base::kBlockM, Store>;
 };
 
-// TMA cannot gather rows, so threads do. Their arrivals wait until the bytes lie in shared memory, where wgmma then
-// finds them without an async proxy fence.
+// TMA cannot gather rows, so threads do. Their arrivals wait until the bytes lie in shared memory.
 template <class Traits>
 HUMMING_DEVICE void gather_activations(const ExpertParams& p) {
   constexpr int kSwizzles = Traits::kStageSwizzles, kStageBytes = kSwizzles * kSwizzleBytes;
@@ -46,6 +50,34 @@ HUMMING_DEVICE void gather_activations(const ExpertParams& p) {
         pipeline.advance();
       }
     });
+  }
+}
+
+// If an expert's rows lie together, TMA loads them in short boxes, one from each of the first threads.
+template <class Traits>
+HUMMING_DEVICE void load_sorted_activations(const ExpertParams& p, const CUtensorMap& x_map) {
+  constexpr int kSwizzles = Traits::kStageSwizzles;
+  const ThreadGroup group{int(threadIdx.x % kGatherThreads), kGatherThreads};
+  const int box = group.thread % 32 * 2 + group.thread / 32, token = box / kSwizzles * kInputBoxTokens,
+            swizzle = box % kSwizzles;
+  ActivationPipeline<Traits> pipeline(p.shared.activations);
+  for (typename Traits::Scheduler tile(p); tile.is_valid(); tile.advance()) {
+    const ScaleCopier<Traits::kBlockM, kGatherThreads> scales(p.x, tile, group);
+    const int row = tile.first_position() + token;
+    ptx::pdl_wait();
+    tile.load_route_factors(group, Traits::Dequantizer::kIsA8);
+#pragma unroll 1
+    for (int k_block = 0; k_block < p.weight.k_blocks; ++k_block) {
+      pipeline.wait_until_empty();
+      if (token < tile.tokens()) {
+        const uint32_t to = pipeline.data() + (swizzle * p.tile.stage_tokens + token) * kSwizzleBytes;
+        ptx::expect_tx(pipeline.full_barrier(), kInputBoxTokens * kSwizzleBytes);
+        ptx::tma_load(to, &x_map, row, k_block * kSwizzles + swizzle, pipeline.full_barrier());
+      }
+      if (Traits::Dequantizer::kPromotes) scales.copy(stage_address(p.shared.scales, pipeline.stage()), k_block, 1);
+      ptx::cp_async_arrive(pipeline.full_barrier());
+      pipeline.advance();
+    }
   }
 }
 
@@ -73,6 +105,8 @@ __global__ void __maxnreg__(Traits::kRegisters)
         ptx::pdl_trigger();
       } else if (warp == consumer_warps + 1) {
         Scheduler::produce_tiles(p);
+      } else if (Traits::kCanUsePositions && p.x.by_tma) {
+        load_sorted_activations<Traits>(p, tma.x);
       } else {
         gather_activations<Traits>(p);
       }
@@ -92,6 +126,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
       mainloop.drain(acc);
       Traits::Epilogue::run(&epilogue, &acc);
     }
+    if constexpr (Traits::kCanUsePositions) Traits::Store::finish();
   }
 }
 

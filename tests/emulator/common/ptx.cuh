@@ -46,6 +46,7 @@ void __stcg(auto* to, auto value) {
   *to = value;
 }
 
+inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float value) { return 1 / value; }
 inline int __float2int_rn(float value) { return std::fabs(value) < 0x1p31f ? std::lrint(value) : 0; }
 inline void __syncthreads() { emulator::sync_block(); }
@@ -71,11 +72,13 @@ auto __shfl_xor_sync(uint32_t mask, auto value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
-inline bool __any_sync(uint32_t mask, bool value) {
-  uint32_t any = value;
-  for (int distance = 1; distance < 32; distance *= 2) any |= __shfl_xor_sync(mask, any, distance);
-  return any;
+inline uint32_t __ballot_sync(uint32_t mask, bool value) {
+  uint32_t votes = uint32_t{value} << threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) votes |= __shfl_xor_sync(mask, votes, distance);
+  return votes;
 }
+
+inline bool __any_sync(uint32_t mask, bool value) { return __ballot_sync(mask, value); }
 
 namespace humming::ptx {
 
@@ -118,6 +121,7 @@ void arrive_threads(int count) {
   emulator::arrive_named(kBarrier, count);
 }
 
+inline void sync_warpgroup(int barrier) { emulator::sync_named(barrier, 128); }
 inline void sync_pair(int barrier) { emulator::sync_named(barrier, 256); }
 inline void arrive_pair(int barrier) { emulator::arrive_named(barrier, 256); }
 
@@ -185,6 +189,7 @@ void cp_async_wait(int pending) {
 
 inline void fence_barrier_init() {}
 inline void arrive(uint32_t barrier) { emulator::arrive(barrier, 0); }
+using emulator::expect_tx;
 inline void arrive_expect_tx(uint32_t barrier, int bytes) { emulator::arrive(barrier, bytes); }
 
 inline void tma_load_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t) {
@@ -195,15 +200,22 @@ inline void tma_load(uint32_t to, const void* map, int y, int z, uint32_t barrie
   emulator::tma_load(to, *static_cast<const CUtensorMap*>(map), y, z, 0, barrier);
 }
 
-using emulator::tma_store_commit, emulator::tma_store_wait;
+using emulator::tma_store_commit;
+template <int kPending = 0>
+void tma_store_wait() {
+  emulator::tma_store_wait(kPending);
+}
 inline void fence_proxy_async() {}
 inline void tma_store(const void* map, int y, int z, uint32_t from) {
-  emulator::tma_store(*static_cast<const CUtensorMap*>(map), y, z, from);
+  emulator::tma_store(*static_cast<const CUtensorMap*>(map), y, z, 0, from);
 }
 
 struct Corner {
   int y, z, w;
 };
+inline void tma_store(const void* map, Corner at, uint32_t from) {
+  emulator::tma_store(*static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, from);
+}
 
 inline void tma_load(uint32_t to, const void* map, Corner at, uint32_t barrier, uint64_t) {
   emulator::tma_load(to, *static_cast<const CUtensorMap*>(map), at.y, at.z, at.w, barrier);
