@@ -6,6 +6,8 @@ import argparse
 import workloads as w
 from sweep import dense_timer
 
+from humming.planner import Plan
+
 EDGES = [8, 16, 32, 64, 128, 256]  # of tiles
 TOKENS = sorted([1, 2, 4, *EDGES, *(edge + 1 for edge in EDGES), 24, 48, 96, 160, 192, 320, 384, 512, 640, 768, 1024])
 
@@ -20,7 +22,7 @@ def main() -> None:
     for fmt in args.formats:
         for n, k in w.DENSE_SHAPES + w.OTHER_SHAPES:
             time = dense_timer(fmt, n, k, args.budget)
-            times = [time(m, 0) for m in TOKENS]
+            times = [time(m, Plan()) for m in TOKENS]
             for i, m in enumerate(TOKENS[:-1]):
                 us, larger = min(zip(times[i + 1 :], TOKENS[i + 1 :], strict=True))
                 ratios.append(times[i] / us)

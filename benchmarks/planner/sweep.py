@@ -9,8 +9,8 @@ import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import astuple, fields
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, fields, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -19,16 +19,19 @@ from time import sleep
 import torch
 
 import humming
-from humming.config import LayerConfig
-from humming.experts import quantize_experts
-from humming.moe import moe_gemm
 from humming.planner import FAMILIES, Launch, Plan, legal_launches
 
 sys.path.append(str(Path(__file__).parents[1]))
 import workloads as w  # noqa: E402
 from timing import COLD_BYTES, graph_us  # noqa: E402
 
-Timer = Callable[[int, int], float]  # from M and a plan's code to microseconds
+Timer = Callable[[int, Plan], float]  # from M and a plan to microseconds
+
+# The scoreboard's expert layers, and some that are unlike them.
+LAYERS = w.MOE_MODELS | {
+    "mixtral-tp2": w.Experts(8, 2, 4096, 7168),
+    "deepseek-v2-lite": w.Experts(64, 6, 2048, 1408),
+}
 
 
 def cold_layers(fmt: str, n: int, k: int) -> list[humming.Linear]:
@@ -37,18 +40,13 @@ def cold_layers(fmt: str, n: int, k: int) -> list[humming.Linear]:
     return [copy.deepcopy(first) for _ in range(copies)] * math.ceil(16 / copies)
 
 
-def random_experts(fmt: str, count: int, n: int, k: int) -> tuple[LayerConfig, dict[str, torch.Tensor]]:
-    config, packed = quantize_experts(torch.randn(1, n, k, dtype=torch.bfloat16, device="cuda") * 0.02, fmt)
-    return config, {name: packed[name].repeat_interleave(count, 0) for name in ("weight", "weight_scale")}
-
-
 def dense_timer(fmt: str, n: int, k: int, budget_ms: float) -> Timer:
     layers = cold_layers(fmt, n, k)
     inputs = cache(lambda m: torch.randn(m, k, dtype=torch.bfloat16, device="cuda"))
 
-    def time(m: int, code: int) -> float:
+    def time(m: int, plan: Plan) -> float:
         for layer in layers:
-            layer.plan = code
+            layer.plan = plan.code
         return graph_us([partial(layer, inputs(m)) for layer in layers], budget_ms)
 
     return time
@@ -81,9 +79,9 @@ def chain_timer(fmt: str, shapes: list[tuple[int, int]], index: int, budget_ms: 
             graph_us([partial(run, m, codes, each) for each in blocks], budget_ms) for run in (products, fused)
         )
 
-    default_us = cache(lambda m: alone(m, 0))
+    default_us = cache(lambda m: alone(m, Plan()))
     # A plan can mend its neighbours by more than its own time, which the model has no way to express.
-    return lambda m, code: max(default_us(m) + block_us(m, code) - block_us(m, 0), default_us(m) / 2)
+    return lambda m, plan: max(default_us(m) + block_us(m, plan.code) - block_us(m, 0), default_us(m) / 2)
 
 
 @lru_cache(1)
@@ -109,23 +107,49 @@ def fused_gemm(
     )
 
 
-def expert_timer(fmt: str, n: int, k: int, count: int, budget_ms: float) -> Timer:
-    """One projection, in the grouped contiguous form, under random routing."""
-    config, packed = random_experts(fmt, count, n, k)
+@lru_cache(1)
+def expert_layer(fmt: str, e: w.Experts) -> humming.MoE:
+    shapes = (e.count, 2 * e.intermediate, e.hidden), (e.count, e.hidden, e.intermediate)
+    return humming.MoE.from_float(*(torch.randn(s, dtype=torch.bfloat16, device="cuda") * 0.02 for s in shapes), fmt)
+
+
+def expert_timer(fmt: str, e: w.Experts, projection: int, budget_ms: float) -> Timer:
+    """Projection 1 or 2 of an expert layer, beside the planner's choice for the other. M counts routes.
+
+    Its time is its weights' share of the layer's, plus what the plan adds to the layer. The routing is random.
+    """
+    layer = expert_layer(fmt, e)
 
     @cache
-    def inputs(m: int) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-        counts = [torch.randint(count, (m,)).bincount(minlength=count) for _ in range(max(2, min(16, 4096 // m)))]
-        offsets = [torch.nn.functional.pad(each.cumsum(0), (1, 0)).cuda() for each in counts]
-        x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
-        return x, x.new_empty(m, n), offsets
+    def calls(m: int) -> list[partial]:
+        x = torch.randn(m // e.top_k, e.hidden, dtype=torch.bfloat16, device="cuda")
+        tops = [torch.randn(len(x), e.count, device="cuda").topk(e.top_k) for _ in range(max(2, min(16, 2048 // m)))]
+        return [partial(layer, x, top.values.softmax(-1), top.indices.int()) for top in tops]
 
-    def time(m: int, code: int) -> float:
-        x, out, routings = inputs(m)
-        product = partial(moe_gemm, config, x, out, **packed, plan=code)
-        return graph_us([partial(product, expert_offsets=offsets) for offsets in routings], budget_ms)
+    @cache
+    def layer_us(m: int, plan: Plan) -> float:
+        layer.plan = plan.code
+        return graph_us(calls(m), budget_ms)
+
+    def time(m: int, plan: Plan) -> float:
+        share = layer_us(m, Plan()) * (3 - projection) / 3
+        forced = replace(plan, projection=projection, weight_stages=0, x_stages=0)
+        return max(share + layer_us(m, forced) - layer_us(m, Plan()), share / 2)
 
     return time
+
+
+def timers(args: argparse.Namespace) -> Iterator[tuple[str, str, Timer, int]]:
+    """Each format and shape as the file spells them, their timer, and the M of one token."""
+    for fmt, (index, shape) in itertools.product(args.formats, enumerate(args.shapes)):
+        if e := LAYERS.get(shape):
+            yield fmt, f"{2 * e.intermediate}x{e.hidden}x{e.count}", expert_timer(fmt, e, 1, args.budget), e.top_k
+            yield fmt, f"{e.hidden}x{e.intermediate}x{e.count}", expert_timer(fmt, e, 2, args.budget), e.top_k
+        elif args.chains:
+            block = [tuple(map(int, each.split("x"))) for each in args.shapes[index // 4 * 4 :][:4]]
+            yield fmt, shape, chain_timer(fmt, block, index % 4, args.budget), 1
+        else:
+            yield fmt, shape, dense_timer(fmt, *map(int, shape.split("x")), args.budget), 1
 
 
 def varied(launches: list[Launch], count: int) -> list[Launch]:
@@ -145,9 +169,12 @@ def main() -> None:
     parser.add_argument("out", help="a .csv.gz file")
     parser.add_argument("--formats", nargs="+", default=["int4-g128"])
     parser.add_argument(
-        "--shapes", nargs="+", default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES], help="NxK, NxKxE for experts, or others"
+        "--shapes",
+        nargs="+",
+        default=[f"{n}x{k}" for n, k in w.DENSE_SHAPES],
+        help="NxK, an MoE model's name, or others",
     )
-    parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS, help="for experts: routes")
+    parser.add_argument("--tokens", nargs="+", type=int, default=w.TOKENS)
     parser.add_argument("--chains", action="store_true", help="each four shapes are the layers of a block, timed in it")
     parser.add_argument("--family", choices=[name for name in FAMILIES[1:] if name != "bands"])
     parser.add_argument("--fast-accumulation", action="store_true")
@@ -163,18 +190,14 @@ def main() -> None:
     with gzip.open(args.out, "wt", newline="") as file:
         out = csv.writer(file, lineterminator="\n")
         out.writerow(["format", "shape", "m", *(field.name for field in fields(Plan)), "estimate_us", "us"])
-        for fmt, (index, shape) in itertools.product(args.formats, enumerate(args.shapes)):
+        for fmt, shape, time, rows in timers(args):
             n, k, experts = [*map(int, shape.split("x")), 0][:3]
-            if args.chains:
-                block = [tuple(map(int, each.split("x"))) for each in args.shapes[index // 4 * 4 :][:4]]
-                time = chain_timer(fmt, block, index % 4, args.budget)
-            else:
-                time = expert_timer(fmt, n, k, experts, args.budget) if experts else dense_timer(fmt, n, k, args.budget)
+            torch.cuda.empty_cache()  # of the graphs' pools
             if max(args.tokens) > 128:
                 sleep(0.2)  # the last shape's largest products have lowered the clock
-            for m in args.tokens:
+            for m in (tokens * rows for tokens in args.tokens):
                 launches = varied(legal_launches(fmt, m, n, k, experts=experts, plan=request), args.top)
-                times = [time(m, launch.plan.code) for launch in launches]
+                times = [time(m, launch.plan) for launch in launches]
                 for launch, us in zip(launches, times, strict=True):
                     family, *numbers = astuple(launch.plan)
                     out.writerow([fmt, shape, m, family, *map(int, numbers), f"{launch.estimate_us:.2f}", f"{us:.2f}"])
