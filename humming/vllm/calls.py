@@ -1,8 +1,10 @@
 """What vLLM calls for every batch. Nothing here waits for the GPU, and a dense call is one operator."""
 
 import json
+import math
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,11 +15,13 @@ from humming._autograd import may_be_differentiated
 from humming.config import HADAMARD_BLOCK_SIZES, MAX_FEATURES, Format, LayerConfig, QuantConfig, ceil_div
 from humming.dtypes import TORCH_DTYPES, DataType
 from humming.experts import ExpertsConfig
+from humming.planner import Plan, legal_launches
 from humming.vllm.enums import GemmType, InputQuantizationMode
 from humming.vllm.expressions import NO_FUNCTION, recognise
 
 _DEFAULT_BLOCK_SIZE = 64  # vLLM uses this if no row of the table applies.
-_FEW_ROUTES = 20  # With at most this many routes per expert, the planner takes tiles of at most 32 tokens.
+# With at most so many routes for each expert, blocks of that many routes are the fastest.
+_SMALL_BLOCKS = {1 / 5: 1, 20: 32, 44: 64}
 _NO_FIELDS = Format.decode(0)
 _ROTATIONS: dict[int | None, int] = {
     **dict.fromkeys((None, 0, 1), 0),
@@ -60,10 +64,20 @@ def get_heuristics_config(
 ) -> list[list[Any]]:
     """Rows of [low, high, choice], which tell vLLM the block size to sort `low < routes <= high` routes into.
 
-    The planner chooses the rest. Blocks are large, because padding costs nothing and a tile cannot span two blocks.
+    The planner chooses the rest. A block is as large as a tile, because padding costs nothing and a tile cannot span
+    two blocks. While routes seldom share an expert, each is a block, which lets the GEMV kernel run.
     """
-    few = _FEW_ROUTES * max(layer_config.num_experts, 1)
-    return [[0, few, {"block_shape": [32]}], [few, MAX_FEATURES**2, {"block_shape": [128]}]]
+    limits = [0, *(math.ceil(routes * max(layer_config.num_experts, 1)) for routes in _SMALL_BLOCKS), MAX_FEATURES**2]
+    sizes = [*_SMALL_BLOCKS.values(), _wide_tile(layer_config.layer)]
+    return [[*span, {"block_shape": [size]}] for span, size in zip(pairwise(limits), sizes, strict=True)]
+
+
+@lru_cache(maxsize=64)
+def _wide_tile(layer: LayerConfig) -> int:
+    """The tokens of Hopper's narrowest expert tile above the small blocks. Other GPUs' tiles nearly divide it."""
+    shape, plan = (1, layer.shape_n, layer.shape_k), Plan(family="wgmma", row_groups=1, residency=1)
+    launches = legal_launches(layer.quant, *shape, dtype=layer.dtype, gpu="H200", experts=1, plan=plan)
+    return min((each.plan.tokens for each in launches if each.plan.tokens > max(_SMALL_BLOCKS.values())), default=128)
 
 
 _parse_json = lru_cache(maxsize=256)(json.loads)

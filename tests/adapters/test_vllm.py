@@ -108,8 +108,9 @@ def test_unknown_functions_are_refused_by_name(kind, text):
 def test_the_block_size_comes_from_the_table_that_vllm_sends_back(device):
     config, packed = prepare("int4-g32", device, experts=3)
     table = get_heuristics_config(config)
-    assert [next(row[2]["block_shape"][0] for row in table if row[0] < m <= row[1]) for m in (60, 61)] == [32, 128]
-    table[0][2]["block_shape"][0] = 8
+    blocks = [next(row[2]["block_shape"][0] for row in table if row[0] < m <= row[1]) for m in (1, 60, 61, 133)]
+    assert blocks == [1, 32, 64, 160]
+    table[1][2]["block_shape"][0] = 8
     assert get_heuristics_config(config) != table
     routing, owners = gemm_routing("indexed", [9, 0, 3], device, block_size=8)
     del routing["block_size"]
