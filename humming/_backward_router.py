@@ -38,7 +38,7 @@ def backward(ctx: Any, grad_weights: Tensor, _: Tensor, grad_normalized: Tensor)
 
 def _topk_weights(call: SimpleNamespace, logits: Tensor) -> Tensor:
     """A token has no id twice, so the backward pass of `gather` adds nothing up, and repeats its bits."""
-    routed = logits[..., : logits.shape[-1] - call.shared_gate]
+    routed = logits[..., : logits.shape[-1] - int(call.shared_gate)]
     scores = routed.sigmoid() if call.scoring else routed.softmax(-1)
     chosen = scores.gather(-1, call.topk_ids[..., : call.top_k].long())
     if call.renormalize:

@@ -240,7 +240,8 @@ def test_any_spoiled_argument_of_an_operator(device, name, make):
         elif type(clean) is int:
             variants = {value: value for value in (-1, -(2**63), 2**31 + 2**62, 2**63 - 1)}
         else:
-            variants = {"a tensor": arguments["x"]} if clean is None else {}
+            wrong = arguments["x"][1:] if key == "residual" else arguments["x"]  # All of x would be a residual.
+            variants = {"a tensor": wrong} if clean is None else {}
         for what, value in variants.items():
             changed = arguments | {"out": torch.full_like(arguments["out"], math.nan), key: value}
             # The argument that disagrees may be another one.
