@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from humming.activation import Activation
@@ -54,7 +53,8 @@ def activation_vjp(activation: Activation, sums: Tensor, grad: Tensor) -> tuple[
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """As the kernels have it: computed in float32, and rounded once to the type of x."""
-    return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
+    wide = x.float()  # torch 2.11 cannot trace its own rms_norm with a dynamic size.
+    return (wide * weight.float() * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
 
 
 def norm_gradients(x: Tensor, weight: Tensor, eps: float, grad: Tensor) -> list[Tensor]:

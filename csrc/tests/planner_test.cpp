@@ -68,7 +68,7 @@ TEST(Planner, EveryLaunchFitsItsGpuAndCoversTheProduct) {
 
       if (Family(plan.family) == Family::kGemv) {
         ASSERT_EQ((p.gemv.cta_tiles * launch.grid_x + p.gemv.longer_ctas) * kMmaRows, shape.row_blocks * kBlockRows);
-        ASSERT_EQ(shape.m, 1);
+        ASSERT_TRUE(shape.m == 1 || (shape.experts && p.schedule.n_tiles == launch.grid_x));
         ASSERT_GE(p.gemv.rounds * p.tile.consumer_warps, shape.k_blocks);
       } else {
         ASSERT_GE(p.schedule.n_tiles * plan.row_blocks * plan.multicast, shape.row_blocks);

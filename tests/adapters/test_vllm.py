@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -116,9 +117,11 @@ def test_the_block_size_comes_from_the_table_that_vllm_sends_back(device):
     del routing["block_size"]
     x = torch.randn(len(owners), K, device=device).half()
     used = owners >= 0
-    y = humming_forward(config, x, **packed, **routing, valid_shape_m=12, tuning_config=json.dumps(table))
+    # Batch-invariant plans give both calls the same bits. Otherwise one of them may take the GEMV kernel.
+    forward = partial(humming_forward, config, x, **packed, compute_config='{"use_batch_invariant": true}')
+    y = forward(**routing, valid_shape_m=12, tuning_config=json.dumps(table))
     counts = torch.tensor([0, len(x), len(x), len(x)], device=device)  # all experts are alike
-    torch.testing.assert_close(y[used], humming_forward(config, x, **packed, expert_layout=counts)[used])
+    assert torch.equal(y[used], forward(expert_layout=counts)[used])
 
 
 def test_compute_config_is_read_as_json_and_is_a_constant_to_the_compiler():

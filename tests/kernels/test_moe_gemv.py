@@ -45,10 +45,10 @@ def test_column_orders_and_routes_without_an_expert(device):
 @pytest.mark.parametrize(("n", "k"), [(7168, 256), (520, 5000)])
 def test_every_cut(gpu, n, k):
     weights = random_weights("int4-g128", 5, n, k, torch.float16, gpu, bias=True)
-    launches = legal_launches("int4-g128", 4, n, k, dtype=torch.float16, experts=5, plan=Plan(family="gemv"))
+    keywords, owners = gemm_routing("indexed", [1, 0, 2, 0, 1], gpu, block_size=1)
+    launches = legal_launches("int4-g128", len(owners), n, k, dtype=torch.float16, experts=5, plan=Plan(family="gemv"))
     launches = sample_by(launches, lambda each: (each.plan.residency, each.plan.k_groups), "cuts")
-    routing = gemm_routing("indexed", [1, 0, 2, 0, 1], gpu, block_size=1)
-    assert_moe_gemm(weights, *routing, plans=[each.plan.code for each in launches])
+    assert_moe_gemm(weights, keywords, owners, plans=[each.plan.code for each in launches])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
