@@ -42,7 +42,6 @@ def from_stored(
 ) -> AnyLayer:
     """The end of each `from_checkpoint`. The layer's type defaults to that of `stored`, one of its weights."""
     device = torch.get_default_device() if device is None else torch.device(device)
-    dtype = named_dtype(activation, dtype)
     dtype = dtype or dtypes.default_dtype(device, stored.dtype, stored.tensors["weight_scale"].dtype)
     with naming_checkpoint(path, prefix):
         return from_quantized(dtype=dtype, device=device, activation=activation)

@@ -120,7 +120,7 @@ class Linear(PlanSwitches, PackedModule):
         """
         from humming.checkpoint import read_linear  # only checkpoints need the readers and safetensors
 
-        stored = read_linear(path, prefix)
+        dtype, stored = named_dtype(activation, dtype), read_linear(path, prefix)
         build = partial(cls.from_quantized, stored.tensors, stored.config, stored.shape_k)
         return from_stored(build, stored, path, prefix, dtype, device, activation)
 

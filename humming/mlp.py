@@ -218,7 +218,7 @@ class MLP(PlanSwitches, TwoProjections):
         """
         from humming.checkpoint.mlp import read_mlp  # only checkpoints need the readers and safetensors
 
-        stored = read_mlp(path, prefix)
+        dtype, stored = named_dtype(activation, dtype), read_mlp(path, prefix)
         build = partial(
             cls.from_quantized, stored.tensors, MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
         )

@@ -244,7 +244,7 @@ class MoE(TwoProjections):
 
         if not isinstance(router, bool):
             raise TypeError(f"router must be True or False, got {router!r}")
-        stored = read_experts(path, prefix)
+        dtype, stored = named_dtype(activation, dtype), read_experts(path, prefix)
         config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation, stored.weight_on_input)
         build = partial(cls.from_quantized, stored.tensors, config)
         layer = from_stored(build, stored.w2, path, prefix, dtype, device, activation)

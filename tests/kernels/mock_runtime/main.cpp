@@ -10,9 +10,9 @@ int main(int, char** arguments) {
   for (int i = 0; i < 5; ++i) attributes[i] = std::atoi(arguments[1 + i]);
   code_arch = std::atoi(arguments[6]);
   try {
-    const auto [arch, sms, shared, reserved] = humming::device_profile(0, nullptr);
+    const humming::DeviceProfile gpu = humming::device_profile(0, nullptr);
     humming::Launcher{nullptr, false}.run(kernel, {dim3(1), std::atoi(arguments[7])}, 0);
-    std::cout << arch << " " << sms << " " << shared << " " << reserved;
+    std::cout << gpu.arch << " " << gpu.sm_count << " " << gpu.shared_bytes << " " << gpu.reserved_shared_bytes;
   } catch (const std::exception& error) {
     std::cout << error.what();
   }
