@@ -1,6 +1,7 @@
-"""The manual: its examples run, its links lead somewhere, and its plots can be drawn."""
+"""The manual: its examples run, its commands and schemas are real, its links lead somewhere, and its plots are drawn."""
 
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -9,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import humming
+from humming.cli import build_parser
 from tests.cli.test_cli import save_tokenizer
 from tests.support.tiny import quantize_files, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ALL_PAGES = [*PAGES, *ROOT.glob("benchmarks/**/*.md"), *ROOT.glob("csrc/*/*.md")]
+ALL_PAGES = [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("benchmarks/**/*.md"), *ROOT.glob("csrc/*/*.md")]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
@@ -28,6 +29,10 @@ def examples(page):
     text = page.read_text()
     fences = (fence for fence in FENCE.finditer(text) if fence[2] == "python")
     return ["\n" * text.count("\n", 0, fence.start(3)) + textwrap.dedent(fence[3]) for fence in fences]
+
+
+def blocks(page):
+    return "\n".join(fence[3] for fence in FENCE.finditer(page.read_text()) if fence[2] != "python")
 
 
 def prose(page):
@@ -57,9 +62,26 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_examples_run(page, models, monkeypatch, restored_transformers):
     monkeypatch.chdir(models)
-    names = {"torch": torch, "humming": humming}
+    names = {}
     for example in examples(page):
         exec(compile(example, page, "exec"), names)
+
+
+def test_commands_parse():
+    lines = [line for page in PAGES for line in re.findall(r"^(?:\$ )?humming (.*)", blocks(page), re.MULTILINE)]
+    assert lines
+    for line in lines:
+        build_parser().parse_args(shlex.split(line, comments=True))
+
+
+def test_schemas_are_the_operators():
+    """Those that the page abbreviates with angle brackets are left out."""
+    text = blocks(ROOT / "docs/operators.md")
+    schemas = re.findall(r"^\w+\(Tensor[^<>]*? -> .*", text, re.MULTILINE)
+    assert schemas
+    for schema in schemas:
+        written = torch._C.parse_schema(f"humming::{schema}")
+        assert str(written) == str(getattr(torch.ops.humming, schema.partition("(")[0]).default._schema)
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=name_of)
