@@ -5,7 +5,6 @@ from torch import Tensor, float32, is_grad_enabled
 
 from humming._autocast import narrowed
 from humming._autograd import may_be_differentiated, write
-from humming._functional import fused_gradient  # noqa: F401 (it registers the operators' gradient)
 from humming._ops import fused_gemm, fused_gemm_no_grad, fused_gemm_out
 from humming.config import LayerConfig
 

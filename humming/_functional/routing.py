@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from humming import _ops
 from humming._autocast import is_autocast
 from humming._autograd import may_be_differentiated
-from humming._backward_float import rms_norm
+from humming._autograd.floats import rms_norm
 from humming.dtypes import ACTIVATION_DTYPES
 from humming.standard import WIDE_FLOATS
 

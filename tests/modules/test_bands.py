@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from humming import _backward_gemm, _ops
+from humming import _ops
+from humming._autograd import products
 from tests.support.reference import assert_product, random_layer
 
 N, K = 72, 600
@@ -18,7 +19,7 @@ def decoded(monkeypatch):
         sizes.append((result := dequantize(*arguments))[0].numel())
         return result
 
-    monkeypatch.setattr(_backward_gemm, "BAND_WEIGHTS", 2 * N * 128)
+    monkeypatch.setattr(products, "BAND_WEIGHTS", 2 * N * 128)
     monkeypatch.setattr(_ops, "dequantize_band", counted)
     return sizes
 

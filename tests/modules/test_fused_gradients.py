@@ -78,7 +78,7 @@ def check_product(product, m, norm, call=None):
 
 @pytest.mark.parametrize("activation", FUNCTIONS, ids=repr)
 def test_every_function(device, activation, monkeypatch):
-    monkeypatch.setattr("humming._functional.fused_gradient._FLOAT32_COLUMNS", 16)
+    monkeypatch.setattr("humming._autograd.gemm._FLOAT32_COLUMNS", 16)
     product = random_product("int4-g32", 35, 96, F16, device, activation)
     for norm in (False, True):
         check_product(product, 5, norm)
@@ -89,7 +89,7 @@ def test_every_function(device, activation, monkeypatch):
     "name", ["nvfp4-h16", "int3-g32-zp", "fp8-block-afp8-ag128", "int8-aint8-astatic-azp-h32", "mxfp4-amxfp4"]
 )
 def test_formats(device, name, dtype, monkeypatch):
-    monkeypatch.setattr("humming._backward_gemm.BAND_WEIGHTS", 2**13)
+    monkeypatch.setattr("humming._autograd.products.BAND_WEIGHTS", 2**13)
     for activation in (IDENTITY, Activation("silu")):
         check_product(random_product(name, 70, 288, dtype, device, activation, act_order="g32" in name), 9, True)
 

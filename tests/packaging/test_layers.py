@@ -15,7 +15,6 @@ ROOT = Path(__file__).parents[2]
 FORMATS = ("_device", "dtypes", "config", "activation")
 STANDARD_TENSORS = ("standard", "quantize", "hadamard", "checkpoint")
 OPERATORS = ("_ops", "_autograd", "_autocast", "_planner", "planner")
-OPERATORS += ("_backward_float", "_backward_gemm", "_backward_moe", "_backward_router")
 FUNCTIONS = ("_functional", "experts")
 MODULES = ("_module", "_projections", "linear", "moe", "mlp", "router", "_join", "_shared_expert")
 ADAPTERS = ("marlin", "vllm", "model")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from humming import _ops
-from humming._backward_float import Arguments, activation_vjp, norm_gradients, rms_norm
-from humming._backward_gemm import times_experts
+from humming._autograd.arguments import Arguments
+from humming._autograd.floats import activation_vjp, norm_gradients, rms_norm
+from humming._autograd.products import times_experts
 from humming.activation import Activation
 from humming.config import Format
 

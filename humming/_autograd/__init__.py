@@ -13,8 +13,8 @@ from torch._C import _AutoDispatchBelowAutograd, _increment_version, _len_torch_
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from humming import _autocast, _backward_moe, _backward_router, _ops  # noqa: F401 (`_autocast` registers kernels)
-from humming._backward_gemm import times_weight
+from humming import _autocast, _ops  # noqa: F401 (`_autocast` registers kernels)
+from humming._autograd import gemm, moe, router
 
 # Only torch.func's transforms and torch.jit.trace switch these dispatch keys on. Under them a tensor
 # does not show whether it requires a gradient, or the call is recorded to be run on other tensors.
@@ -121,35 +121,10 @@ def refusing_gradient(message: str) -> Callable[..., NoReturn]:
     return backward
 
 
-_quantizer_backward = refusing_gradient(
-    "quantize_activations, 8-bit activations and their scales have no gradient; "
-    "give the layer a 16-bit x, which it quantizes with a straight-through gradient, or detach them"
-)
-
-
-def _save_for_gemm_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, weight_scale, _, *ctx.format_and_shape = inputs[:7]
-    ctx.was_quantized = x.dtype != output.dtype
-    ctx.save_for_backward(weight, weight_scale)
-
-
-def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen."""
-    needed = ctx.needs_input_grad  # the dispatcher leaves out the last arguments if they have their defaults
-    if any(needed[8:9]) or (ctx.was_quantized and needed[0]):
-        _quantizer_backward(ctx)
-    grads: list[Tensor | None] = [None] * len(needed)
-    if needed[0]:
-        weight, weight_scale = ctx.saved_tensors
-        grads[0] = times_weight(grad, weight, weight_scale, *ctx.format_and_shape)
-    if needed[3]:
-        grads[3] = grad.reshape(-1, grad.shape[-1]).sum(0)
-    return tuple(grads)
-
-
-register_backward(_ops.gemm, _gemm_backward, _save_for_gemm_backward, no_grad=_ops.gemm_no_grad)
-register_backward(_ops.fused_moe, _backward_moe.backward, _backward_moe.save, no_grad=_ops.fused_moe_no_grad)
-register_backward(_ops.route, _backward_router.backward, _backward_router.save, no_grad=_ops.route_no_grad)
-register_backward(_ops.quantize_activations, _quantizer_backward)
-for _operator in (_ops.gemm_out, _ops.fused_moe_out, _ops.moe_gemm, _ops.quantize_activations_out):
+register_backward(_ops.gemm, gemm.backward, gemm.save, no_grad=_ops.gemm_no_grad)
+register_backward(_ops.fused_gemm, gemm.backward, gemm.save_fused, no_grad=_ops.fused_gemm_no_grad)
+register_backward(_ops.fused_moe, moe.backward, moe.save, no_grad=_ops.fused_moe_no_grad)
+register_backward(_ops.route, router.backward, router.save, no_grad=_ops.route_no_grad)
+register_backward(_ops.quantize_activations, refusing_gradient(gemm.QUANTIZER_REFUSAL))
+for _operator in (_ops.gemm_out, _ops.fused_gemm_out, _ops.fused_moe_out, _ops.moe_gemm, _ops.quantize_activations_out):
     register_write(_operator)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from humming import _ops
-from humming._backward_float import Arguments, norm_gradients, vjp
+from humming._autograd.arguments import Arguments
+from humming._autograd.floats import norm_gradients, vjp
 
 _ARGUMENTS = Arguments(_ops.route, unused=["selection_bias"])
 _RENORMALIZING_EPSILON = 1e-20  # as in csrc/moe/router.h
