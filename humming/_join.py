@@ -7,11 +7,12 @@ import torch
 
 from humming import standard
 from humming._functional import packing
+from humming._projections import Packed
 from humming.activation import Activation
 from humming.config import QuantConfig
 from humming.experts import concatenate_rows, per_row, repack_gated
 from humming.linear import Linear
-from humming.mlp import MLP, Packed
+from humming.mlp import MLP
 from humming.standard import Tensors
 
 

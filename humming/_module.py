@@ -31,6 +31,22 @@ def named_dtype(activation: object, dtype: torch.dtype | None) -> torch.dtype | 
     return named or dtype
 
 
+def stored_dtype(device: torch.device, *weights: Mapping[str, Any]) -> torch.dtype:
+    """The 16-bit type for a layer that is given only the standard tensors of its `weights`."""
+    hints = (tensors.get(name) for name in ("bias", "zero_point", "weight_scale") for tensors in weights)
+    return dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
+
+
+def static_tensors(input_scale: Tensor | float | None, input_zero_point: Tensor | int | None) -> Tensors:
+    """The standard tensors of static activations, from the arguments of a `from_float`."""
+    tensors = {}
+    if input_scale is not None:
+        tensors["input_scale"] = torch.as_tensor(input_scale, dtype=torch.float32)
+    if input_zero_point is not None:
+        tensors["input_zero_point"] = torch.as_tensor(input_zero_point)
+    return tensors
+
+
 def from_stored(
     from_quantized: Callable[..., AnyLayer],
     stored: Any,

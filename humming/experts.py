@@ -16,7 +16,7 @@ from humming import _ops, dtypes, standard
 from humming._functional import packing
 from humming.config import GROUP_UNIT, MAX_EXPERTS, LayerConfig, QuantConfig, ceil_div, check_shape
 from humming.quantize import quantize
-from humming.standard import INPUT_KEYS, WIDE_FLOATS, Tensors, check_size
+from humming.standard import INPUT_KEYS, PLAIN_FLOATS, WIDE_FLOATS, Tensors, check_size
 from humming.standard.stream import pack_stream, unpack_stream
 
 _CHUNK_WEIGHTS = 2**24  # So many weights are quantized or packed at once, unless one expert has more.
@@ -102,7 +102,7 @@ def quantize_experts(
 
     Gate and up are quantized separately, so they share no scale.
     """
-    weight = _stack("weight", weight, (*WIDE_FLOATS, torch.float64), "in_features")
+    weight = _stack("weight", weight, PLAIN_FLOATS, "in_features")
     config = QuantConfig.parse(config)
     count, n, k = weight.shape
     rows = _Rows(n, k, gated, interleaved)
@@ -221,11 +221,10 @@ def repack_gated(
 
 
 def quantize_gated(
-    weight: Tensor, config: QuantConfig, dtype: torch.dtype, interleaved: bool, bias: Tensor | None, static: Tensors
+    weight: Tensor, config: QuantConfig, dtype: torch.dtype, interleaved: bool, others: Mapping[str, Tensor | None]
 ) -> tuple[ExpertsConfig, Tensors]:
-    """As `repack_gated`, from a float weight."""
-    others = _stacked({"bias": bias, **static})
-    return _dense(*quantize_experts(weight[None], config, dtype, True, interleaved, **others))
+    """As `repack_gated`, from a float weight. `others` are further standard tensors, such as `bias`."""
+    return _dense(*quantize_experts(weight[None], config, dtype, True, interleaved, **_stacked(others)))
 
 
 def unpack_gated(config: ExpertsConfig, packed: Mapping[str, Tensor | None]) -> Tensors:

@@ -13,7 +13,7 @@ from humming._autocast import narrowed
 from humming._functional import packing
 from humming._functional.dense import linear
 from humming._functional.fused import fused_linear
-from humming._module import PackedModule, PlanSwitches, from_stored, named_dtype
+from humming._module import PackedModule, PlanSwitches, from_stored, named_dtype, static_tensors, stored_dtype
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
 from humming.quantize import quantize
@@ -58,11 +58,7 @@ class Linear(PlanSwitches, PackedModule):
 
         Static activations need `input_scale`, and `input_zero_point` if the config has one.
         """
-        tensors = quantize(weight, config, dtype)
-        if input_scale is not None:
-            tensors["input_scale"] = torch.as_tensor(input_scale, dtype=torch.float32)
-        if input_zero_point is not None:
-            tensors["input_zero_point"] = torch.as_tensor(input_zero_point)
+        tensors = quantize(weight, config, dtype) | static_tensors(input_scale, input_zero_point)
         dtype = dtype or dtypes.default_dtype(weight.device, weight.dtype)
         n, k = weight.shape
         return cls(*packing.repack({**tensors, "bias": bias}, config, n, k, dtype))
@@ -94,8 +90,7 @@ class Linear(PlanSwitches, PackedModule):
         if in_features is None:
             g_idx = tensors.get("g_idx")
             in_features = g_idx.numel() if isinstance(g_idx, Tensor) else weight.shape[1] * 32 // config.weight.num_bits
-        hints = (getattr(tensors.get(name), "dtype", None) for name in ("bias", "zero_point", "weight_scale"))
-        dtype = dtype or dtypes.default_dtype(weight.device, *hints)
+        dtype = dtype or stored_dtype(weight.device, tensors)
         tensors, config = packing.select_activation(tensors, config, in_features, weight.device, activation)
         layer = cls(*packing.repack({**tensors, "weight": weight}, config, len(weight), in_features, dtype))
         layer.may_fall_back = activation == "auto"

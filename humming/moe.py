@@ -1,27 +1,24 @@
 """The mixture of experts: the whole layer as a module, and a single expert product for engines."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from humming import _ops, dtypes, standard
+from humming import _ops
 from humming._autocast import narrowed
 from humming._autograd import may_be_differentiated
-from humming._functional import packing
 from humming._functional.fused import check_fused
 from humming._functional.routing import normalize
-from humming._module import PackedModule, from_stored, invariant_plan, named_dtype, naming_checkpoint
-from humming._projections import TwoProjections, naming, split_projections, static_tensors
+from humming._module import from_stored, invariant_plan, named_dtype, naming_checkpoint
+from humming._projections import BaseProjection, MoEConfig, TwoProjections, naming
 from humming.activation import Activation
-from humming.config import QuantConfig
+from humming.config import MAX_EXPERTS, QuantConfig
 from humming.dtypes import DataType
 from humming.experts import (
-    MAX_EXPERTS,
     ExpertsConfig,
     dequantize_experts,
     quantize_experts,
@@ -30,56 +27,18 @@ from humming.experts import (
     shard_rows,
     unpack_experts,
 )
+from humming.mlp import MLP
 from humming.router import Router
 from humming.standard import Tensors
-
-
-@dataclass(frozen=True, init=False)
-class MoEConfig:
-    """Describes an MoE layer, all but its sizes.
-
-    Args:
-        w13: the format of the gate and up projections.
-        w2: that of the down projection. None: the same.
-        activation: the function between them, or its name.
-        weight_on_input: router weights multiply an expert's input, not its output.
-    """
-
-    w13: QuantConfig
-    w2: QuantConfig
-    activation: Activation
-    weight_on_input: bool
-
-    def __init__(
-        self,
-        w13: QuantConfig | str,
-        w2: QuantConfig | str | None = None,
-        activation: Activation | str = "silu",
-        weight_on_input: bool = False,
-    ) -> None:
-        if not isinstance(weight_on_input, bool):
-            raise TypeError(f"weight_on_input must be True or False, got {weight_on_input!r}")
-        vars(self).update(
-            w13=QuantConfig.parse(w13),
-            w2=QuantConfig.parse(w13 if w2 is None else w2),
-            activation=Activation.parse(activation),
-            weight_on_input=weight_on_input,
-        )
-
-
-def _as_config(config: MoEConfig | QuantConfig | str) -> MoEConfig:
-    return config if isinstance(config, MoEConfig) else MoEConfig(config)
-
 
 _WITHOUT_ROUTER = {"router": None, "shared_expert": None, "shared_slots": 0}
 
 
-class Projection(PackedModule):
+class Projection(BaseProjection):
     """One projection of every expert. Its buffers are packed; its `state_dict()` has standard tensors."""
 
-    _PACKED = (*PackedModule._PACKED, "bias")
+    _PACKED = (*BaseProjection._PACKED, "bias")
     layer_config: ExpertsConfig
-    bias: Tensor | None
 
     def _unpack(self) -> Tensors:
         return unpack_experts(self.layer_config, self._buffers)
@@ -94,11 +53,6 @@ class Projection(PackedModule):
             raise ValueError(f"weight must have {expected}, got {got}")
         return new, packed
 
-    def extra_repr(self) -> str:
-        config = self.layer_config
-        text = f"{config.shape_n} x {config.shape_k}, bias={self.bias is not None}, format={config.quant}"
-        return text + ", act_order=True" * config.reordered
-
 
 class MoE(TwoProjections):
     """y = the sum over a token's experts of topk_weights * (w2 f(w13 x + bias13) + bias2), with frozen weights.
@@ -112,6 +66,10 @@ class MoE(TwoProjections):
         shared_slots: so many experts at the end of `w13` and `w2` are the shared expert, which then is no module.
     """
 
+    _HAS_EXPERTS = True
+    _quantize_projection = staticmethod(quantize_experts)
+    _repack_projection = staticmethod(repack_experts)
+    w13: Projection
     w2: Projection
     router: Router | None
     shared_expert: nn.Module | None
@@ -131,7 +89,8 @@ class MoE(TwoProjections):
         up, down = w13[0], w2[0]
         config = MoEConfig(up.quant, down.quant, activation, weight_on_input)
         gated = config.activation.gated
-        _check_sizes([up.num_experts, up.shape_n, up.shape_k], [down.num_experts, down.shape_n, down.shape_k], gated)
+        w13_shape, w2_shape = ([each.num_experts, each.shape_n, each.shape_k] for each in (up, down))
+        self._check_sizes(w13_shape, w2_shape, gated)
         if (up.gated, down.gated, up.dtype) != (gated, False, down.dtype):
             raise ValueError(f"w13 must have gated={gated} and w2 gated=False, with one dtype; got {up} and {down}")
         self.w13, self.w2 = Projection(*w13), Projection(*w2)
@@ -143,84 +102,8 @@ class MoE(TwoProjections):
         super().__setstate__(state if "shared_slots" in state else state | _WITHOUT_ROUTER)  # an older pickle
 
     @classmethod
-    def from_float(
-        cls,
-        w13: Tensor,
-        w2: Tensor,
-        config: MoEConfig | QuantConfig | str,
-        activation: Activation | str | None = None,
-        *,
-        w13_bias: Tensor | None = None,
-        w2_bias: Tensor | None = None,
-        interleaved: bool = False,
-        dtype: torch.dtype | None = None,
-        input_scale: Sequence[Tensor | float | None] = (None, None),
-        input_zero_point: Sequence[Tensor | int | None] = (None, None),
-    ) -> "MoE":
-        """Quantizes `w13` [E, 2I, H], or [E, I, H] if not gated, and `w2` [E, H, I], keeping their device and type.
-
-        Args:
-            activation: replaces that of `config`, which for a plain format is gated SiLU.
-            interleaved: rows of `w13` and `w13_bias` are gate and up in turn, instead of all gate rows first.
-            input_scale, input_zero_point: for static activations, of the inputs of `w13` and of `w2`.
-        """
-        config = _as_config(config)
-        config = config if activation is None else replace(config, activation=Activation.parse(activation))
-        statics = [static_tensors(index, input_scale, input_zero_point) for index in (0, 1)]
-        gated, accepted = config.activation.gated, (*standard.WIDE_FLOATS, torch.float64)
-        w13, w2 = standard.check_tensor("w13", w13, accepted), standard.check_tensor("w2", w2, accepted)
-        _check_sizes(list(w13.shape), list(w2.shape), gated)
-        if w13.device != w2.device:
-            raise ValueError(f"w13 and w2 must be on one device, got {w13.device} and {w2.device}")
-        dtype = dtype or dtypes.default_dtype(w13.device, w13.dtype, w2.dtype)
-        with naming("w13"):
-            up = quantize_experts(w13, config.w13, dtype, gated, interleaved, bias=w13_bias, **statics[0])
-        with naming("w2"):
-            down = quantize_experts(w2, config.w2, dtype, False, False, bias=w2_bias, **statics[1])
-        return cls(up, down, config.activation, config.weight_on_input)
-
-    @classmethod
-    def from_quantized(
-        cls,
-        tensors: Mapping[str, Tensor | None],
-        config: MoEConfig | QuantConfig | str,
-        *,
-        interleaved: bool = False,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
-        activation: DataType | str | torch.dtype | None = "config",
-    ) -> "MoE":
-        """Packs standard tensors with a leading E, named as in `state_dict()`: "w13.weight", "w2.bias" and so on.
-
-        Args:
-            interleaved: as in `from_float`.
-            dtype: defaults to the 16-bit type of the biases, zero points or scales, in that order, else to bfloat16.
-            device: defaults to that of "w13.weight". Tensors move there a few experts at a time.
-            activation: the number type of activations, as in `Linear.from_quantized`. Their function is in `config`.
-        """
-        config, dtype = _as_config(config), named_dtype(activation, dtype)
-        parts = split_projections(tensors)
-        w13, w2 = (standard.check_tensor(f"{name}.weight", parts[name].get("weight"), [torch.int32]) for name in parts)
-        if w13.dim() != 3 or w2.dim() != 3 or len(w13) != len(w2):
-            shapes = f"{list(w13.shape)} and {list(w2.shape)}"
-            raise ValueError(
-                f"w13.weight and w2.weight must be [experts, rows, words] for the same experts, got {shapes}"
-            )
-
-        gated = config.activation.gated
-        device = w13.device if device is None else torch.device(device)
-        hints = (part.get(name) for name in ("bias", "zero_point", "weight_scale") for part in parts.values())
-        dtype = dtype or dtypes.default_dtype(device, *(getattr(hint, "dtype", None) for hint in hints))
-        hidden, intermediate = w2.shape[1], w13.shape[1] >> gated
-        with naming("w13"):
-            chosen = packing.select_activation(parts["w13"], config.w13, hidden, device, activation)
-            up = repack_experts(*chosen, hidden, dtype, device, gated, interleaved)
-        with naming("w2"):
-            chosen = packing.select_activation(parts["w2"], config.w2, intermediate, device, activation)
-            down = repack_experts(*chosen, intermediate, dtype, device)
-        layer = cls(up, down, config.activation, config.weight_on_input)
-        layer.w13.may_fall_back = layer.w2.may_fall_back = activation == "auto"
-        return layer
+    def _from_packed(cls, w13: Any, w2: Any, config: MoEConfig) -> "MoE":
+        return cls(w13, w2, config.activation, config.weight_on_input)
 
     @classmethod
     def from_checkpoint(
@@ -240,7 +123,6 @@ class MoE(TwoProjections):
         """
         from humming.checkpoint import read_experts  # only checkpoints need the readers and safetensors
         from humming.checkpoint.router import read_router
-        from humming.mlp import MLP  # its module imports this one
 
         if not isinstance(router, bool):
             raise TypeError(f"router must be True or False, got {router!r}")
@@ -273,7 +155,7 @@ class MoE(TwoProjections):
             raise ValueError("a router with shared_gate=True needs a shared_expert, got None")
         if router.weight is not None and router.weight.shape[1] != self.hidden_size:
             raise ValueError(f"the router's weight must have {self.hidden_size} columns, got {router.weight.shape[1]}")
-        from humming._shared_expert import stack_shared_expert  # it needs MLP, whose module imports this one
+        from humming._shared_expert import stack_shared_expert  # That module imports this one.
 
         stacked = None if shared_expert is None else stack_shared_expert(self, shared_expert)
         own: Any = [(part.layer_config, part._buffers) for part in (self.w13, self.w2)]
@@ -475,14 +357,6 @@ class MoE(TwoProjections):
         text += ", weight_on_input=True" * self.weight_on_input + ", batch_invariant=True" * self.batch_invariant
         text += f", shared_slots={self.shared_slots}" * bool(self.shared_slots)
         return text + f", plan={self.plan}" * bool(self.plan)
-
-
-def _check_sizes(w13: list[int], w2: list[int], gated: bool) -> None:
-    if len(w2) != 3 or w13 != [w2[0], w2[2] << gated, w2[1]]:
-        expected = (
-            f"[E, {'2I' if gated else 'I'}, H] and [E, H, I] for {'a gated' if gated else 'an ungated'} activation"
-        )
-        raise ValueError(f"w13 and w2 must have shapes {expected}, got {w13} and {w2}")
 
 
 def moe_gemm(

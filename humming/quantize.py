@@ -15,7 +15,7 @@ from humming import dtypes
 from humming.config import QuantConfig, ceil_div, check_shape
 from humming.dtypes import DataType
 from humming.hadamard import rotate
-from humming.standard import WIDE_FLOATS, Tensors, check_finite, check_tensor, dequantize
+from humming.standard import PLAIN_FLOATS, Tensors, check_finite, check_tensor, dequantize
 from humming.standard.stream import pack_stream, unpack_stream
 
 __all__ = ["dequantize", "pack_stream", "quantize", "unpack_stream"]
@@ -36,7 +36,7 @@ def quantize(
     The rows may be `parts` stacked weights of equal size. Each then gets its own per-tensor scale.
     """
     config = QuantConfig.parse(config)
-    weight = check_tensor("weight", weight, (*WIDE_FLOATS, torch.float64))
+    weight = check_tensor("weight", weight, PLAIN_FLOATS)
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape [out_features, in_features], got {list(weight.shape)}")
     check_shape(*weight.shape)

@@ -14,7 +14,7 @@ from humming.checkpoint.files import join_name
 from humming.checkpoint.leftovers import is_unused, refuse_tensors
 from humming.checkpoint.reader import Checkpoint, open_for
 from humming.checkpoint.stacks import join, stack
-from humming.standard import WIDE_FLOATS
+from humming.standard import PLAIN_FLOATS, WIDE_FLOATS
 
 # Each is gate, up, down. Experts without a gate have the last two.
 PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
@@ -80,7 +80,7 @@ def holds_codes(checkpoint: Checkpoint, module: str) -> bool:
     """Whether a stored module is a quantized matrix, and not a float one or something else altogether."""
     leaves = checkpoint.files.leaves.get(module, ())
     if "weight" in leaves:
-        return checkpoint.files.dtype(join_name(module, "weight")) not in (*WIDE_FLOATS, torch.float64)
+        return checkpoint.files.dtype(join_name(module, "weight")) not in PLAIN_FLOATS
     return not CODE_LEAVES.isdisjoint(leaves)
 
 

@@ -12,7 +12,7 @@ from humming.checkpoint import CheckpointError
 from humming.checkpoint.leftovers import INPUT_LEAVES, OUTPUT_LEAVES, is_unused
 from humming.model.names import owner
 from humming.model.sources import Sources
-from humming.standard import WIDE_FLOATS
+from humming.standard import PLAIN_FLOATS, WIDE_FLOATS
 
 PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 
@@ -65,7 +65,7 @@ def check_tensor(sources: Sources, name: str) -> None:
     source, empty, files = sources.of[name], sources.state[name], sources.files
     for key in source.keys.keys() - sources.coded.keys():
         dtype = files.dtype(key)
-        if dtype not in (*WIDE_FLOATS, torch.float64) if empty.is_floating_point() else dtype.is_floating_point:
+        if dtype not in PLAIN_FLOATS if empty.is_floating_point() else dtype.is_floating_point:
             expected = " or ".join(map(str, WIDE_FLOATS if empty.is_floating_point() else [empty.dtype]))
             raise CheckpointError(f"{files.paths[key]}: {key} has type {dtype}; expected {expected}")
     if (shape := sources.shapes[name]) != list(empty.shape):

@@ -15,6 +15,7 @@ Tensors = dict[str, torch.Tensor]
 INPUT_KEYS = ("input_scale", "input_zero_point")
 KEYS = ("weight", "weight_scale", "zero_point", "weight_scale_2", *INPUT_KEYS, "g_idx", "bias")
 WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+PLAIN_FLOATS = (*WIDE_FLOATS, torch.float64)  # the types of a weight that is not quantized
 
 
 def check_tensor(name: str, tensor: object, accepted: Sequence[torch.dtype]) -> torch.Tensor:
@@ -93,7 +94,7 @@ def normalize(
     if "g_idx" in given:
         result["g_idx"] = group_index(given["g_idx"], k, groups)
     if "bias" in given:
-        result["bias"] = check_tensor("bias", given["bias"], (*WIDE_FLOATS, torch.float64))
+        result["bias"] = check_tensor("bias", given["bias"], PLAIN_FLOATS)
         check_size("bias", result["bias"], [(n,)], "one value per output channel")
     return config, {name: tensor.to(result["weight"].device) for name, tensor in result.items()}
 
