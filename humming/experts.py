@@ -200,7 +200,7 @@ def shard_columns(
             groups = torch.arange(start, end, unit, device=device) // size
             quant = replace(quant, group_size=unit)
             for name in tensors.keys() & {"weight_scale", "zero_point"}:
-                tensors[name] = standard.select_rows(tensors[name].mT, groups).mT
+                tensors[name] = standard.select_rows(tensors[name], groups, 2)
     return repack_experts(tensors, quant, end - start, config.dtype, gated=config.gated)
 
 
@@ -269,11 +269,21 @@ def _unstacked(tensors: Tensors) -> Tensors:
 def _dense(config: ExpertsConfig, packed: Tensors) -> tuple[ExpertsConfig, Tensors]:
     packed = _unstacked(packed)
     if "bias" in packed:
-        packed["bias"] = packed["bias"].view(-1, 2).T.flatten()
+        packed["bias"] = gate_rows_first(packed["bias"])
     return config, packed
 
 
 # ---- Rows ----
+
+
+def gate_rows_first(interleaved: Tensor, dim: int = 0) -> Tensor:
+    """Reorders a dimension in which gate and up alternate, so that all of the gate comes first."""
+    return interleaved.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+
+def interleave_rows(gate_first: Tensor, dim: int = 0) -> Tensor:
+    """The inverse of `gate_rows_first`."""
+    return gate_first.unflatten(dim, (2, -1)).transpose(dim, dim + 1).flatten(dim, dim + 1)
 
 
 def _stack(name: str, tensor: object, accepted: Any, last: str) -> Tensor:

@@ -17,7 +17,7 @@ from humming._projections import BaseProjection, MoEConfig, Packed, TwoProjectio
 from humming.activation import Activation
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
-from humming.experts import ExpertsConfig, quantize_gated, repack_gated, unpack_gated
+from humming.experts import ExpertsConfig, gate_rows_first, quantize_gated, repack_gated, unpack_gated
 from humming.quantize import quantize
 from humming.standard import Tensors
 
@@ -76,7 +76,7 @@ class Projection(BaseProjection):
     def dequantize(self) -> Tensor:
         config = self.layer_config
         values = _ops.dequantize(self.weight, self.weight_scale, config.format_code, config.shape_n, config.shape_k)
-        return torch.cat([values[0::2], values[1::2]]) if _is_gated(config) else values
+        return gate_rows_first(values) if _is_gated(config) else values
 
     def _unpack(self) -> Tensors:
         if isinstance(self.layer_config, ExpertsConfig):

@@ -11,7 +11,6 @@ from humming.activation import Activation
 from humming.checkpoint.base import QuantizedWeight, blame, option
 from humming.checkpoint.expert_functions import expert_activation, is_ungated, weighs_input
 from humming.checkpoint.files import join_name
-from humming.checkpoint.leftovers import is_unused, refuse_tensors
 from humming.checkpoint.reader import Checkpoint, open_for
 from humming.checkpoint.stacks import join, stack
 from humming.standard import PLAIN_FLOATS, WIDE_FLOATS
@@ -145,10 +144,5 @@ def read_experts(path: str | os.PathLike[str], prefix: str) -> QuantizedExperts:
     with blame(checkpoint.config_path, prefix):
         activation = expert_activation(config, prefix)
     projections = read_projections(checkpoint, where)
-    others = [
-        module for module in checkpoint.files.leaves.keys() - where.modules() if f"{module}.".startswith(f"{prefix}.")
-    ]
-    with blame(checkpoint.files.describe(*others), prefix):
-        names = (f"{module}.{leaf}" for module in others for leaf in checkpoint.files.leaves[module])
-        refuse_tensors([name for name in names if not is_unused(name)])
+    checkpoint.refuse_others(prefix, where.modules())
     return QuantizedExperts(*projections, activation, weighs_input(config))

@@ -26,6 +26,17 @@ from humming.standard import WIDE_FLOATS
 from humming.standard.stream import pack_stream, unpack_stream
 
 PLANE_WIDTHS = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}
+LAYOUT_KEYS = ("checkpoint_format", "format")
+
+
+def default_layout(config: Json) -> str:
+    """The layout of a config that has none of the `LAYOUT_KEYS`."""
+    return "marlin" if option(config, "is_marlin_format", bool, False) else "gptq"
+
+
+def has_act_order(config: Json) -> bool:
+    """With `static_groups`, columns were rounded in another order, but each kept its group."""
+    return option(config, "desc_act", bool, False) and not option(config, "static_groups", bool, False)
 
 
 def unpack_planes(words: torch.Tensor, bits: int) -> torch.Tensor:
@@ -56,14 +67,13 @@ class GptqSchema(WeightSchema):
 
     @classmethod
     def from_config(cls, config: Json) -> WeightSchema:
-        usual = "marlin" if option(config, "is_marlin_format", bool, False) else "gptq"
-        layout = choice(config, ("checkpoint_format", "format"), ("gptq", "gptq_v2", "gptq_p"), usual)
-        compare_aliases(config, "checkpoint_format", "format")
+        layout = choice(config, LAYOUT_KEYS, ("gptq", "gptq_v2", "gptq_p"), default_layout(config))
+        compare_aliases(config, *LAYOUT_KEYS)
         check_integer_codes(config)
         choice(config, "pack_dtype", ("int32", "torch.int32"), "int32")
         bits = bits_option(config, "bits")
         group_size = group_size_option(config, "group_size", -1)
-        shuffled = option(config, "desc_act", bool, False) and not option(config, "static_groups", bool, False)
+        shuffled = has_act_order(config)
         writer = str(option(config, "meta", dict, {}).get("quantizer")).lower()
         return cls(
             bits=bits,

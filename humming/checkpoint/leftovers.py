@@ -46,10 +46,10 @@ def _is_on(value: object) -> bool:
     return bool(value) and not (isinstance(value, dict) and value.get("enabled") is False)
 
 
-def refuse_tensors(names: Collection[str]) -> None:
+def refuse_tensors(names: Collection[str], reader: str = "this format") -> None:
     if names:
         listed = ", ".join(sorted(names)[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
-        raise ValueError(f"this format has no use for the stored {listed}, and leaving that out may change the result")
+        raise ValueError(f"{reader} has no use for the stored {listed}, and leaving that out may change the result")
 
 
 class StoredTensors(Mapping[str, torch.Tensor]):

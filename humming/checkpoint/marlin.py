@@ -14,7 +14,7 @@ from humming.checkpoint.base import (
     option,
     take,
 )
-from humming.checkpoint.gptq import GptqSchema
+from humming.checkpoint.gptq import LAYOUT_KEYS, GptqSchema, default_layout, has_act_order
 from humming.dtypes import ACTIVATION_DTYPES
 from humming.standard.marlin import to_standard
 from humming.standard.marlin_layout import TILE_K
@@ -30,8 +30,7 @@ class MarlinSchema(WeightSchema):
     @staticmethod
     def is_named_by(config: Json) -> bool:
         """Whether a GPTQ config says that its tensors are in this layout."""
-        usual = "marlin" if option(config, "is_marlin_format", bool, False) else "gptq"
-        return option(config, ("checkpoint_format", "format"), str, usual).strip().lower() == "marlin"
+        return option(config, LAYOUT_KEYS, str, default_layout(config)).strip().lower() == "marlin"
 
     @classmethod
     def module_config(cls, config: Json, module: str, kind: str = "Linear") -> Json | None:
@@ -44,7 +43,7 @@ class MarlinSchema(WeightSchema):
         if not option(config, "sym", bool, True):
             raise ValueError("sym is false, but a checkpoint in Marlin's layout has no zero points")
         group_size = group_size_option(config, "group_size", -1)
-        if group_size and option(config, "desc_act", bool, False) and not option(config, "static_groups", bool, False):
+        if group_size and has_act_order(config):
             raise ValueError("desc_act is true, but a checkpoint in Marlin's layout has no column order")
         return cls(group_size, config.get("group_size") is not None)
 

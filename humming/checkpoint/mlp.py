@@ -10,7 +10,6 @@ from humming.activation import Activation
 from humming.checkpoint import expert_functions
 from humming.checkpoint.base import Json, QuantizedWeight, blame, option
 from humming.checkpoint.experts import FUSED_PROJECTIONS, PROJECTION_NAMES, QuantizedExperts
-from humming.checkpoint.leftovers import is_unused, refuse_tensors
 from humming.checkpoint.reader import Checkpoint, open_for
 from humming.checkpoint.stacks import gather_rows, join, stack, unstack
 
@@ -49,9 +48,7 @@ def find_projections(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[s
     with blame(checkpoint.files.describe(*modules), prefix):
         if missing := [name for name in modules if name not in stored]:
             raise ValueError(f"the module {missing[0]} is missing")
-        others = [name for name in stored if f"{name}.".startswith(f"{prefix}.") and name not in modules]
-        names = (f"{module}.{leaf}" for module in others for leaf in stored[module])
-        refuse_tensors([name for name in names if not is_unused(name)])
+    checkpoint.refuse_others(prefix, modules)
     return modules
 
 

@@ -4,10 +4,11 @@ import difflib
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from humming.checkpoint.autoround import AutoRoundSchema
 from humming.checkpoint.awq import AwqSchema
@@ -52,6 +53,7 @@ FAMILIES: dict[str, type[WeightSchema]] = {
     "mxfp4": Mxfp4Schema,
     "humming": HummingSchema,
 }
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # in config.json
 # Older tools write the config only to a file of their own, whose name then stands for the method.
 SIDE_FILES = {
     "quantize_config.json": "gptq",
@@ -84,8 +86,7 @@ class Checkpoint:
         self.files = TensorFiles(self.folder)
 
     def _find_quantization(self) -> tuple[Json, Path]:
-        keys = ("quantization_config", "compression_config")
-        main = without_nulls(option(self.config, keys, dict, {}) or option(self.text_config, keys, dict, {}))
+        main = stated_quantization(self.config, self.text_config)
         for name, method in SIDE_FILES.items():
             if side := without_nulls(read_json(self.folder / name)):
                 stated = option(side, "quantization", dict, {}) | side  # hf_quant_config.json nests its keys
@@ -155,6 +156,13 @@ class Checkpoint:
         hint = f"the nearest is {nearest[0]!r}" if nearest else "it has none at all"
         return CheckpointError(f"{self.folder}: has no {kind} {module!r}; {hint}")
 
+    def refuse_others(self, prefix: str, modules: Collection[str]) -> None:
+        """Raises if the layer `prefix` has tensors that matter, beside those of its `modules`."""
+        others = [name for name in self.files.leaves.keys() - modules if f"{name}.".startswith(f"{prefix}.")]
+        names = (f"{module}.{leaf}" for module in others for leaf in self.files.leaves[module])
+        with blame(self.files.describe(*others), prefix):
+            refuse_tensors([name for name in names if not is_unused(name)])
+
     def convert(self, module: str, stored: Tensors, files: str = "", kind: str = "Linear") -> QuantizedWeight:
         """Checked standard tensors from a module's stored ones. `files` holds those, if the index does not say."""
         files = files or self.files.describe(module)
@@ -181,6 +189,12 @@ class Checkpoint:
                     unread.update(self._nested_tensors.get(module, ()))
                 refuse_tensors([name for name in unread if not is_unused(f"{module}.{name}")])
         return replace(weight, config=quant, tensors=tensors, dtype=self.dtype)
+
+
+def stated_quantization(*configs: Json) -> dict[str, Any]:
+    """The quantization config of the first of a model's configs that has one. It is empty if none has."""
+    found = (option(config, QUANTIZATION_KEYS, dict, {}) for config in configs)
+    return without_nulls(next(filter(None, found), {}))
 
 
 def rounding_leaves(module: str, config: Json, inputs: InputSchema, stored: Tensors) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from humming.checkpoint.base import QuantizedWeight
 from humming.config import QuantConfig
 from humming.dtypes import DataType
-from humming.standard import INPUT_KEYS
+from humming.standard import INPUT_KEYS, select_rows
 from humming.standard.stream import pack_stream, unpack_stream
 
 
@@ -52,7 +52,7 @@ def gather_rows(weights: Mapping[str, QuantizedWeight], rows: torch.Tensor) -> Q
             tensors = part.tensors | {"weight_scale_2": part.tensors["weight_scale_2"].expand(part.shape_n)}
             parts[index] = replace(part, config=replace(part.config, scale_2_type="channel"), tensors=tensors)
     joined = join({name: stack({name: part}) for name, part in zip(weights, parts, strict=True)})
-    tables = {leaf: _select(table, 1, rows) for leaf, table in _by_row(joined).items()}
+    tables = {leaf: select_rows(table, rows) for leaf, table in _by_row(joined).items()}
     return unstack(_with_rows(joined, tables, len(rows)))[0]
 
 
@@ -128,24 +128,17 @@ def _repeat_scales(part: QuantizedWeight, size: int | None) -> QuantizedWeight:
     """Every row gets its own scale for each `size` columns. That size divides the part's own."""
     config, tensors, k = part.config, dict(part.tensors), part.shape_k
     rows = torch.arange(part.shape_n) // (part.shape_n if config.scale_type == "tensor" else config.group_size_n or 1)
-    tensors["weight_scale"] = _select(tensors["weight_scale"], -2, rows)
+    tensors["weight_scale"] = select_rows(tensors["weight_scale"], rows, -2)
     if size and size != config.group_size:
         source = torch.arange(0, k, size) // (config.group_size or k)
-        tensors |= {
-            leaf: _select(tensors[leaf], -1, source) for leaf in tensors.keys() & {"weight_scale", "zero_point"}
-        }
+        for leaf in tensors.keys() & {"weight_scale", "zero_point"}:
+            tensors[leaf] = select_rows(tensors[leaf], source, -1)
         if (g_idx := tensors.get("g_idx")) is not None:
             place = g_idx.argsort(stable=True).argsort()
             if not torch.equal(source[place // size], g_idx.long()):
                 return part  # its groups have uneven sizes
             tensors["g_idx"] = (place // size).int()
     return replace(part, config=replace(config, group_size=size, group_size_n=None, scale_type=None), tensors=tensors)
-
-
-def _select(table: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    """Also for the 8-bit floats that torch cannot index."""
-    plain = table.view(torch.uint8) if table.element_size() == 1 else table
-    return plain.index_select(dim, index).view(table.dtype)
 
 
 def _widest_input(parts: Sequence[QuantizedWeight]) -> dict[str, torch.Tensor]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from humming.checkpoint import CheckpointError
-from humming.checkpoint.leftovers import INPUT_LEAVES, OUTPUT_LEAVES, is_unused
+from humming.checkpoint.base import blame
+from humming.checkpoint.leftovers import INPUT_LEAVES, OUTPUT_LEAVES, is_unused, refuse_tensors
 from humming.model.names import owner
 from humming.model.sources import Sources
 from humming.standard import PLAIN_FLOATS, WIDE_FLOATS
@@ -89,11 +90,8 @@ def check_unused(sources: Sources, unused: Collection[str]) -> None:
         else:
             refused.append(key)
     if refused:
-        listed = ", ".join(sorted(refused)[:8]) + f" and {len(refused) - 8} more" * (len(refused) > 8)
-        raise CheckpointError(
-            f"{sources.files.paths[min(refused)]}: {type(sources.model).__name__} has no use for the stored {listed}, "
-            "and leaving that out may change the result"
-        )
+        with blame(sources.files.paths[min(refused)]):
+            refuse_tensors(refused, type(sources.model).__name__)
 
 
 def predicts_ahead(config: Any, key: str) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from humming.experts import dequantize_experts
+from humming.experts import dequantize_experts, gate_rows_first, interleave_rows
 from humming.hadamard import rotate
-from humming.model.experts import Experts, gate_rows_first, is_transposed, projection_names, without_parameters
+from humming.model.experts import Experts, is_transposed, projection_names, without_parameters
 from humming.model.layers import Replacement, ScaledActivation, with_hooks_of
 from humming.model.placement import is_offloaded
 from humming.standard import WIDE_FLOATS
@@ -80,9 +80,9 @@ def float_experts(layer: Experts, dtype: torch.dtype | None) -> nn.Module:
             weight = rotate(weight, size)
         bias = weight.new_zeros(weight.shape[:2]) if part.bias is None else part.bias  # packed, gate and up alternate
         if leaf == "gate_up_proj" and getattr(new, "is_concatenated", True):
-            bias = gate_rows_first(bias)
+            bias = gate_rows_first(bias, 1)
         elif leaf == "gate_up_proj":
-            weight = torch.stack(weight.chunk(2, 1), 2).flatten(1, 2)
+            weight = interleave_rows(weight, 1)
         new.register_parameter(leaf, frozen(weight.mT if is_transposed(new) else weight, dtype))
         if getattr(new, "has_bias", False):
             new.register_parameter(f"{leaf}_bias", frozen(bias, dtype))

@@ -12,6 +12,7 @@ from humming.activation import Activation
 from humming.checkpoint.base import Json, option
 from humming.checkpoint.expert_functions import ACTIVATION_KEYS, expert_activation, model_type, refuse_function_keys
 from humming.config import QuantConfig
+from humming.experts import gate_rows_first
 from humming.moe import MoE, MoEConfig
 
 LLAMA4 = "Llama4TextExperts"  # older than transformers' common interface for experts
@@ -156,13 +157,10 @@ def float_projections(module: nn.Module, read: Callable[[str], Tensor]) -> list[
         weight = read(leaf).mT if is_transposed(module) else read(leaf)
         bias = read(f"{leaf}_bias") if getattr(module, "has_bias", False) else None
         if leaf == "gate_up_proj" and not getattr(module, "is_concatenated", True):
-            weight, bias = gate_rows_first(weight), None if bias is None else gate_rows_first(bias)
+            weight = gate_rows_first(weight, 1)
+            bias = None if bias is None else gate_rows_first(bias, 1)
         projections.append((weight, bias))
     return projections
-
-
-def gate_rows_first(interleaved: Tensor) -> Tensor:
-    return torch.cat([interleaved[:, 0::2], interleaved[:, 1::2]], 1)
 
 
 def round_experts(

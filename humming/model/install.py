@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from humming.checkpoint.reader import QUANTIZATION_KEYS
 from humming.model.dequantize import dequantize_layers
 from humming.model.names import StoredNames, owner
 from humming.model.routing import restore_blocks, route_blocks
@@ -51,6 +52,6 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         quantizer.remove_quantization_config(model)
     parts = [part.config for part in model.modules() if hasattr(part, "all_tied_weights_keys")]
     for config in (*parts, model.config.get_text_config()):
-        for key in ("quantization_config", "compression_config", "_is_quantized"):
+        for key in (*QUANTIZATION_KEYS, "_is_quantized"):
             vars(config).pop(key, None)
     return model

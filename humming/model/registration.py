@@ -6,9 +6,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from humming.checkpoint.base import blame, choice, option, without_nulls
+from humming.checkpoint.base import blame, choice, without_nulls
 from humming.checkpoint.files import read_json
-from humming.checkpoint.reader import FAMILIES, SIDE_FILES
+from humming.checkpoint.reader import FAMILIES, SIDE_FILES, stated_quantization
 from humming.model.architecture import check_counts, find_model_type, normalize_config
 from humming.model.build import HUB_OPTIONS, require_transformers
 
@@ -50,9 +50,7 @@ def complete_config(config: dict[str, Any], path: str, hub_options: dict[str, An
     from transformers import CONFIG_MAPPING
     from transformers.utils import cached_file
 
-    keys = ("quantization_config", "compression_config")
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    found = without_nulls(next(filter(None, (option(part, keys, dict, {}) for part in parts)), {}))
+    found = stated_quantization(*(part for part in (config, config.get("text_config")) if isinstance(part, dict)))
     for name, method in SIDE_FILES.items():
         quietly: dict[str, Any] = {
             f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")

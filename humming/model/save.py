@@ -20,6 +20,7 @@ from humming.checkpoint import QuantizedWeight
 from humming.checkpoint.base import Json
 from humming.checkpoint.files import as_path, join_name
 from humming.checkpoint.humming import describe_model, describe_module, stored_tensors
+from humming.checkpoint.reader import QUANTIZATION_KEYS
 from humming.checkpoint.stacks import split, unstack
 from humming.linear import Linear
 from humming.model.experts import Experts
@@ -76,7 +77,7 @@ def write_model(folder: Path, contents: "Contents", limit: int, more: Iterable[t
     write_shards(folder, itertools.chain(contents.tensors(), more), limit)
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config()):
-        for key in ("auto_map", "quantization_config", "compression_config", "transformers_weights"):
+        for key in ("auto_map", *QUANTIZATION_KEYS, "transformers_weights"):
             vars(part).pop(key, None)
     config.quantization_config = describe_model(contents.formats)
     config.dtype, config.architectures = model_dtype(model), [type(model).__name__]

@@ -198,6 +198,7 @@ def dequantize(tensors: Mapping[str, torch.Tensor | None], config: QuantConfig |
     return values * scale[:, group]
 
 
-def select_rows(stack: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """Indexes dimension 1. It also works for the 8-bit floats, which torch cannot index."""
-    return stack.view(torch.uint8)[:, index].view(stack.dtype) if stack.element_size() == 1 else stack[:, index]
+def select_rows(stack: torch.Tensor, index: torch.Tensor, dim: int = 1) -> torch.Tensor:
+    """As `index_select`. It also works for the 8-bit floats, which torch cannot index."""
+    plain = stack.view(torch.uint8) if stack.element_size() == 1 else stack
+    return plain.index_select(dim, index.to(stack.device)).view(stack.dtype)

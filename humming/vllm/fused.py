@@ -87,7 +87,7 @@ def as_one_weight(tensors: Tensors, config: QuantConfig, sizes: Sequence[int], k
     def by_row(table: Tensor, block: int) -> Tensor:
         starts = accumulate((ceil_div(size, block) for size in sizes), initial=0)
         rows = [first + torch.arange(size, device="cpu") // block for first, size in zip(starts, sizes, strict=False)]
-        return select_rows(table, torch.cat(rows).to(table.device))
+        return select_rows(table, torch.cat(rows))
 
     def ungrouped(name: str) -> str:
         if 1 < result[name].shape[1] == len(sizes):
