@@ -58,15 +58,20 @@ def environment(job, cache, packages):
     return result
 
 
-def launch(chain, packages, deadline):
+def launch(chain, packages, ready_by, deadline):
+    """An engine that is not ready in time is ended, since its compilers would disturb the timings of the others."""
     try:
         for job in chain:
             with open(Path(job["work"], "log"), "w") as log:
                 command = [sys.executable, Path(__file__).with_name("job.py"), json.dumps(job)]
                 variables = environment(job, chain[0]["work"], packages)
                 process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(deadline - time.time())
+            ready = Path(job["work"], "ready")
+            while process.poll() is None and time.time() < (deadline if ready.exists() else ready_by):
+                time.sleep(0.2)
+            if process.poll() is None:
+                with open(log.name, "a") as log:
+                    print("TimeoutError: the engine was ended; raise --limit", file=log)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     finally:
@@ -88,13 +93,11 @@ def run(chains, work, original, deadline):
             (folder / "modelinfos").symlink_to(known)
             job["work"] = str(folder)
 
+    ready_by = deadline - SECONDS_TO_TIME * sum(chain[0]["time"] for chain in chains)
     with ThreadPoolExecutor(len(chains)) as pool:
-        launched = [pool.submit(launch, chain, packages, deadline) for chain in chains]
-        for name, reserve in (("ready", SECONDS_TO_TIME * sum(chain[0]["time"] for chain in chains)), ("timed", 0)):
+        launched = [pool.submit(launch, chain, packages, ready_by, deadline) for chain in chains]
+        for name in ("ready", "timed"):
             while len(list(work.glob(f"*-0/{name}"))) < len(chains):
-                if time.time() > deadline - reserve:
-                    print(f"Not every engine was {name} in time, which may disturb the timings.")
-                    break
                 time.sleep(0.2)
             (work / name).touch()
         for future in launched:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from importlib import import_module
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def test_each_back_end_finds_its_own_package_and_failures_are_reported(tmp_path)
         text in line and "FAILED" in line for text, line in zip(found, result.stdout.splitlines(), strict=True)
     ] == [True] * 3
     assert (tmp_path / "out/logs.txt").read_text().count("Traceback") == 3
+
+
+def test_an_engine_that_is_not_ready_is_ended_before_the_timing_begins(load, tmp_path):
+    (tmp_path / "vllm.py").write_text("import time; time.sleep(100)")
+    reserve = 3 * load("run").SECONDS_TO_TIME
+    started = time.monotonic()
+    result = run(tmp_path, "--limit", str(reserve + 1), "--time", "shared-int4:stock,flags,unfused:eager")
+    assert time.monotonic() - started < reserve
+    assert result.returncode == 1 and result.stdout.count("FAILED ['TimeoutError: the engine was ended") == 3
 
 
 @pytest.mark.parametrize(
