@@ -200,21 +200,40 @@ def test_narrow_tiles_of_8_bit_activations_have_no_local_memory(machine_code):
     assert not [name for name, stack in stacks.items() if stack]
 
 
+def main_loops(sass):
+    """The opcodes of each innermost loop that has MMAs."""
+    code = [(int(at, 16), *rest) for at, *rest in re.findall(r"/\*(\w+)\*/ +(?:@\S+ )?([A-Z][\w.]*)(.*);", sass)]
+    mmas = [at for at, opcode, _ in code if "MMA" in opcode]
+    jumps = [(int(operands.split()[-1], 16), at) for at, opcode, operands in code if opcode.startswith("BRA")]
+    # A barrier's retries lie behind the last EXIT, and jump back into the loops.
+    end = max(at for at, opcode, _ in code if opcode == "EXIT")
+    loops = [(first, last) for first, last in jumps if last < end and any(first <= at <= last for at in mmas)]
+    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    return [[opcode for at, opcode, _ in code if first <= at <= last] for first, last in innermost]
+
+
+def test_persistent_kernels_keep_their_main_loops_in_uniform_registers(machine_code):
+    """One divergent branch in the epilogue can make ptxas compute each wgmma's descriptor in every lane."""
+    if "90a" not in built_architectures():
+        pytest.skip("this build is not for Hopper")
+    rows, keys = _planner.kernels(), dict(zip(machine_code, sorted(read_machine_code()), strict=True))
+    wide = [kernel for kernel in keys if rows[kernel]["family"] in OWN_FAMILIES[9] and rows[kernel]["tokens"] > 64]
+    codec_of_tile = {keys[kernel][1]: keys[kernel][0] for kernel in wide}  # One codec of each tile saves time.
+    report = run_cuobjdump("-res-usage")
+    names = [re.search(rf"Function (\S+InstanceILi{c}ELi{tile}E\S+):", report)[1] for tile, c in codec_of_tile.items()]
+    functions = run_cuobjdump("-sass", "-arch", "sm_90a", "-fun", ",".join(names)).split("Function : ")[1:]
+    assert len(functions) == len(names)
+    for sass in functions:
+        loops = main_loops(sass)
+        assert loops and not any("R2UR" in loop for loop in loops), sass.split()[0]
+
+
 BLOCK_SCALED_MMAS = {
     "e4m3": "QMMA.SF.16832.F32.E4M3.E4M3.E8",
     "NVFP4": "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X",
     "MXFP4": "OMMA.SF.16864.F32.E2M1.E2M1.E8",
 }
 MMA_CYCLES = 16  # In each of them, a warp scheduler can issue one instruction.
-
-
-def main_loop(sass):
-    """The opcodes of the shortest loop that holds all of a function's MMAs."""
-    code = [(int(at, 16), *rest) for at, *rest in re.findall(r"/\*(\w+)\*/ +(?:@\S+ )?([A-Z][\w.]*)(.*);", sass)]
-    mmas = [at for at, opcode, _ in code if "MMA" in opcode]
-    jumps = [(int(operands.split()[-1], 16), at) for at, opcode, operands in code if opcode.startswith("BRA")]
-    first, last = min(((to, at) for to, at in jumps if to <= mmas[0] and at >= mmas[-1]), key=lambda x: x[1] - x[0])
-    return [opcode for at, opcode, _ in code if first <= at <= last]
 
 
 def test_block_scaled_kernels_have_their_mma_and_no_local_memory(machine_code):
@@ -235,7 +254,7 @@ def test_block_scaled_kernels_have_their_mma_and_no_local_memory(machine_code):
 
     row_at = {key: rows[kernel] for key, kernel in zip(sorted({*map(place, functions)}), built, strict=True)}
     for sass in functions:
-        row, loop = row_at[place(sass)], main_loop(sass)
+        row, (loop,) = row_at[place(sass)], main_loops(sass)
         mmas = [opcode for opcode in loop if "MMA" in opcode]
         assert set(mmas) == {BLOCK_SCALED_MMAS[row["kind"]]}, row
         if row["tokens"] == 128 and not row["grouped"]:
