@@ -7,7 +7,10 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
-# humming_cuda_target(<target> <architecture>...) gives each architecture machine code, and refuses slow code.
+# Another version of nvcc may spill a register somewhere. That must not keep a user from installing.
+option(HUMMING_STRICT "Fail the build if a kernel spills registers or its wgmmas are serialized" OFF)
+
+# humming_cuda_target(<target> <architecture>...) gives each architecture machine code, and reports slow code.
 # One such as 75-ptx gets only PTX, which the driver compiles for any later GPU.
 function(humming_cuda_target target)
   # Warning 128 is about loops that some instance of a template never reaches.
@@ -27,6 +30,10 @@ function(humming_cuda_target target)
   target_link_libraries(${target} PUBLIC CUDA::cudart_static)
 
   # ccache replays the compiler's messages, so a cached object is checked like a new one.
-  set(launcher sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_ptxas.sh" ${CMAKE_CXX_COMPILER_LAUNCHER})
+  set(severity warning)
+  if(HUMMING_STRICT)
+    set(severity error)
+  endif()
+  set(launcher sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_ptxas.sh" ${severity} ${CMAKE_CXX_COMPILER_LAUNCHER})
   set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER "${launcher}")
 endfunction()

@@ -23,11 +23,12 @@ ptxas info    : Used 168 registers, used 2 barriers
 SERIALIZED = "Potential Performance Loss: wgmma.mma_async instructions are serialized in the function 'kernel_a'"
 
 
-def compile_with_report(folder, report, status=0):
+def compile_with_report(folder, report, status=0, severity="error"):
     """Runs the check around a compiler that writes its object and prints `report`."""
     target = folder / "a kernel.o"
     compiler = ["sh", "-c", f'touch "$3"; printf %s "$1" >&2; exit {status}', "compiler", report, "-o", target]
-    return subprocess.run(["sh", ROOT / "cmake/check_ptxas.sh", *compiler], capture_output=True, text=True), target
+    command = ["sh", ROOT / "cmake/check_ptxas.sh", severity, *compiler]
+    return subprocess.run(command, capture_output=True, text=True), target
 
 
 def test_clean_report_is_filed_and_only_warnings_are_shown(tmp_path):
@@ -47,14 +48,16 @@ def test_clean_report_is_filed_and_only_warnings_are_shown(tmp_path):
     ],
     ids=["stores", "loads", "serialized", *map(str, range(7510, 7515))],
 )
-def test_slow_kernel_fails_the_build(tmp_path, report):
-    result, target = compile_with_report(tmp_path, report + CLEAN.replace("kernel_a", "kernel_b"))
-    assert result.returncode != 0 and not target.exists()
-    assert "kernel_a" in result.stderr and "kernel_b" not in result.stderr
+@pytest.mark.parametrize(("severity", "status"), [("error", 1), ("warning", 0)])
+def test_slow_kernel_is_named_and_fails_only_a_strict_build(tmp_path, report, severity, status):
+    result, target = compile_with_report(tmp_path, report + CLEAN.replace("kernel_a", "kernel_b"), severity=severity)
+    assert (result.returncode, target.exists()) == (status, status == 0)
+    assert result.stderr.startswith(severity) and "kernel_a" in result.stderr and "kernel_b" not in result.stderr
 
 
-def test_compiler_failure_is_passed_on(tmp_path):
-    result, target = compile_with_report(tmp_path, "a.cu(3): error: no\n", status=2)
+@pytest.mark.parametrize("severity", ["error", "warning"])
+def test_compiler_failure_is_passed_on(tmp_path, severity):
+    result, target = compile_with_report(tmp_path, "a.cu(3): error: no\n", status=2, severity=severity)
     assert (result.returncode, result.stderr, target.exists()) == (2, "a.cu(3): error: no\n", False)
 
 
