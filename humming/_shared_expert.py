@@ -50,7 +50,9 @@ def _is_alike(moe: MoE, shared: MLP) -> bool:
 
 def _stacked(experts: Projection, parts: list[Projection]) -> Packed | None:
     config, first = experts.layer_config, parts[0]
-    if config.reordered or any(part.layer_config.format_code != config.format_code for part in parts):
+    if config.expert_repeats:  # The experts have a g_idx, whose groups the parts do not share.
+        return None
+    if any(part.layer_config.format_code != config.format_code for part in parts):
         return None
     if first.bias is not None and experts.bias is None:
         return None

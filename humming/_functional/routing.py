@@ -63,6 +63,8 @@ def normalize(x: Tensor, norm_weight: Tensor | None, norm_eps: float) -> Tensor:
         raise TypeError(f"the input of a router or a shared expert must have 16 or 32 bits, got {x.dtype}")
     if norm_weight is None:
         return x
+    if norm_weight.shape != x.shape[-1:]:  # Torch would broadcast it.
+        raise ValueError(f"norm_weight must have shape {list(x.shape[-1:])}, got {list(norm_weight.shape)}")
     if not 0 <= norm_eps <= torch.finfo(torch.float32).max:
         raise ValueError(f"norm_eps must be 0 or more, and finite in float32, got {norm_eps}")
     return rms_norm(x, norm_weight, norm_eps)

@@ -287,6 +287,18 @@ def test_other_shared_experts_run_by_themselves(device):
     assert not is_stacked("int8-aint8-astatic", change=lambda shared: shared.w2.input_scale.mul_(1.7))
 
 
+def test_experts_with_uneven_groups_in_their_order_can_be_saved_with_a_shared_expert(device):
+    """Their columns are not reordered, so their format code is that of the shared expert."""
+    case = Case(device, shared=("int4-g32", INTERMEDIATE))
+    g_idx = torch.tensor([0, 0, 2, 3, 4], dtype=torch.int32, device=device).repeat_interleave(32)
+    experts = MoE.from_quantized(case.experts.module.state_dict() | {"w13.g_idx": g_idx}, "int4-g32", dtype=F16)
+    assert experts.w13.layer_config.format_code == case.module.w13.layer_config.format_code
+    layer = pickle.loads(pickle.dumps(experts.with_router(case.module.router, case.mlp.module)))
+    assert layer.state_dict()["w13.g_idx"].equal(g_idx.expand(EXPERTS, -1))
+    x, _ = case.inputs()
+    assert layer(x).equal(experts(x, *layer.router(x), residual=case.mlp.module(x)))
+
+
 def test_a_float_module_as_the_shared_expert(device):
     case = Case(device, shared=SEPARATE, gate=True)
     shared = torch.nn.Linear(HIDDEN, HIDDEN, device=device, dtype=F16).requires_grad_(False)
@@ -614,6 +626,8 @@ def test_bad_calls_are_named(device):
         (lambda: separate(x, residual=x[:1]), ValueError, r"residual must have shape \[9, 160\]"),
         (lambda: module(x, residual=1.0), TypeError, "residual must be None or a"),
         (lambda: module(x, norm_weight=x[0, 1:]), ValueError, r"norm_weight must have shape \[160\]"),
+        (lambda: invariant.router(x, norm_weight=x[0, :1]), ValueError, r"norm_weight must have shape \[160\]"),
+        (lambda: separate(x, router_logits=x[:, :7], norm_weight=x), ValueError, r"norm_weight must have shape \[160"),
         (lambda: plain(x, *routing, norm_weight=x[0], norm_eps=-1), ValueError, "norm_eps must be 0 or more"),
         (lambda: module(x, out=x), ValueError, "out must not overlap x"),
         (lambda: invariant(x), ValueError, "batch_invariant=True needs a router's weight of the type of x"),
