@@ -98,7 +98,8 @@ def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept
     cast_indices, indices = ([names.index(name) for name in each] for each in (cast, (*cast, *kept)))
 
     def kernel(device_type: str, keys: DispatchKeySet, *arguments: Any) -> Tensor:
-        dtype, result_dtype = _layer_dtype(arguments[format_index]), torch.get_autocast_dtype(device_type)
+        dtype = _layer_dtype(arguments[format_index])
+        result_dtype = torch.get_autocast_dtype(device_type)
         given = [index for index in indices if index < len(arguments)]  # the dispatcher leaves out trailing defaults
         floats = [index for index in given if getattr(arguments[index], "dtype", None) in WIDE_FLOATS]
         values = list(arguments)

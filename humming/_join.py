@@ -20,7 +20,8 @@ def join_linears(layers: Sequence[Linear]) -> Linear:
     """A layer whose output is those of `layers` side by side. Raises a ValueError if one product cannot give that."""
     _check_settings(layers)
     config, tensors = _joined_tensors(layers)
-    first, fold = layers[0], all(layer.layer_config.folded for layer in layers)
+    first = layers[0]
+    fold = all(layer.layer_config.folded for layer in layers)
     joined = Linear(*packing.repack(tensors, config, len(tensors["weight"]), first.in_features, first.dtype, fold))
     joined.may_fall_back = all(layer.may_fall_back for layer in layers)
     joined.batch_invariant, joined.fast_accumulation = first.batch_invariant, first.fast_accumulation
@@ -33,7 +34,8 @@ def mlp_from_linears(gate: Linear, up: Linear | None, down: Linear, activation: 
     `up` is None if `gate` holds all gate rows and then all up rows, or if the function is not gated.
     The result shares the memory of `down`, and for an ungated function that of `gate`.
     """
-    activation, first = Activation.parse(activation), [gate] if up is None else [gate, up]
+    activation = Activation.parse(activation)
+    first = [gate] if up is None else [gate, up]
     _check_settings([*first, down])
     if up is not None and not activation.gated:
         raise ValueError(f"up must be None for {activation}, which has one input")
@@ -46,7 +48,8 @@ def mlp_from_linears(gate: Linear, up: Linear | None, down: Linear, activation: 
     else:
         w13 = _packed(gate)
     mlp = MLP(w13, _packed(down), activation)
-    mlp.w13.may_fall_back, mlp.w2.may_fall_back = all(layer.may_fall_back for layer in first), down.may_fall_back
+    mlp.w13.may_fall_back = all(layer.may_fall_back for layer in first)
+    mlp.w2.may_fall_back = down.may_fall_back
     mlp.batch_invariant, mlp.fast_accumulation = gate.batch_invariant, gate.fast_accumulation
     return mlp
 
@@ -84,7 +87,8 @@ def _joined_tensors(layers: Sequence[Linear], halves: bool = False) -> tuple[Qua
         raise ValueError("layers with different column orders (g_idx) cannot be joined")
 
     # Blocks are kept where they can be, since one kernel needs them.
-    sizes, block = [layer.out_features for layer in layers], layers[0].config.group_size_n
+    sizes = [layer.out_features for layer in layers]
+    block = layers[0].config.group_size_n
     cuts = [sum(sizes) // 2] if halves else sizes[:-1]
     is_shared = all(layer.config.group_size_n == block for layer in layers)
     keeps_blocks = block and is_shared and all(size % block == 0 for size in cuts)
@@ -93,7 +97,8 @@ def _joined_tensors(layers: Sequence[Linear], halves: bool = False) -> tuple[Qua
         [(layer.config, part) for layer, part in zip(layers, parts, strict=True)], layers[0].in_features
     )
     if keeps_blocks:
-        config, tensors["weight_scale"] = replace(config, group_size_n=block), tensors["weight_scale"][::block]
+        config = replace(config, group_size_n=block)
+        tensors["weight_scale"] = tensors["weight_scale"][::block]
     if any(layer.bias is not None for layer in layers):
         zeros = tensors["weight"].new_zeros(sum(sizes), dtype=layers[0].dtype).split(sizes)
         biases = [zero if layer.bias is None else layer.bias for layer, zero in zip(layers, zeros, strict=True)]

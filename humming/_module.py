@@ -222,7 +222,8 @@ class PackedModule(Layer):
         self, tensors: Mapping[str, Tensor | None], dtype: torch.dtype, device: torch.device, runs_on: torch.device
     ) -> tuple[LayerConfig, Tensors]:
         falls_back = self.may_fall_back and not self.config.fp4_activation  # Every device can run those.
-        activation, k = "auto" if falls_back else "config", self.layer_config.shape_k
+        activation = "auto" if falls_back else "config"
+        k = self.layer_config.shape_k
         return self._pack(*packing.select_activation(tensors, self.config, k, runs_on, activation), dtype, device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedModule":

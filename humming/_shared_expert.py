@@ -29,7 +29,8 @@ def stack_shared_expert(moe: MoE, shared: nn.Module) -> tuple[Packed, Packed] | 
     whole = MoE.from_quantized(tensors, shared.config, dtype=shared.dtype)
     count = shared.intermediate_size // moe.intermediate_size
     parts = [whole.shard(rank, count) for rank in range(count)]
-    w13, w2 = _stacked(moe.w13, [part.w13 for part in parts]), _stacked(moe.w2, [part.w2 for part in parts])
+    w13 = _stacked(moe.w13, [part.w13 for part in parts])
+    w2 = _stacked(moe.w2, [part.w2 for part in parts])
     return (w13, w2) if w13 and w2 else None
 
 

@@ -81,7 +81,8 @@ class Linear(PlanSwitches, PackedModule):
             device: defaults to that of `tensors["weight"]`.
             activation: "config" for exactly the config's activations, or as in `from_checkpoint`.
         """
-        config, dtype = QuantConfig.parse(config), named_dtype(activation, dtype)
+        config = QuantConfig.parse(config)
+        dtype = named_dtype(activation, dtype)
         if not isinstance(tensors, Mapping):
             raise TypeError(f"tensors must be a dict with keys among {standard.KEYS}, got {type(tensors).__name__}")
         weight = standard.check_tensor("weight", tensors.get("weight"), [torch.int32]).to(device)
@@ -115,7 +116,8 @@ class Linear(PlanSwitches, PackedModule):
         """
         from humming.checkpoint import read_linear  # only checkpoints need the readers and safetensors
 
-        dtype, stored = named_dtype(activation, dtype), read_linear(path, prefix)
+        dtype = named_dtype(activation, dtype)
+        stored = read_linear(path, prefix)
         build = partial(cls.from_quantized, stored.tensors, stored.config, stored.shape_k)
         return from_stored(build, stored, path, prefix, dtype, device, activation)
 
@@ -180,7 +182,8 @@ class Linear(PlanSwitches, PackedModule):
             bias = narrowed(bias, self.dtype, out)  # type: ignore[assignment]
         config, weight, weight_scale = self.layer_config, buffers["weight"], buffers["weight_scale"]
         plan = self.plan | self._invariant_plan | self._fast_plan
-        scale, zero = buffers["input_scale"] if input_scale is None else input_scale, buffers["input_zero_point"]
+        scale = buffers["input_scale"] if input_scale is None else input_scale
+        zero = buffers["input_zero_point"]
         if norm_weight is None and residual is None:
             return linear(config, x, weight, weight_scale, bias, out, plan, scale, zero)
         return fused_linear(

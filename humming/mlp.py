@@ -112,7 +112,9 @@ class MLP(PlanSwitches, TwoProjections):
         super().__init__()
         if not all(isinstance(pair, tuple) and isinstance(pair[0], LayerConfig) for pair in (w13, w2)):
             raise TypeError("w13 and w2 must be packed weights with their configs; see MLP.from_float")
-        up, down, self.activation = w13[0], w2[0], Activation.parse(activation)
+        up = w13[0]
+        down = w2[0]
+        self.activation = Activation.parse(activation)
         gated = self.activation.gated
         self._check_sizes([up.shape_n, up.shape_k], [down.shape_n, down.shape_k], gated)
         if (_is_gated(up), _is_gated(down), up.dtype) != (gated, False, down.dtype):
@@ -139,7 +141,8 @@ class MLP(PlanSwitches, TwoProjections):
         """
         from humming.checkpoint.mlp import read_mlp  # only checkpoints need the readers and safetensors
 
-        dtype, stored = named_dtype(activation, dtype), read_mlp(path, prefix)
+        dtype = named_dtype(activation, dtype)
+        stored = read_mlp(path, prefix)
         config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation)
         build = partial(cls.from_quantized, stored.tensors, config)
         return from_stored(build, stored.w2, path, prefix, dtype, device, activation)

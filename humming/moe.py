@@ -49,7 +49,8 @@ class Projection(BaseProjection):
         old = self.layer_config
         new, packed = repack_experts(tensors, config, old.shape_k, dtype, device, old.gated, fold=old.folded)
         if (new.num_experts, new.shape_n) != (old.num_experts, old.shape_n):
-            expected, got = f"{old.num_experts} experts of {old.shape_n} rows", f"{new.num_experts} of {new.shape_n}"
+            expected = f"{old.num_experts} experts of {old.shape_n} rows"
+            got = f"{new.num_experts} of {new.shape_n}"
             raise ValueError(f"weight must have {expected}, got {got}")
         return new, packed
 
@@ -126,13 +127,15 @@ class MoE(TwoProjections):
 
         if not isinstance(router, bool):
             raise TypeError(f"router must be True or False, got {router!r}")
-        dtype, stored = named_dtype(activation, dtype), read_experts(path, prefix)
+        dtype = named_dtype(activation, dtype)
+        stored = read_experts(path, prefix)
         config = MoEConfig(stored.w13.config, stored.w2.config, stored.activation, stored.weight_on_input)
         build = partial(cls.from_quantized, stored.tensors, config)
         layer = from_stored(build, stored.w2, path, prefix, dtype, device, activation)
         if not router:
             return layer
-        (arguments, shared_name), device = read_router(path, prefix), layer.w2.weight.device
+        arguments, shared_name = read_router(path, prefix)
+        device = layer.w2.weight.device
         shared = MLP.from_checkpoint(path, shared_name, layer.dtype, device, activation) if shared_name else None
         rounded = arguments["weight"].to(layer.dtype)
         if arguments["weight"].dtype != torch.float32 or rounded.equal(arguments["weight"]):
@@ -309,7 +312,8 @@ class MoE(TwoProjections):
             weights, ids, *normalized = router(x, shared_slots=self.shared_slots, norm_weight=norm_weight, norm_eps=eps)
             return normalized[0] if normalized else x, None, weights, ids
         if self.shared_expert is not None:
-            x, norm_weight = normalize(x, norm_weight, eps), None
+            x = normalize(x, norm_weight, eps)
+            norm_weight = None
         return x, norm_weight, *router(logits, from_logits=True, shared_slots=self.shared_slots)
 
     def _add_shared_expert(self, x: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:

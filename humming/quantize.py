@@ -165,7 +165,8 @@ class _Quantizer:
             return _divide(self._pooled(self.peak, torch.amax), min(self.magnitudes[-1], 2.0**32))
         if self.config.zero_point:
             return self._pooled(_divide(self.high / 2 - self.low / 2, half - 0.5), torch.amax)
-        low, high = self._pooled(self.low, torch.amin), self._pooled(self.high, torch.amax)
+        low = self._pooled(self.low, torch.amin)
+        high = self._pooled(self.high, torch.amax)
         if self.scale_dtype == dtypes.float8e8m0:
             return torch.maximum(_divide(high, half - 1), low / -half)
         # There is one more negative code than positive ones. The scale's sign gives it to the larger side.

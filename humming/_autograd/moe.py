@@ -94,7 +94,8 @@ def _gradients(call: SimpleNamespace, x: Tensor, grad: Tensor, needed: list[str]
     hidden, grad_up = activation_vjp(activation, inputs, grad_hidden if call.weight_on_input else grad_hidden * weights)
     factors = hidden, grad_hidden  # their dot product is the gradient of a route's weight
     if call.weight_on_input:
-        factors, grad_up = (grad_up, up), (grad_up * weights).to(grad.dtype)
+        factors = (grad_up, up)
+        grad_up = (grad_up * weights).to(grad.dtype)
     elif "topk_weights" in needed and (call.w2_bias is not None or Format.decode(call.w2_format).activation):
         down = forward(hidden.to(grad.dtype), w2, call.w2_bias, call.w2_input_scale, call.w2_input_zero_point)
         factors = down.float(), grad

@@ -59,7 +59,9 @@ def _by_blocks(
 
     A block is as long as the mean expert, so there are fewer than two blocks for each expert.
     """
-    routes, count, device = len(grad), len(weight), grad.device
+    routes = len(grad)
+    count = len(weight)
+    device = grad.device
     size = ceil_div(routes, count)
     blocks = torch.arange(min(routes, (routes + count * (size - 1)) // size), device=device)
     lengths = (offsets.diff() + size - 1) // size

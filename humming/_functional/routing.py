@@ -46,7 +46,10 @@ def route(
     source = x
     if weight is not None and (weight.dtype is not x.dtype or x.dtype not in ACTIVATION_DTYPES):
         x = normalize(x, norm_weight, norm_eps)
-        source, weight, bias, norm_weight = _float32_logits(x, weight, bias), None, None, None
+        source = _float32_logits(x, weight, bias)
+        weight = None
+        bias = None
+        norm_weight = None
     elif norm_weight is not None and norm_weight.dtype is torch.float32:
         norm_weight = norm_weight.to(x.dtype)
     needs_grad = is_grad_enabled() and any(

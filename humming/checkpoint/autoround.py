@@ -43,7 +43,8 @@ class AutoRoundSchema(GptqSchema):
     def from_config(cls, config: Json) -> WeightSchema:
         check_integer_codes(config)
         layout = PACKINGS[choice(config, "packing_format", list(PACKINGS))]
-        bits, group_size = bits_option(config, "bits"), group_size_option(config, "group_size")
+        bits = bits_option(config, "bits")
+        group_size = group_size_option(config, "group_size")
         symmetric = option(config, "sym", bool, True)
         if layout == "awq":
             if bits not in AUTO_ROUND_BITS:
@@ -54,14 +55,13 @@ class AutoRoundSchema(GptqSchema):
     @classmethod
     def input_schema(cls, config: Json) -> InputSchema:
         """Static scales are stored in a form of AutoRound's own, so such activations stay 16-bit."""
-        bits, is_integer = (
-            option(config, "act_bits", int, 16),
-            "int" in option(config, "act_data_type", str, "int").lower(),
-        )
+        bits = option(config, "act_bits", int, 16)
+        is_integer = "int" in option(config, "act_data_type", str, "int").lower()
         is_dynamic = option(config, "act_dynamic", bool, True)
         if bits >= 16 or not is_integer or not is_dynamic:
             return InputSchema(has_other_scales=bits < 16)
-        size, symmetric = option(config, "act_group_size", int, -1), option(config, "act_sym", bool, True)
+        size = option(config, "act_group_size", int, -1)
+        symmetric = option(config, "act_sym", bool, True)
         return InputSchema(
             DataType(bits), "tensor" if size == 0 else None, size if size > 0 else None, zero_point=not symmetric
         )

@@ -61,7 +61,8 @@ class AwqSchema(WeightSchema):
             raise ValueError(
                 f"qweight has shape {[k, words]}; its rows do not hold whole runs of eight {bits}-bit codes"
             )
-        n, groups = words * 32 // bits, count_groups(k, self.group_size)
+        n = words * 32 // bits
+        groups = count_groups(k, self.group_size)
         standard = {
             "weight_scale": take(tensors, "scales", WIDE_FLOATS, [groups, n]).t(),
             "weight": pack_stream(unpack_interleaved(codes, bits).t(), bits),

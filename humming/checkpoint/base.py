@@ -288,7 +288,9 @@ def take_group_index(
     if not is_stated and leaf not in tensors:
         return {}
     index = take(tensors, leaf, (torch.int32, torch.int64), [shape_k])
-    groups, low, high = count_groups(shape_k, group_size), int(index.min()), int(index.max())
+    groups = count_groups(shape_k, group_size)
+    low = int(index.min())
+    high = int(index.max())
     if not is_stated and low == high and low in (-1, 0):  # some writers save the index as they initialized it
         return {}
     if low < 0 or high >= groups or (low == high and groups > 1):

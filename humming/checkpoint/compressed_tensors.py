@@ -196,7 +196,9 @@ class PackedIntegerSchema(CompressedTensorsSchema):
     def take_zero_points(self, tensors: Tensors, leaf: str, n: int, k: int) -> torch.Tensor:
         if leaf not in tensors or tensors[leaf].dtype != torch.int32:
             return super().take_zero_points(tensors, leaf, n, k)
-        (rows, groups), padded, bits = self.table_shape(n, k), self._is_padded(tensors, k), self.config.weight.num_bits
+        rows, groups = self.table_shape(n, k)
+        padded = self._is_padded(tensors, k)
+        bits = self.config.weight.num_bits
         words = take(tensors, leaf, [torch.int32], [self._word_counts(rows)[padded], groups])
         return unpack_stream(self._stream(words.t(), rows, padded), bits, rows).t().int() - (1 << (bits - 1))
 

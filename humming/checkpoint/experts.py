@@ -124,7 +124,8 @@ def read_projections(
     with blame(files, where.prefix):
         first = {name: read(name) for name in where.projections[:-1]}
         w13 = join(first) if len(first) > 1 else first[where.projections[0]]
-        w2, shape = read(where.projections[-1]), first[where.projections[0]].shape
+        w2 = read(where.projections[-1])
+        shape = first[where.projections[0]].shape
         count, intermediate, hidden = shape
         if w2.shape != [count, hidden, intermediate]:
             raise ValueError(f"{where.projections[-1]} has shape {w2.shape}, but {where.projections[0]} has {shape}")

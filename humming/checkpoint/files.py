@@ -77,7 +77,8 @@ def describe_truncation(path: Path) -> str | None:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, MAX_JSON_BYTES)))
         header.pop("__metadata__", None)
-        ends, size = {name: 8 + length + item["data_offsets"][1] for name, item in header.items()}, path.stat().st_size
+        ends = {name: 8 + length + item["data_offsets"][1] for name, item in header.items()}
+        size = path.stat().st_size
         _, first_lost = min((end, name) for name, end in ends.items() if end > size)
         return f"it has {size} of {max(ends.values())} bytes, and ends in {first_lost}"
     return None
@@ -133,7 +134,8 @@ class TensorFiles:
         for name in paths:
             module, _, leaf = name.rpartition(".")
             modules[module].append(leaf)
-        self.paths, self.leaves = paths, dict(modules)
+        self.paths = paths
+        self.leaves = dict(modules)
 
     def _open(self, path: Path) -> Any:
         """Files stay open, because opening one parses its whole header."""

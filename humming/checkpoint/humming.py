@@ -91,10 +91,8 @@ class HummingSchema(WeightSchema):
     def input_schema(cls, config: Json) -> InputSchema:
         dtype = type_option(config, ("a_dtype", "input_dtype"), "float16")
         size = option(config, "input_scale_group_size", int, 0)
-        keys, usual = (
-            ("input_quant_mode", "quant_mode", "quantization_mode"),
-            "dynamic_group" if size else "dynamic_token",
-        )
+        keys = ("input_quant_mode", "quant_mode", "quantization_mode")
+        usual = "dynamic_group" if size else "dynamic_token"
         mode = choice(config, keys, INPUT_MODES + FP4_INPUT_MODES, usual)
         if dtype.num_bits > 8 or mode == "none":
             return InputSchema()
@@ -139,7 +137,8 @@ def stored_tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
 
 
 def describe_inputs(config: QuantConfig) -> dict[str, Any]:
-    size, scale_dtype = config.activation_group_size, dtypes.float8e8m0 if config.activation_power_of_two else None
+    size = config.activation_group_size
+    scale_dtype = dtypes.float8e8m0 if config.activation_power_of_two else None
     if config.fp4_activation:
         size, scale_dtype = config.group_size, config.scale_dtype
     if config.fp4_activation == "nvfp4":

@@ -69,7 +69,8 @@ def read_mlp(path: str | os.PathLike[str], prefix: str) -> QuantizedExperts:
     with blame(checkpoint.config_path, prefix):
         activation = mlp_activation(checkpoint.text_config, prefix)
     *first, last = find_projections(checkpoint, prefix, activation.gated)
-    parts, w2 = {name: checkpoint.read_linear(name) for name in first}, checkpoint.read_linear(last)
+    parts = {name: checkpoint.read_linear(name) for name in first}
+    w2 = checkpoint.read_linear(last)
     with blame(checkpoint.files.describe(*first, last), prefix):
         w13 = join_gate_and_up(parts, activation.gated)
         if w13.shape != [w2.shape_k << activation.gated, w2.shape_n]:

@@ -177,7 +177,8 @@ class Checkpoint:
                 if key := self._skip_lists.get(module):
                     warn(f"the config's {key} lists this module, but it is stored quantized; it is read as stored")
                 refuse_unapplied_keys(config, family.APPLIED_KEYS)
-                schema, inputs = family.from_config(config), family.input_schema(config)
+                schema = family.from_config(config)
+                inputs = family.input_schema(config)
             with blame(files, module):
                 tracked = StoredTensors(stored)
                 weight = inputs.apply(schema.convert(tracked), tracked)

@@ -22,7 +22,8 @@ GROUPED_SIGMOID = ("deepseek_v3", "deepseek_v32", "glm4_moe", "kimi_k2")
 
 
 def router_rule(config: Json) -> dict[str, Any]:
-    kind, known = model_type(config), (*RENORMALIZED_SOFTMAX, *SOFTMAX, *GROUPED_SIGMOID)
+    kind = model_type(config)
+    known = (*RENORMALIZED_SOFTMAX, *SOFTMAX, *GROUPED_SIGMOID)
     if kind not in known:
         raise ValueError(
             f"the router of the model_type {kind!r} is known only to its model; accepted: {', '.join(sorted(known))}; "
@@ -48,7 +49,8 @@ def read_router(path: str | os.PathLike[str], prefix: str) -> tuple[dict[str, An
     checkpoint, prefix = open_for(path, prefix)
     with blame(checkpoint.config_path, prefix):
         rule = router_rule(checkpoint.text_config)
-    block, files = prefix.rpartition(".")[0] + ".", checkpoint.files
+    block = prefix.rpartition(".")[0] + "."
+    files = checkpoint.files
     stored = [name.removeprefix(block) for name in files.paths if name.startswith(block) and not is_unused(name)]
     children = {name.partition(".")[0] for name in stored}
     router = next((name for name in ROUTERS if name in children), ROUTERS[0])

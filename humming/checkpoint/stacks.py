@@ -78,11 +78,14 @@ def _make_alike(named: Mapping[str, QuantizedWeight]) -> list[QuantizedWeight]:
     present = {leaf for part in named.values() for leaf in part.tensors}
     parts = []
     for part in named.values():
-        config, tensors, codes = part.config, dict(part.tensors), part.tensors["weight"]
+        config = part.config
+        tensors = dict(part.tensors)
+        codes = part.tensors["weight"]
         experts, bits = codes.shape[:-2], config.weight.num_bits
         if "zero_point" in present - tensors.keys():
             zeros = codes.new_full((*experts, tensors["weight_scale"].shape[-1], part.shape_n), 1 << (bits - 1))
-            config, tensors["zero_point"] = replace(config, zero_point=True), pack_stream(zeros, bits).mT
+            config = replace(config, zero_point=True)
+            tensors["zero_point"] = pack_stream(zeros, bits).mT
         if "g_idx" in present - tensors.keys():
             natural = torch.arange(part.shape_k, device=codes.device) // (config.group_size or part.shape_k)
             tensors["g_idx"] = natural.int().expand(*experts, -1)
@@ -126,7 +129,9 @@ def _widen_codes(part: QuantizedWeight, bits: int) -> QuantizedWeight:
 
 def _repeat_scales(part: QuantizedWeight, size: int | None) -> QuantizedWeight:
     """Every row gets its own scale for each `size` columns. That size divides the part's own."""
-    config, tensors, k = part.config, dict(part.tensors), part.shape_k
+    config = part.config
+    tensors = dict(part.tensors)
+    k = part.shape_k
     rows = torch.arange(part.shape_n) // (part.shape_n if config.scale_type == "tensor" else config.group_size_n or 1)
     tensors["weight_scale"] = select_rows(tensors["weight_scale"], rows, -2)
     if size and size != config.group_size:
@@ -149,7 +154,8 @@ def _widest_input(parts: Sequence[QuantizedWeight]) -> dict[str, torch.Tensor]:
     if "input_zero_point" not in parts[0].tensors:
         return {"input_scale": scale.max().reshape(1)}
     zero = torch.cat(_column(parts, "input_zero_point"))
-    low, high = ((-128 - zero) * scale.double()).min(), ((127 - zero) * scale.double()).max()
+    low = ((-128 - zero) * scale.double()).min()
+    high = ((127 - zero) * scale.double()).max()
     step = ((high - low) / 255).reshape(1)
     return {"input_scale": step.float(), "input_zero_point": (-128 - low / step).round().int()}
 

@@ -73,7 +73,8 @@ def build_parser() -> argparse.ArgumentParser:
     add_command(info.info, "show versions, built architectures and GPUs, and run a self-test")
 
     command = add_command(bench.bench, "time a format against torch's 16-bit matmul")
-    add, add_layers = command.add_argument, command.add_mutually_exclusive_group().add_argument
+    add = command.add_argument
+    add_layers = command.add_mutually_exclusive_group().add_argument
     add("format", nargs="?", default="int4-g128", metavar="FORMAT", help="nvfp4, fp8-afp8, ... (default: %(default)s)")
     add_layers(
         "--shapes", nargs="+", default=["4096x4096"], metavar="NxK", help="outputs x inputs (default: 4096x4096)"

@@ -117,7 +117,8 @@ def rotation(size: int, copy: Callable[[], Layer], device: torch.device) -> list
 
 def make_contenders(config: QuantConfig, weight: Tensor) -> tuple[list[Layer], list[Layer]]:
     static = config.activation_scale_type == "static"
-    scale, zero_point = 1 / 32 if static else None, 0 if config.activation_zero_point else None
+    scale = 1 / 32 if static else None
+    zero_point = 0 if config.activation_zero_point else None
     layer = Linear.from_float(weight, config, input_scale=scale, input_zero_point=zero_point)
 
     def copy_layer() -> Layer:
@@ -153,7 +154,8 @@ def measure(
                 f"{n}x{k} at {tokens[-1]} tokens needs a tensor of {size} elements; at most 2^32 are accepted"
             )
 
-    timings, normal = [], partial(torch.randn, device=device, dtype=dtype)
+    timings = []
+    normal = partial(torch.randn, device=device, dtype=dtype)
     with tqdm(total=len(shapes) * len(tokens), desc="Timing", unit=" cases", leave=False, disable=None) as progress:
         for shape in shapes:
             plain, quantized = make_contenders(config, normal(shape.n, shape.k).mul_(0.02))
@@ -206,7 +208,8 @@ def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
 
 
 def bench(args: argparse.Namespace) -> None:
-    config, device = QuantConfig.parse(args.format), choose_device(args.device)
+    config = QuantConfig.parse(args.format)
+    device = choose_device(args.device)
     dtype = choose_dtype(activation_dtype(args.dtype), None, device)
     plot = None if args.plot is None else check_plot_path(args.plot)
     shapes = list(map(parse_shape, args.shapes)) if args.model is None else model_shapes(args.model)

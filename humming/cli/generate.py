@@ -95,7 +95,8 @@ def generate(args: argparse.Namespace) -> None:
         raise ValueError(f"{checkpoint.folder}: holds a {type(model).__name__}, which does not generate text")
     tokenizer = load_tokenizer(model)
     prompt = encode(tokenizer, args.prompt)
-    length, context = prompt.shape[1], getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    length = prompt.shape[1]
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
     if not 0 < length < context:
         raise ValueError(f"the prompt has {length} tokens; this model accepts 1 to {context - 1}")
 

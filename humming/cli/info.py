@@ -98,7 +98,8 @@ def expert_product(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def run_check(layer: str, product: Product, name: str, device: torch.device) -> Check:
-    dtype, errors = default_dtype(device), []
+    dtype = default_dtype(device)
+    errors = []
     try:
         for tokens in TOKENS:
             # -1, 0 and 1 survive quantization, so quantized activations add no error of their own.
@@ -106,7 +107,8 @@ def run_check(layer: str, product: Product, name: str, device: torch.device) -> 
             errors.append((result.cpu() - expected).norm(dim=1) / expected.norm(dim=1))
     except (RuntimeError, ValueError) as error:
         return Check(layer, name, False, " ".join(str(error).split()))
-    worst, limit = torch.cat(errors).max().item(), MAX_ERROR_EPSILONS * torch.finfo(dtype).eps
+    worst = torch.cat(errors).max().item()
+    limit = MAX_ERROR_EPSILONS * torch.finfo(dtype).eps
     return Check(layer, name, worst <= limit, f"relative error {worst:.4f}, limit {limit:.4f}")
 
 

@@ -54,7 +54,8 @@ def describe_layer(
     checkpoint: Checkpoint, name: str, experts: ExpertModules | None, device: torch.device
 ) -> Layer | None:
     modules = [module for module in (experts.modules() if experts else [name]) if module in checkpoint.files.leaves]
-    size, dtype = 0, default_dtype(device, checkpoint.dtype)
+    size = 0
+    dtype = default_dtype(device, checkpoint.dtype)
     try:
         stored = [item for module in checkpoint.files.read_modules(modules).values() for item in module.items()]
         size = sum(tensor.nbytes for _, tensor in stored)
@@ -124,7 +125,8 @@ def kernel_families(config: QuantConfig, n: int, k: int, device: torch.device, d
 
 
 def format_table(layers: Sequence[Layer], device: torch.device) -> str:
-    weights, size = sum(layer.weights for layer in layers), sum(layer.size for layer in layers if layer.weights)
+    weights = sum(layer.weights for layer in layers)
+    size = sum(layer.size for layer in layers if layer.weights)
     rows = [("layer", "shape", "format", "bits/weight", "size", f"runs on {device_name(device)}")]
     for each in [*layers, Layer("total", size, "", f"{weights:,}", "", weights)]:
         bits = f"{8 * each.size / each.weights:.2f}" if each.weights else "?"
@@ -133,7 +135,8 @@ def format_table(layers: Sequence[Layer], device: torch.device) -> str:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    checkpoint, device = open_folder(args.path), choose_device(args.device)
+    checkpoint = open_folder(args.path)
+    device = choose_device(args.device)
     if checkpoint.quantization:
         checkpoint.family()
     layers = list_layers(checkpoint, device)

@@ -32,13 +32,15 @@ LICENSE_FILES = ("LICENSE*", "NOTICE*")
 
 
 def quantize(args: argparse.Namespace) -> None:
-    rules, out = read_formats(args.quantize), as_path(args.out)
+    rules = read_formats(args.quantize)
+    out = as_path(args.out)
     shard_size = parse_size(args.max_shard_size)
     require_transformers()
     checkpoint = open_folder(args.model)
     if out.exists() and (not out.is_dir() or out.samefile(checkpoint.folder)):
         raise ValueError(f"OUT is {args.out!r}; expected a folder other than the model's own, or a name for a new one")
-    device, dtype = choose_device(args.device), activation_dtype(args.dtype)
+    device = choose_device(args.device)
+    dtype = activation_dtype(args.dtype)
     if not rules and not checkpoint.quantization:
         rules = {EVERYTHING: default_format(checkpoint)}
     plan = plan_loading(checkpoint, model_dtype(checkpoint, dtype, device))

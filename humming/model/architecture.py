@@ -161,7 +161,8 @@ def build_empty_model(
 @contextmanager
 def limited_modules(limit: int) -> Iterator[None]:
     """Stops a constructor that makes far more modules than the files could fill, whichever key asks for them."""
-    thread, made = threading.get_ident(), itertools.count()
+    thread = threading.get_ident()
+    made = itertools.count()
 
     def count(*_: object) -> None:
         if threading.get_ident() == thread and next(made) > limit:

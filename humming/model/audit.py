@@ -100,7 +100,8 @@ def predicts_ahead(config: Any, key: str) -> bool:
     transformers declares them ignorable too, but for some architectures only at the index that the largest model uses.
     """
     count = next((value for value in map(config.get, PREDICTION_LAYER_KEYS) if isinstance(value, int)), 0)
-    layer, first = re.search(r"(?:^|\.)layers\.([0-9]{1,9})\.", key), config.get("num_hidden_layers")
+    layer = re.search(r"(?:^|\.)layers\.([0-9]{1,9})\.", key)
+    first = config.get("num_hidden_layers")
     is_appended = layer is not None and isinstance(first, int) and first <= int(layer[1]) < first + count
     return is_appended or (count > 0 and re.search(r"(^|\.)mtp(_layers)?\.", key) is not None)
 

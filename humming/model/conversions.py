@@ -43,7 +43,8 @@ class Computation(WeightConverter):
 
 def make_conversions(plan: Plan, device_of: Callable[[str], Any]) -> list[Any]:
     sources = plan.sources
-    table, computed = dict.fromkeys(sources.expert_keys, SKIPPED), {}
+    table = dict.fromkeys(sources.expert_keys, SKIPPED)
+    computed = {}
     for source, names in plan.own_sources().items():
         keys = sources.stored_keys(source)
         table |= dict.fromkeys(keys, SKIPPED)

@@ -166,7 +166,8 @@ class Decoder:
         return sees | ~sees.any(-1, keepdim=True)  # padding that sees nothing could get NaN
 
     def logits(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        x, rotation = self.body.embed_tokens(tokens), self.rotations.index_select(2, slots)
+        x = self.body.embed_tokens(tokens)
+        rotation = self.rotations.index_select(2, slots)
         masks = {window: self.mask(slots, window) for window in {block.window for block in self.blocks}}
         for block in self.blocks:
             x = block(x, slots, rotation, masks[block.window])
@@ -198,7 +199,8 @@ class Decoder:
 
     def advance_and_capture(self) -> Tensor:
         """A real step loads the kernels first. The capture itself runs nothing."""
-        stream, graph = capture_stream(self.device), torch.cuda.CUDAGraph()
+        stream = capture_stream(self.device)
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             logits = self.advance()

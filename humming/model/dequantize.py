@@ -61,10 +61,12 @@ def frozen(tensor: Tensor, dtype: torch.dtype) -> nn.Parameter:
 def float_linear(layer: Replacement, dtype: torch.dtype | None) -> nn.Module:
     from transformers.pytorch_utils import Conv1D
 
-    dtype, sizes = dtype or layer.float_dtype, (layer.in_features, layer.out_features)
+    dtype = dtype or layer.float_dtype
+    sizes = (layer.in_features, layer.out_features)
     with torch.device("meta"):
         new: Any = Conv1D(*sizes[::-1]) if layer.is_transposed else nn.Linear(*sizes)
-    new.weight, new.bias = frozen(layer.float_weight(dtype), dtype), layer.bias
+    new.weight = frozen(layer.float_weight(dtype), dtype)
+    new.bias = layer.bias
     if new.bias is not None:  # the same parameter, since an optimizer may hold it
         new.bias.data = new.bias.data.to(dtype)
     new._is_hf_initialized = True
@@ -73,7 +75,8 @@ def float_linear(layer: Replacement, dtype: torch.dtype | None) -> nn.Module:
 
 def float_experts(layer: Experts, dtype: torch.dtype | None) -> nn.Module:
     """The inverse of `float_projections`."""
-    new, dtype = without_parameters(layer.replaced), dtype or layer.moe.dtype
+    new = without_parameters(layer.replaced)
+    dtype = dtype or layer.moe.dtype
     for leaf, part in zip(projection_names(new), (layer.moe.w13, layer.moe.w2), strict=True):
         weight = dequantize_experts(part.layer_config, part.weight, part.weight_scale)
         if size := part.config.hadamard_block_size:

@@ -57,7 +57,8 @@ class Llama4Experts(Experts):
     """Llama 4 passes a copy of all tokens for each expert, times the router's weights, which are mostly zero."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        count, rows = self.moe.num_experts, hidden_states.reshape(-1, self.moe.hidden_size)
+        count = self.moe.num_experts
+        rows = hidden_states.reshape(-1, self.moe.hidden_size)
         experts = torch.arange(count, device=rows.device).repeat_interleave(len(rows) // count)
         ids = torch.where(rows.ne(0).any(1), experts, -1)[:, None]  # a row of zeros gives zeros, so it is skipped
         return super().forward(rows, ids, torch.ones_like(ids, dtype=torch.float32))
@@ -130,7 +131,8 @@ def find_activation(module: Any, config: Json) -> Activation:
 def candidates(module: Any) -> Iterator[Activation]:
     """The clamped functions come first. A plain one differs from them only beyond their limits."""
     values = {name: value for each in module.modules() for name, value in vars(each).items()}
-    limit, alpha = values.get("limit", values.get("swiglu_limit")), values.get("alpha", values.get("swiglu_alpha"))
+    limit = values.get("limit", values.get("swiglu_limit"))
+    alpha = values.get("alpha", values.get("swiglu_alpha"))
     caps = [each.softcap for each in module.modules() if hasattr(each, "softcap")]
     options: list[tuple[str, dict[str, Any]]] = [
         ("clamped_silu", {"limit": limit}),

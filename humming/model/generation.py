@@ -86,7 +86,8 @@ def decode(
     **model_kwargs: Any,
 ) -> Tensor:
     """Greedy search and sampling. transformers goes by the names of the arguments."""
-    decoder, device = make_decoder(model, input_ids, generation_config, model_kwargs), input_ids.device
+    decoder = make_decoder(model, input_ids, generation_config, model_kwargs)
+    device = input_ids.device
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     finished = torch.zeros(len(input_ids), dtype=torch.bool, device=device)
     if streamer is not None:

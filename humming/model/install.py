@@ -21,11 +21,13 @@ def untie(model: nn.Module, layers: Collection[str]) -> None:
         name: part for name, part in model.named_modules() if hasattr(part, "all_tied_weights_keys")
     }
     for name, part in parts.items():
-        ties, prefix = part.all_tied_weights_keys, f"{name}." if name else ""
+        ties = part.all_tied_weights_keys
+        prefix = f"{name}." if name else ""
         kept = {a: b for a, b in ties.items() if owner(prefix + a) not in layers and owner(prefix + b) not in layers}
         if kept == ties:
             continue
-        part.all_tied_weights_keys, part._tied_weights_keys = kept, dict(kept)
+        part.all_tied_weights_keys = kept
+        part._tied_weights_keys = dict(kept)
         # Other readers of a saved model go by the config. In T5 the same key also scales the logits.
         if not kept and not getattr(part.config, "is_encoder_decoder", False):
             part.config.tie_word_embeddings = part.config.get_text_config().tie_word_embeddings = False
@@ -38,7 +40,8 @@ def install(model: Any, layers: Mapping[str, nn.Module], names: StoredNames) -> 
     if layers and hasattr(model, "all_tied_weights_keys"):
         model.save_pretrained = partial(save_model, model, names)
         # transformers forbids these two casts for all quantized models. Our layers follow them.
-        model.half, model.float = partial(nn.Module.half, model), partial(nn.Module.float, model)
+        model.half = partial(nn.Module.half, model)
+        model.float = partial(nn.Module.float, model)
         model.train, model.dequantize = partial(train, model), partial(dequantize, model)
 
 

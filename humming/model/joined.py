@@ -27,7 +27,8 @@ def joined_linear(layers: Sequence[Any]) -> Linear | None:
 
 def joined_mlp(gate_and_up: Sequence[Any], down: Any) -> MLP | None:
     """Likewise for a feed-forward layer with SiLU. One layer may hold both the gate's rows and the up rows."""
-    gate, up = gate_and_up[0], gate_and_up[1] if len(gate_and_up) > 1 else None
+    gate = gate_and_up[0]
+    up = gate_and_up[1] if len(gate_and_up) > 1 else None
     return join(gate_and_up, [down], lambda: mlp_from_linears(gate, up, down, "silu"))
 
 

@@ -98,7 +98,8 @@ def replace_linear(module: Any, layer: Any) -> Replacement:
     layer.is_transposed = not isinstance(module, nn.Linear)
     if layer.is_transposed:
         from humming.model.conv1d import Conv1D  # it needs transformers
-    layer.__class__, layer._buffers = Conv1D if layer.is_transposed else Linear, _Buffers(layer._buffers)
+    layer.__class__ = Conv1D if layer.is_transposed else Linear
+    layer._buffers = _Buffers(layer._buffers)
     layer._set_float_dtype(module.weight.dtype)
     return layer.train(module.training)
 

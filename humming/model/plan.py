@@ -71,7 +71,8 @@ class Plan:
     def _scale_activations(self) -> None:
         for module, leaves in self.checkpoint.files.leaves.items() if self.checkpoint.quantization else ():
             if leaves == ["scales"] and len(shape := self.checkpoint.files.shape(f"{module}.scales")) == 1:
-                prefix, modules = self.model.base_model_prefix, dict(self.model.named_modules())
+                prefix = self.model.base_model_prefix
+                modules = dict(self.model.named_modules())
                 names = (module, f"{prefix}.{module}", module.removeprefix(f"{prefix}."))
                 if name := next((name for name in names if name in modules), None):
                     widths = {getattr(each, "in_features", None) for each in modules[owner(name)].children()}
@@ -153,9 +154,11 @@ class Plan:
         sources, files = self.sources, self.checkpoint.files
         if name in sources.quantized_experts:
             modules = sources.experts[name].modules()
-            keys, shares = [f"{each}.{leaf}" for each in modules for leaf in files.leaves.get(each, ())], 1
+            keys = [f"{each}.{leaf}" for each in modules for leaf in files.leaves.get(each, ())]
+            shares = 1
         else:
-            keys, shares = sources.stored_keys(source := sources.of[f"{name}.weight"]), len(source.targets)
+            keys = sources.stored_keys(source := sources.of[f"{name}.weight"])
+            shares = len(source.targets)
         return sum(torch.Size(files.shape(key)).numel() * files.dtype(key).itemsize for key in keys) / shares
 
     def _tensors_of(self, name: str) -> dict[str, Tensor]:
@@ -194,7 +197,8 @@ class Plan:
 
     def _read_linear(self, name: str, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> nn.Module:
         module: Any = self.layers[name]
-        source, weight = self.sources.of[f"{name}.weight"], self.sources.read_quantized(f"{name}.weight")
+        source = self.sources.of[f"{name}.weight"]
+        weight = self.sources.read_quantized(f"{name}.weight")
         stored = owner(next(iter(source.keys)))
         if "bias" in weight.tensors and weight.tensors["bias"].any():  # GPTQ's writers add biases of zero
             self.checkpoint.warn("config.json gives this layer no bias, but one is stored; it is used", stored)

@@ -38,7 +38,8 @@ class HummingConfig(QuantizationConfigMixin):
 
     def __init__(self, formats: Formats | None = None, *, activation: Any = "auto") -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.formats, self.activation = parse_formats(formats), activation
+        self.formats = parse_formats(formats)
+        self.activation = activation
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -77,7 +78,8 @@ class HummingQuantizer(HfQuantizer):
         """transformers passes the config's type as if the user had asked for it."""
         if dtype not in (*ACTIVATION_DTYPES, torch.float32):
             raise ValueError(f"dtype is {dtype}; a Humming model accepts torch.float16 and torch.bfloat16")
-        self.asked_dtype, self.dtype = dtype, named_dtype(self.quantization_config.activation, None) or dtype
+        self.asked_dtype = dtype
+        self.dtype = named_dtype(self.quantization_config.activation, None) or dtype
         is_ours = self.checkpoint or (self.quantization_config.stored or {}).get("quant_method") == METHOD
         if not (self.dtype == torch.float32 and is_ours):  # `quantize_model` keeps a model's float32
             for device in self._devices():
@@ -111,7 +113,8 @@ class HummingQuantizer(HfQuantizer):
         from humming.model.placement import PLACEHOLDER, leave_placeholder
         from humming.model.plan import Plan
 
-        (checkpoint, model), config = vars(self).pop("pending"), self.quantization_config
+        checkpoint, model = vars(self).pop("pending")
+        config = self.quantization_config
         saved = named_class(checkpoint.config)
         is_saved_class = bool(self.checkpoint) or (isinstance(model, saved) if saved else model.can_generate())
         plan = Plan(

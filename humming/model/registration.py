@@ -64,6 +64,7 @@ def complete_config(config: dict[str, Any], path: str, hub_options: dict[str, An
         return config
     check_counts(config)
     with suppress(ValueError):  # the model may bring its own code
-        kind, own_code = find_model_type(config), {key: config[key] for key in config.keys() & {"auto_map"}}
+        kind = find_model_type(config)
+        own_code = {key: config[key] for key in config.keys() & {"auto_map"}}
         config = normalize_config(config, CONFIG_MAPPING[kind]) | own_code | {"model_type": kind}
     return config | {"quantization_config": found | {"quant_method": method}}

@@ -213,7 +213,8 @@ def probe(block: Any, routing: Routing, tensors: dict[str, Tensor]) -> Routing |
         y = hidden_states.sin() * (top_k_weights * factors[top_k_index]).sum(-1, keepdim=True)
         return y if residual is None else y + residual
 
-    copy, router = without_parameters(block), without_parameters(block._modules[routing.router])
+    copy = without_parameters(block)
+    router = without_parameters(block._modules[routing.router])
     sizes = {"weight": 2 / hidden**0.5, "bias": 1, SELECTION_BIAS: 0.1}
     router._buffers = {name: normal(tensor.shape) * sizes[name] for name, tensor in tensors.items()}
     functions: dict[str, Callable[..., Tensor]] = {

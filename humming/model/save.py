@@ -80,7 +80,8 @@ def write_model(folder: Path, contents: "Contents", limit: int, more: Iterable[t
         for key in ("auto_map", *QUANTIZATION_KEYS, "transformers_weights"):
             vars(part).pop(key, None)
     config.quantization_config = describe_model(contents.formats)
-    config.dtype, config.architectures = model_dtype(model), [type(model).__name__]
+    config.dtype = model_dtype(model)
+    config.architectures = [type(model).__name__]
     if config.dtype == torch.float32 and len(contents.layer_dtypes) == 1:  # the model's type does not tell the layers'
         config.quantization_config["layer_dtype"] = str(*contents.layer_dtypes).removeprefix("torch.")
     config.to_json_file(folder / "config.json")
@@ -149,7 +150,8 @@ class Contents:
 
     def _experts(self, name: str, module: Experts) -> NamedTensors:
         moe, gated = module.moe, module.moe.activation.gated
-        w13, w2 = self._weight(f"{name}.moe.w13", moe.w13), self._weight(f"{name}.moe.w2", moe.w2)
+        w13 = self._weight(f"{name}.moe.w13", moe.w13)
+        w2 = self._weight(f"{name}.moe.w2", moe.w2)
         where = self.names.expert_modules(name, moe.num_experts, gated)
         for projection, part in zip(where.projections, (*(split(w13) if gated else [w13]), w2), strict=True):
             for stored, weight in zip(where.names(projection), unstack(part), strict=True):

@@ -65,7 +65,8 @@ class Sources:
 
     def rename(self, key: str, convert: bool = True) -> tuple[str, str | None]:
         """As transformers does it: a name that the model has stays as it is, unless the rules lead to another."""
-        prefix, converters = self.model.base_model_prefix, self.converters if convert else []
+        prefix = self.model.base_model_prefix
+        converters = self.converters if convert else []
         name, pattern = rename_source_key(key, self.renamings, converters, prefix, self.state)
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
 
@@ -130,7 +131,8 @@ class Sources:
             self.shapes |= {name: list(made[name].shape) for name in source.targets}
 
     def _follow_ties(self) -> None:
-        ties, groups = self.model.all_tied_weights_keys, defaultdict(list)
+        ties = self.model.all_tied_weights_keys
+        groups = defaultdict(list)
         for name in sorted(self.state, key=lambda name: name in ties):
             groups[id(self.state.get(ties.get(name, name), self.state[name]))].append(name)
         self.tied = {name: names for names in groups.values() if len(names) > 1 for name in names}

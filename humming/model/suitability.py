@@ -67,7 +67,8 @@ def family(model: Any) -> str:
 
 
 def check_part(model: Any, name: str, module: nn.Module) -> None:
-    kind, what = type(module), name or "the model"
+    kind = type(module)
+    what = name or "the model"
     accepted = next((kinds for pattern, kinds in PARTS.items() if re.fullmatch(pattern, name)), ())
     own_name = kind.__name__.removeprefix(family(model)) if kind.__module__ == type(model).__module__ else None
     if kind not in accepted and own_name not in accepted and not CALLED_PARTS.fullmatch(name):

@@ -75,7 +75,8 @@ def get_heuristics_config(
 @lru_cache(maxsize=64)
 def _wide_tile(layer: LayerConfig) -> int:
     """The tokens of Hopper's narrowest expert tile above the small blocks. Other GPUs' tiles nearly divide it."""
-    shape, plan = (1, layer.shape_n, layer.shape_k), Plan(family="wgmma", row_groups=1, residency=1)
+    shape = (1, layer.shape_n, layer.shape_k)
+    plan = Plan(family="wgmma", row_groups=1, residency=1)
     launches = legal_launches(layer.quant, *shape, dtype=layer.dtype, gpu="H200", experts=1, plan=plan)
     return min((each.plan.tokens for each in launches if each.plan.tokens > max(_SMALL_BLOCKS.values())), default=128)
 
@@ -96,12 +97,14 @@ def _fp4_inputs(
         return inputs, input_scale_2 if config.input_quant_mode.has_tensor_scale else None
     if input_scale is None or input_scale.dtype == torch.float32:  # from may_process_input or may_quant_input
         return inputs, input_scale if input_scale_2 is None else input_scale_2
-    rows, k = len(inputs), config.shape_k
+    rows = len(inputs)
+    k = config.shape_k
     scale_bytes = input_scale.view(torch.uint8)
     shapes = [[rows, ceil_div(k, 2)], [rows, ceil_div(k, config.layer.quant.group_size or k)]]
     if (given := [list(inputs.shape), list(scale_bytes.shape)]) != shapes:
         raise ValueError(f"4-bit inputs and the bytes of their input_scale must have the shapes {shapes}, got {given}")
-    scales_at, width = ceil_div(k, _ops.TILE_COLUMNS) * _ops.TILE_COLUMNS // 2, config.input_width
+    scales_at = ceil_div(k, _ops.TILE_COLUMNS) * _ops.TILE_COLUMNS // 2
+    width = config.input_width
     gaps = [inputs.new_zeros(rows, size) for size in (scales_at - shapes[0][1], width - scales_at - shapes[1][1])]
     return torch.cat([inputs, gaps[0], scale_bytes, gaps[1]], 1), input_scale_2
 

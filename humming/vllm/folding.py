@@ -27,7 +27,8 @@ def make_foldable(tensors: Tensors, k: int) -> Tensors:
         f"weights are rounded by at most 2^-{_ops.FOLD_RANGE + 2} of that scale. 16-bit activations keep them exact.",
         stacklevel=1,
     )
-    codes, scales = tensors["weight"].clone(), tensors["weight_scale"].view(torch.uint8).clone()
+    codes = tensors["weight"].clone()
+    scales = tensors["weight_scale"].view(torch.uint8).clone()
     for words, exponents in zip(codes.view(-1, *codes.shape[-2:]), scales.view(-1, *scales.shape[-2:]), strict=True):
         _raise_small_scales(words, exponents, k)
     return tensors | {"weight": codes, "weight_scale": scales}

@@ -121,7 +121,8 @@ def layout_of(reader: WeightSchema, dtype: torch.dtype) -> Layout:
             "qzeros": Stored(torch.int32, per_word, group, transposed=True) if config.zero_point else UNREAD,
         }
 
-    codes, zeros = Stored(torch.int8, 1, 1), Stored(torch.int8, scales.rows, scales.columns)
+    codes = Stored(torch.int8, 1, 1)
+    zeros = Stored(torch.int8, scales.rows, scales.columns)
     if config.weight.is_floating_point_type:
         codes = Stored(dtypes.TORCH_DTYPES.get(config.weight, torch.uint8), 1, Fraction(8, bits))
     if isinstance(reader, PackedIntegerSchema):

@@ -33,7 +33,8 @@ class LayerMeta:
         self.as_dtype = dtypes.float8e8m0 if self.quant.activation_power_of_two else dtypes.float32
         self.input_scale_group_size = self.quant.activation_group_size or 0
         self.input_quant_mode: InputQuantizationMode = inputs.input_quant_mode
-        self.input_scale_name, self.input_scale_2_name = f"{prefix}input_scale", f"{prefix}input_scale_2"
+        self.input_scale_name = f"{prefix}input_scale"
+        self.input_scale_2_name = f"{prefix}input_scale_2"
 
     def check_device(self, device: torch.device) -> None:
         packing.check_device(self.quant, device)
