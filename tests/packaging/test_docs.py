@@ -1,4 +1,4 @@
-"""The manual: its examples run, its commands and schemas are real, its links lead somewhere, and its plots are drawn."""
+"""The manual: its examples run, its commands and schemas are real, its links resolve, and its plots can be drawn."""
 
 import re
 import shlex
