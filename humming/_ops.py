@@ -267,7 +267,7 @@ def _fused_moe_fake(
     hidden: int,
     *others: Any,
 ) -> Tensor:
-    return x.new_empty(x.shape, dtype=_check_fake_x(x, w13, w13_format, hidden))
+    return x.new_empty(*x.shape[:-1], hidden, dtype=_check_fake_x(x, w13, w13_format, hidden))
 
 
 @register_fake(fused_moe_out)

@@ -93,7 +93,9 @@ std::optional<Tensor> run_fused_moe(const Argument* out, const Tensor& x_tensor,
                   ", got ", describe(ids.sizes));
   problem.x = call.inputs(inputs);
   if (norm_weight) problem.x.norm = call.norm(*norm_weight, norm_eps, x, torch_dtype(up.dtype));
-  if (residual) std::tie(problem.residual, problem.residual_stride) = call.residual({"residual", *residual}, x.sizes);
+  std::vector<int64_t> sizes(tokens.begin(), tokens.end());
+  sizes.push_back(hidden);  // Rows of 4-bit codes have another width.
+  if (residual) std::tie(problem.residual, problem.residual_stride) = call.residual({"residual", *residual}, sizes);
   problem.topk_ids = call.integers(ids, ids.sizes);
   problem.topk_weights = call.floats({"topk_weights", topk_weights}, ids.sizes);
   problem.weight_on_input = weight_on_input;
@@ -102,7 +104,7 @@ std::optional<Tensor> run_fused_moe(const Argument* out, const Tensor& x_tensor,
     problem.global_experts = vector_length(map, 1);
     problem.expert_map = call.int32s(map, problem.global_experts);
   }
-  return call.run(problem, x.sizes, problem.tokens == 0, plan);
+  return call.run(problem, sizes, problem.tokens == 0, plan);
 }
 
 // ---- moe_gemm -------------------------------------------------------------------------------------------------

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import humming
 from humming import QuantConfig
 from humming.config import Format, LayerConfig
-from tests.support.moe_reference import assert_moe, random_moe, random_routing
+from tests.support.moe_reference import assert_estimate, assert_moe, expected_moe, random_moe, random_routing
 from tests.support.reference import (
     DTYPES,
     FP4_FORMATS,
@@ -110,6 +110,24 @@ def test_experts(device, config, dtype):
     for tokens in (1, 70):
         x = layer.inputs(tokens) * torch.exp2(-4 * torch.rand(tokens, 1, device=device)).to(dtype)
         assert_moe(layer, x, *random_routing(tokens, 4, 2, device))
+
+
+@pytest.mark.parametrize("config", FP4_FORMATS)
+def test_experts_take_rows_of_codes(device, config):
+    """Those rows are narrower than the output's."""
+    layer = random_moe(config, 4, 200, 72, torch.float16, device)
+    module, x, routing = layer.module, layer.inputs(5), random_routing(5, 4, 2, device)
+    rows, scale = ops.quantize_activations(x, module.w13.layer_config.format_code, module.w13.input_scale)
+    quantized = {"input_scale": scale} if scale.numel() else {}
+    assert_estimate(module(rows, *routing, **quantized), expected_moe(layer, x, *routing, None))
+
+    out = torch.randn_like(x)
+    expected = module(x, *routing, residual=out)
+    assert torch.equal(module(rows, *routing, out=out, residual=out, **quantized), expected)
+    with pytest.raises(ValueError, match=r"out must have shape \[5, 200\]"):
+        module(rows, *routing, out=torch.empty_like(rows, dtype=x.dtype), **quantized)
+    traced = torch.compile(lambda rows: module(rows, *routing, **quantized) + x, backend="aot_eager", fullgraph=True)
+    assert torch.equal(traced(rows), module(x, *routing) + x)
 
 
 @pytest.mark.parametrize("config", ["nvfp4-anvfp4", "mxfp4-amxfp4"])
