@@ -213,6 +213,16 @@ class MoE(TwoProjections):
             )
         self._invariant_plan = plan
 
+    @property
+    def fast_accumulation(self) -> bool:
+        """Always False. It exists so that setting it, as on a `Linear`, is not silently ignored."""
+        return False
+
+    @fast_accumulation.setter
+    def fast_accumulation(self, value: bool) -> None:
+        if value is not False:
+            raise ValueError(f"fast_accumulation must be False, since experts have no such kernels, got {value!r}")
+
     def forward(
         self,
         x: Tensor,
@@ -232,7 +242,7 @@ class MoE(TwoProjections):
         Args:
             topk_weights, topk_ids: [..., top_k]. A slot whose id names no local expert adds nothing. Without them the
                 layer's router chooses, from x or from `router_logits`.
-            input_scale: the scales of an x that already has 8 bits.
+            input_scale: the scales of an x that is already quantized.
         """
         if norm_weight is not None or residual is not None:
             check_fused(self.dtype, out, norm_weight, norm_eps, residual)
@@ -320,8 +330,9 @@ class MoE(TwoProjections):
         """A shared gate is the last of `topk_weights`. The id of that slot names no expert."""
         router: Any = self.router
         shared: Any = self.shared_expert
-        if residual is not None and residual.shape != x.shape:  # torch would broadcast it
-            raise ValueError(f"residual must have shape {list(x.shape)}, got {list(residual.shape)}")
+        shape = [*x.shape[:-1], self.hidden_size]
+        if residual is not None and list(residual.shape) != shape:  # torch would broadcast it
+            raise ValueError(f"residual must have shape {shape}, got {list(residual.shape)}")
         if isinstance(shared, TwoProjections) and not router.shared_gate:
             return shared(x, residual=residual)
         y = shared(x)

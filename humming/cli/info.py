@@ -58,7 +58,7 @@ def installed_version(distribution: str) -> str:
 def describe_installation() -> str:
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     rows = [
-        ("humming", f"{installed_version('humming-gemm')}, in {Path(__file__).parent}"),
+        ("humming", f"{installed_version('humming-gemm')}, in {Path(__file__).parents[1]}"),
         ("built for", ", ".join(["the CPU", *planner.built_architectures()])),
         ("python", f"{platform.python_version()}, on {platform.platform()}"),
         (

@@ -166,6 +166,7 @@ def test_info_command(device, capsys):
     rows = printed_rows(capsys)
     facts = {row[0]: row[-1] for row in rows}
     assert facts["torch"].startswith(torch.__version__) and facts["transformers"] == transformers.__version__
+    assert facts["humming"].endswith(f", in {Path(humming.__file__).parent}")
     assert facts["built for"].split(", ") == ["the CPU", *planner.built_architectures()]
     if device == "cuda":
         assert facts["cuda:0"].startswith(torch.cuda.get_device_name(0))

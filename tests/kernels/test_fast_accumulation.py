@@ -8,6 +8,7 @@ import torch
 
 from humming.planner import Plan, built_kernels, legal_launches
 from tests.kernels.test_plans import FAST, FAST_FORMATS
+from tests.support.moe_reference import random_moe
 from tests.support.reference import arch_of, assert_output, random_layer
 
 
@@ -61,6 +62,13 @@ def test_a_format_without_the_mode_is_refused(name):
     with pytest.raises(ValueError, match=f"fast_accumulation=True with {layer.config} is not supported"):
         layer.fast_accumulation = True
     assert not layer.fast_accumulation
+
+
+def test_experts_refuse_the_mode():
+    layer = random_moe("fp8-afp8", 2, 128, 64, torch.float16, "cpu").module
+    with pytest.raises(ValueError, match="fast_accumulation must be False, since experts .* got True"):
+        layer.fast_accumulation = True
+    assert layer.fast_accumulation is False
 
 
 @pytest.mark.parametrize("order", [1, -1])
