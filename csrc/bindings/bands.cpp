@@ -98,7 +98,10 @@ class BandedGemm {
   // Whether torch's own rounding of the outputs is the only one, and the band's type has the range of every weight.
   bool can_store_directly() const {
     const Format& format = p_.weight.format;
-    if (format.dtype != FloatType::kBfloat16 || format.input.is_rounded()) return false;
+    // Group scales are in the operands. Under rounded activations, all other scales follow the product.
+    const bool has_only_group_scales = format.input.is_quantized() && format.input.group_size() && format.group_size &&
+                                       format.second_scale == SecondScale::kNone;
+    if (format.dtype != FloatType::kBfloat16 || (format.input.is_rounded() && !has_only_group_scales)) return false;
     if (!p_.activation.is_identity() || (p_.bias && p_.residual)) return false;
     const int last_rows = (shape_.n - 1) % bands_.rows + 1;
     return suits_cublas(p_.y, p_.y_stride, shape_.n) && int64_t{p_.m} * last_rows >= kLeastDirectOutputs;

@@ -147,6 +147,24 @@ def test_torch_stores_large_bfloat16_outputs_itself(device, bias, residual, prod
     assert torch_products(lambda: product(x, None, added, plan.code))[0] == products
 
 
+@pytest.mark.parametrize(
+    ("name", "products"),
+    [
+        ("fp8-block-afp8-ag128", "aten::linear"),
+        ("mxfp4-afp8-ag32", "aten::linear"),
+        ("int4-g32-zp-aint8-ag32", "aten::linear"),
+        ("int4-g32-scale2:channel-aint8-ag32", "aten::mm"),
+        ("int4-g32-afp8", "aten::mm"),
+        ("fp8-afp8-ag128", "aten::mm"),
+    ],
+)
+def test_torch_stores_8_bit_products_that_have_only_group_scales(device, name, products):
+    product = random_product(name, 1024, 128, BF16, device)
+    check(product, 2048, BANDS)
+    x, _ = product.inputs(2048)
+    assert torch_products(lambda: product(x, plan=BANDS.code))[0] == products
+
+
 @pytest.mark.parametrize("name", ["int4-g32", "int8", "nvfp4", "fp8", "float8e5m2-g32", "int4-g32-fzp"])
 @pytest.mark.parametrize(("weight_power", "x_power"), [(-24, 12), (20, -12)])
 def test_weights_that_float16_cannot_hold(device, name, weight_power, x_power):
