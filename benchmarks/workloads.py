@@ -112,9 +112,6 @@ SKEWED = "qwen3-30b-skewed"
 # Likewise: that model from hidden states, with the router's product and its choice inside the time.
 ROUTED = "qwen3-30b-routed"
 
-# A model's blocks, and the dense layers of each.
-STACKS = {"llama-8b": (32, DENSE_SHAPES), "qwen3-30b": (48, [(5120, 2048), (2048, 4096)])}
-
 
 def dense_cases(formats: list[str], shapes: list[tuple[int, int]]) -> list[Case]:
     return [(fmt, f"{n}x{k}") for fmt in formats for n, k in shapes]
