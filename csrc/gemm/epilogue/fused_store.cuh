@@ -16,19 +16,19 @@ struct RunPlace {
 
 // Stores an even row and the next one, in any alignment. `residual` is null if it has been added already.
 //
-// All lanes take the same branches here. If they did not, ptxas would treat a persistent kernel's whole loop over tiles
-// as divergent. Its main loop would then lose the uniform registers, and run up to 15% slower.
+// Pass `wanted` instead of branching around the call. After such a branch, ptxas treats a persistent kernel's whole
+// loop over tiles as divergent, and its main loop loses the uniform registers.
 HUMMING_DEVICE void store_fused_pair(const GemmParams& p, FloatType dtype, int token, int row, float2 pair,
                                      const uint16_t* residual, bool wanted = true) {
   const bool gated = p.y.activation.is_gated();
+  const int outputs = gated || row + 1 == p.weight.n ? 1 : 2;
 #pragma unroll 1
-  for (int second = 0; second < (gated ? 1 : 2); ++second) {
+  for (int second = 0; second < outputs; ++second) {
     const int column = gated ? row / 2 : row + second;
-    const bool exists = wanted && row + second < p.weight.n;
     float output[] = {second ? pair.y : pair.x};
     if (!p.y.activation.is_identity()) activate(p.y.activation, output, {gated ? pair.y : 1});
-    if (residual && exists) output[0] += widen(dtype, __ldcg(residual + token * p.y.residual_stride + column));
-    ptx::store_global_if(exists, p.y.data + token * p.y.stride + column, uint16_t(round_pair(dtype, output[0], 0)));
+    if (residual && wanted) output[0] += widen(dtype, __ldcg(residual + token * p.y.residual_stride + column));
+    ptx::store_global_if(wanted, p.y.data + token * p.y.stride + column, uint16_t(round_pair(dtype, output[0], 0)));
   }
 }
 
@@ -101,7 +101,7 @@ HUMMING_DEVICE void store_fused(const GemmParams& p, FloatType dtype, const floa
       }
       const RunPlace at = locate(i / kRunPairs);
       const int row = at.row + 2 * (i % kRunPairs);
-      store_fused_pair(p, dtype, at.token, row, pair, y.residual, at.wanted);
+      store_fused_pair(p, dtype, at.token, row, pair, y.residual, at.wanted && row < p.weight.n);
     }
   }
 }
