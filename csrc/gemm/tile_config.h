@@ -87,6 +87,7 @@ struct KernelConfig : TileConfig {
   bool can_use_positions = false;  // An expert kernel can load and store by TMA, if an expert's rows lie together.
   bool can_stream_k = false;
   bool can_quantize = false;  // A CTA can quantize its activations itself, which saves a launch.
+  bool skips_hopper = false;  // The kernel is left out of Hopper's code.
 
   // The width of the narrowest main loop that covers so many tokens.
   constexpr int width_for(int tokens) const { return std::max(round_up(tokens, m_step), min_m); }

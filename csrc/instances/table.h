@@ -233,7 +233,20 @@ constexpr bool is_built(int codec, int tile) {
   return kCodecs[codec].set == kTiles[tile].set;
 }
 
-constexpr KernelConfig kernel_config(int codec, int tile) { return kernel_config(kCodecs[codec].spec, kTiles[tile]); }
+// On Hopper, wgmma beats every dense mma.sync tile. To save build time, a codec has only the narrowest one there.
+// The first codec of each set keeps them all, so that a Hopper GPU can test them with clusters, as Blackwell runs them.
+constexpr bool skips_hopper(int codec, int tile) {
+  const TileConfig& own = kTiles[tile];
+  if (own.family != Family::kMma || own.grouped || own.set == kUnevenMarlin) return false;
+  const bool is_narrowest = kTiles[tile - 1].family != Family::kMma;
+  return !is_narrowest && std::ranges::find(kCodecs, own.set, &table::CodecRow::set) != kCodecs + codec;
+}
+
+constexpr KernelConfig kernel_config(int codec, int tile) {
+  KernelConfig config = kernel_config(kCodecs[codec].spec, kTiles[tile]);
+  config.skips_hopper = skips_hopper(codec, tile);
+  return config;
+}
 
 // Every format has an exact codec. Returns -1 for a format that has no fast one, or no block-scaled one.
 inline int codec_of(const Format& format, bool fast = false, bool block_scaled = false) {

@@ -227,7 +227,8 @@ void for_each_launch(const GemmShape& shape, const DeviceProfile& device, const 
     const KernelConfig config = kernel_config(codec, tile);
     Plan plan = request;
     plan.family = int(config.family);
-    if (!agrees(request.family, plan.family) || (config.uses_wgmma() && !device.has_wgmma())) continue;
+    if (!agrees(request.family, plan.family)) continue;
+    if (device.has_wgmma() ? config.skips_hopper : config.uses_wgmma()) continue;
     if (config.family == Family::kSs && scales_differ_by_row) continue;
     const int most_gemv_rows = !config.grouped ? 1 : request.family ? shape.m : device.sm_count;
     if (config.family == Family::kGemv && shape.m > most_gemv_rows) continue;

@@ -70,8 +70,8 @@ def test_formats_reach_every_built_kernel():
     reached = {
         launch.kernel
         for name in FORMATS
-        for experts in (0, 3)
-        for launch in legal_launches(name, 768, 200, 384, gpu="H200", experts=experts)
+        for gpu, experts in product(["H200", "B200"], [0, 3])
+        for launch in legal_launches(name, 768, 200, 384, gpu=gpu, experts=experts)
     }
     reached |= {
         launch.kernel for name in FAST_FORMATS for launch in legal_launches(name, 768, 200, 384, gpu="H200", plan=FAST)

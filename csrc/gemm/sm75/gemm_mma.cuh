@@ -139,7 +139,7 @@ HUMMING_DEVICE void mma_k_block_with_promotion(const ActivationParams& params, A
 
 template <class Traits>
 __global__ void __maxnreg__(Traits::kRegisters) sm75_gemm_mma(const __grid_constant__ typename Traits::Params p) {
-  if constexpr (Traits::Dequantizer::kExists) {
+  if constexpr (Traits::Dequantizer::kExists && !(Traits::kConfig.skips_hopper && ptx::kArch == 90)) {
     using Dequantizer = typename Traits::Dequantizer;
     using Scheduler = typename Traits::Scheduler;
     using Epilogue = typename Traits::Epilogue;
