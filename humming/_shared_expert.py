@@ -44,6 +44,7 @@ def _is_alike(moe: MoE, shared: MLP) -> bool:
         and not rest
         and count <= min(MAX_SHARED_SLOTS, MAX_EXPERTS - moe.num_experts)
         and (count == 1 or moe.intermediate_size % (config.w13.group_size_n or 1) == 0)  # no block may be cut
+        and (count == 1 or moe.intermediate_size % (config.w2.group_size or 1) == 0)  # and no group
         and "tensor" not in (config.w13.activation_scale_type, config.w2.activation_scale_type)
         and not (shared.plan or shared.fast_accumulation or any(each.requires_grad for each in shared.parameters()))
     )
