@@ -8,10 +8,10 @@ import torch
 
 from humming import Activation
 from humming.planner import Plan, legal_launches
-from tests.kernels.test_fuzz import Guarded
 from tests.kernels.test_plans import FAST, FAST_FORMATS, FORMATS, sample_by
 from tests.modules.test_activation import FUNCTIONS
 from tests.support.fused_reference import IDENTITY, random_product
+from tests.support.fuzz import Guarded
 from tests.support.moe_reference import Estimate, assert_estimate
 from tests.support.reference import DTYPES, bfloat16_if_any, families
 

@@ -1,16 +1,15 @@
 """Random formats, shapes, strides, routings and forced plans, against float64.
 
 A seed makes one layer and calls it ten times. HUMMING_FUZZ_CASES sets the number of calls, and HUMMING_FUZZ_SEED the
-first seed. `fused_gemm` gets as many calls again, and so do 4-bit activations. Inputs and outputs lie in
-buffers of NaN, and so does scratch memory on a GPU.
+first seed. Each of the four groups of cases gets that many calls. Inputs and outputs lie in buffers of NaN, and so does
+scratch memory on a GPU.
 """
 
 import math
 import os
 import random
 from collections import Counter
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
@@ -18,13 +17,16 @@ import torch
 from humming import MoEConfig, QuantConfig
 from humming.experts import repack_experts
 from humming.moe import moe_gemm
-from humming.planner import Plan, legal_launches
+from humming.planner import Plan
+from tests.kernels import test_band_route
 from tests.kernels.test_moe import ACTIVATIONS
-from tests.kernels.test_plans import BYTE_FORMATS, FORMATS
-from tests.support.fused_reference import IDENTITY, random_product
+from tests.kernels.test_plans import FAST_FORMATS
+from tests.support.fused_reference import EPS, IDENTITY, random_inputs, random_product, random_residual
+from tests.support.fuzz import AnyDraw, Draw, Fp4Draw, Guarded, with_poisoned_scratch
 from tests.support.moe_reference import (
     FORMS,
     ROUTINGS,
+    Estimate,
     assert_estimate,
     expected_moe,
     gemm_problem,
@@ -34,140 +36,18 @@ from tests.support.moe_reference import (
     random_weights,
 )
 from tests.support.reference import (
-    INPUT_DTYPES,
+    arch_of,
     assert_output,
-    bfloat16_if_any,
-    choose_config,
-    missing_type,
     random_layer,
 )
+from tests.support.routed_reference import Case, expected_layer
+
+ops = torch.ops.humming
 
 CALLS = 10  # of a seed
 FIRST_SEED = int(os.environ.get("HUMMING_FUZZ_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + math.ceil(int(os.environ.get("HUMMING_FUZZ_CASES", 400)) / CALLS))
 SHARDS = min(len(SEEDS), 8 if len(SEEDS) < 100 else 64)
-GUARD = 256  # elements before and after a tensor
-
-
-@cache
-def own_stream():
-    return torch.cuda.Stream(priority=-1)  # streams come from pools, and no other test uses this one
-
-
-def with_poisoned_scratch(call, device):
-    """torch keeps memory apart by stream. This stream has only these blocks, whose bytes of 255 are NaN in any type."""
-    if device == "cpu":
-        return call()
-    own_stream().wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(own_stream()):
-            blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in [2**20] * 6 + [2**27]]
-            del blocks
-            return call()
-    finally:
-        torch.cuda.current_stream().wait_stream(own_stream())
-
-
-class Guarded:
-    """A matrix with random strides, in a buffer whose bits are all ones."""
-
-    def __init__(self, rng, rows, columns, dtype, device):
-        aligned = -(-columns // 16) * 16 + 16 * rng.randrange(3)
-        offset, strides = rng.choice(
-            [
-                *[(0, (columns, 1))] * 3,
-                *[(0, (aligned, 1))] * 3,
-                (rng.randrange(16), (columns + rng.randrange(9), 1)),
-                (1, (aligned, 1)),
-                (0, (1, rows + rng.randrange(3))),
-                (0, (2 * columns, 2)),
-            ]
-        )
-        size = 2 * GUARD + offset + rows * strides[0] + columns * strides[1]
-        self.buffer = torch.full((size,), -1, dtype=torch.int8 if dtype.itemsize == 1 else torch.int16, device=device)
-        self.bits = self.buffer.as_strided((rows, columns), strides, GUARD + offset)
-        self.tensor = self.bits.view(dtype)
-
-    def assert_nothing_written_but(self, rows):
-        self.bits[rows] = -1
-        assert (self.buffer == -1).all(), "wrote outside the output"
-
-
-class Draw(random.Random):
-    """The choices of one seed. `story` has those that a failure should show."""
-
-    def begin(self, device):
-        self.device = device
-        self.story = {}
-        self.counts = Counter()
-        self.dtype = self.choice([torch.float16, bfloat16_if_any(device)])
-        self.layer_seed = self.randrange(2**16)
-        torch.manual_seed(self.layer_seed)
-        return self
-
-    def chance(self, probability):
-        return self.random() < probability
-
-    def size(self, most):
-        """Of any order of magnitude, and often at the edge of a tile. The CPU gets small ones."""
-        most = most if self.device == "cuda" else min(most, 300)
-        size = round(most ** self.random() if self.chance(0.5) else 1 + (most - 1) * self.random() ** 2)
-        unit = self.choice([1, 1, 8, 64, 128])
-        return max(1, -(-size // unit) * unit + self.choice([0, 0, 0, 0, 1, -1]))
-
-    def columns(self, most, config):
-        k = self.size(most)
-        return k + -k % (config.hadamard_block_size or 1)
-
-    def config(self):
-        while True:
-            if self.chance(0.5):
-                config = QuantConfig.parse(self.choice(FORMATS[:8] + BYTE_FORMATS if self.chance(0.6) else FORMATS))
-            else:
-                config = choose_config(self.choice, [None] * 3 + list(INPUT_DTYPES), [None] * 9 + [2, 16, 128])
-            if not missing_type(self.dtype, self.device, config):
-                return config
-
-    def act_order(self, *configs):
-        has_input_groups = any(each.activation_group_size or each.fp4_activation for each in configs)
-        return self.chance(0.15) and all(each.group_size for each in configs) and not has_input_groups
-
-    def plan(self, config, m, n, k, experts=0):
-        """Mostly a legal plan, with every kernel as likely as any other; else the planner's own choice."""
-        if self.chance(0.15):
-            return Plan(batch_invariant=self.chance(0.5) and config.activation_scale_type != "tensor")
-        cuts = {"k_groups": self.choice([1, 1, 1, 2, 3, 4]), "split": self.choice([1, 1, 1, 1, 2, 3, 4, 5, 7, 8])}
-        stages = self.choice([0, 0, 2, 3])
-        requests = [Plan(residency=self.choice([1, 1, 2, 3]), weight_stages=stages, x_stages=stages, **cuts)]
-        gpu = None if self.device == "cuda" else "H200"
-        for request in requests * (not experts) + [Plan(k_groups=1, split=1, residency=0 if experts else 1)]:
-            found = legal_launches(config, max(m, 1), n, k, dtype=self.dtype, gpu=gpu, experts=experts, plan=request)
-            if found:
-                break
-        kernel = self.choice(sorted({launch.kernel for launch in found}))
-        plan = self.choice([launch.plan for launch in found if launch.kernel == kernel])
-        return replace(plan, weight_stages=request.weight_stages, x_stages=request.x_stages)
-
-    def call(self, function, x, rows, n, plan):
-        """Runs `function(x, out, plan)` on a copy of x, and returns the Guarded output."""
-        source, out = Guarded(self, *x.shape, x.dtype, x.device), Guarded(self, rows, n, self.dtype, x.device)
-        source.bits.copy_(x.view(source.bits.dtype))
-        self.story.update(x=(x.dtype, *x.shape), strides=(source.bits.stride(), out.bits.stride()), plan=repr(plan))
-        try:
-            with_poisoned_scratch(partial(function, source.tensor, out.tensor, plan.code), self.device)
-            self.counts["random cases under a forced plan"] += bool(plan.family) and self.device == "cuda"
-        except ValueError as error:
-            # Plans are listed for a typical weight. This one, or the other projection, may need more room.
-            if not plan.family or "no legal plan agrees" not in str(error):
-                raise
-            with_poisoned_scratch(partial(function, source.tensor, out.tensor, 0), self.device)
-        self.counts[f"random cases on {self.device}"] += 1
-        return out
-
-
-class Fp4Draw(Draw):
-    def config(self):
-        return choose_config(self.choice, ["fp4"], [None] * 4 + [2, 16, 128])
 
 
 def dense(draw):
@@ -296,6 +176,100 @@ def fused_layer(draw):
             out.assert_nothing_written_but(slice(None))
 
 
+def whole_layer(draw):
+    """Experts with a residual, on a normalized x or on one that comes quantized."""
+    config = draw.config()
+    device = draw.device
+    experts = draw.randint(1, 6)
+    hidden = draw.columns(700, config)
+    intermediate = draw.columns(400, config)
+    draw.story.update(config=str(config), sizes=(experts, hidden, intermediate))
+    layer = random_moe(config, experts, hidden, intermediate, draw.dtype, device, draw.layer_seed, draw.chance(0.5))
+    w13 = layer.module.w13
+
+    def run(routing, keywords, residual, in_place, x, out, plan):
+        layer.module.plan = plan
+        residual = (out if in_place else Guarded(draw, *out.shape, out.dtype, device).tensor).copy_(residual)
+        layer.module(x, *routing, out=out, residual=residual, **keywords)
+
+    for _ in range(CALLS // 2):
+        tokens = draw.size(400)
+        top_k = draw.randint(1, 5)
+        routing = random_routing(tokens, experts, top_k, device)
+        comes_quantized = config.activation is not None and draw.chance(0.5)
+        x, norm_weight = random_inputs(tokens, hidden, draw.dtype, device, norm=not comes_quantized)
+        residual = random_residual(tokens, hidden, draw.dtype, device)
+        expected = expected_layer(layer, x, *routing, norm_weight, Estimate.exact(residual))
+        keywords = {"norm_weight": norm_weight, "norm_eps": EPS}
+        if comes_quantized:
+            x, scale = ops.quantize_activations(x, w13.layer_config.format_code, w13.input_scale, w13.input_zero_point)
+            keywords = {"input_scale": scale if scale.numel() else None}
+        for in_place in (False, True):
+            draw.story.update(top_k=top_k, in_place=in_place)
+            plan = draw.plan(config, tokens * top_k, intermediate, hidden, experts)
+            out = draw.call(partial(run, routing, keywords, residual, in_place), x, tokens, hidden, plan)
+            assert_estimate(out.tensor, expected)
+            out.assert_nothing_written_but(slice(None))
+
+
+def routed_layer(draw):
+    """A shared expert whose size is a multiple of the experts' may run in their launches."""
+    config = draw.config()
+    groups = draw.randint(1, 3)
+    experts = groups * draw.randint(2, 4)
+    hidden = draw.columns(700, config)
+    intermediate = draw.choice([128, draw.columns(400, config)])
+    sizes = experts, hidden, intermediate, draw.randint(1, experts // groups)
+    shared_size = draw.choice([0, intermediate, 2 * intermediate, draw.columns(400, config)])
+    rule = {"scoring": draw.randrange(2), "renormalize": draw.chance(0.5), "scale": draw.choice([1, 2.5])}
+    rule |= {"selection_bias": draw.chance(0.5), "groups": groups, "top_groups": draw.randint(1, groups)}
+    rule |= {"gate": shared_size > 0 and draw.chance(0.5), "bias": draw.chance(0.5)}
+    draw.story.update(config=str(config), sizes=sizes, shared_size=shared_size, **rule)
+    case = Case(draw.device, draw.dtype, config, (config, shared_size) if shared_size else None, sizes=sizes, **rule)
+
+    def run(keywords, x, out, plan):
+        case.module.plan = plan
+        case.module(x, out=out, **keywords)
+
+    for _ in range(CALLS):
+        tokens = draw.size(400)
+        x, keywords = case.inputs(tokens, norm=draw.chance(0.5), residual=draw.chance(0.5))
+        draw.story.update(keywords=list(keywords))
+        out = draw.call(partial(run, keywords), x, tokens, hidden, Plan())
+        assert_estimate(out.tensor, case.expected(x, **keywords))
+        out.assert_nothing_written_but(slice(None))
+
+
+def product_in_another_mode(draw):
+    """A fused product by bands, or with fast accumulation. Each has an error bound of its own."""
+    if arch_of(draw.device) < 80:  # Turing has neither.
+        return
+    fast = draw.chance(0.5) and arch_of(draw.device) >= 89
+    config = QuantConfig.parse(draw.choice(FAST_FORMATS)) if fast else draw.config()
+    activation = draw.choice([IDENTITY, IDENTITY, "silu", draw.choice(ACTIVATIONS)])
+    n = draw.size(2500)
+    k = draw.columns(4096, config)
+    draw.story.update(config=str(config), activation=activation, outputs=n, k=k)
+    product = random_product(config, n, k, draw.dtype, draw.device, activation, draw.layer_seed, draw.chance(0.5))
+
+    def run(norm_weight, residual, x, out, plan):
+        product(x, norm_weight, None if residual is None else out.copy_(residual), plan, out=out)
+
+    for _ in range(CALLS):
+        m = draw.size(1200)
+        x, norm_weight = product.inputs(m, draw.chance(0.3))
+        residual = product.residual(m) if product.activation == IDENTITY and draw.chance(0.5) else None
+        if fast:
+            plan = draw.fast_plan(product.quant, m, *product.shape)
+            expected = product.expected(x, norm_weight, residual, fast=True)
+        else:
+            plan = Plan(family="bands", log2_band_bytes=draw.choice([0, 18, 20]))
+            expected = test_band_route.expected(product, x, norm_weight, residual)
+        out = draw.call(partial(run, norm_weight, residual), x, m, n, plan)
+        assert_estimate(out.tensor, expected)
+        out.assert_nothing_written_but(slice(None))
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize(
     "draw_type, kinds",
@@ -303,6 +277,7 @@ def fused_layer(draw):
         pytest.param(Draw, [dense, dense, expert_product, fused_layer], id="plain"),
         pytest.param(Draw, [fused_product], id="fused"),
         pytest.param(Fp4Draw, [dense, expert_product, fused_layer, fused_product], id="fp4"),
+        pytest.param(AnyDraw, [whole_layer, routed_layer, product_in_another_mode], id="others"),
     ],
 )
 def test_random_cases(device, draw_type, kinds, shard, record_property):
