@@ -50,8 +50,8 @@ def build(tmp_path_factory):
         machine = pool.submit(compile_object, EMULATOR / "machine.cpp", common, "-O3", "-fcf-protection=none")
         objects = [*pool.map(lambda file: compile_object(file, common, "-O1"), files), machine.result()]
 
-    def build(folder, arch, codecs, source=SOURCE):
-        flags = ["-O1", *SANITIZERS, f"-DEMULATED_ARCH={arch}", f"-DEMULATED_CODECS={codecs}"]
+    def build(folder, arch, codecs, source=SOURCE, optimization="-O1"):
+        flags = [optimization, *SANITIZERS, f"-DEMULATED_ARCH={arch}", f"-DEMULATED_CODECS={codecs}"]
         kernels = compile_object(EMULATOR / "kernels.cpp", folder, *flags, source=source)
         subprocess.run(["g++", *SANITIZERS, kernels, *objects, "-o", folder / "driver"], check=True)
         return folder / "driver"
@@ -179,6 +179,7 @@ def test_planted_fault_is_caught(build, tmp_path, fault):
     assert right in text
     (source / file).write_text(text.replace(right, wrong))
 
-    result = run(build(tmp_path, arch, 1, source), "plans")
+    # The run ends at the first fault, so optimizing would cost more time than it saves.
+    result = run(build(tmp_path, arch, 1, source, "-O0"), "plans")
     assert result.returncode != 0
     assert re.search(message, result.stderr), result.stderr
