@@ -17,7 +17,7 @@ from humming._projections import BaseProjection, MoEConfig, Packed, TwoProjectio
 from humming.activation import Activation
 from humming.config import LayerConfig, QuantConfig
 from humming.dtypes import DataType
-from humming.experts import ExpertsConfig, gate_rows_first, quantize_gated, repack_gated, unpack_gated
+from humming.experts import ExpertsConfig, gate_rows_first, interleave_rows, quantize_gated, repack_gated, unpack_gated
 from humming.quantize import quantize
 from humming.standard import Tensors
 
@@ -68,7 +68,7 @@ class Projection(BaseProjection):
         bias: Tensor | None = self._parameters["bias"]
         if bias is not None:
             bias = narrowed(bias, self.dtype, out) if bias.dtype is torch.float32 else bias
-            bias = bias.view(2, -1).T.flatten() if _is_gated(self.layer_config) else bias
+            bias = interleave_rows(bias) if _is_gated(self.layer_config) else bias
         input_scale = buffers["input_scale"] if input_scale is None else input_scale
         weight, scale, zero_point = buffers["weight"], buffers["weight_scale"], buffers["input_zero_point"]
         return fused_linear(self.layer_config, x, weight, scale, bias, out, plan, input_scale, zero_point, **fused)

@@ -23,6 +23,13 @@ constexpr bool kWithCuda = true;
 constexpr bool kWithCuda = false;
 #endif
 
+// The same shape with another last dimension.
+inline std::vector<int64_t> with_columns(Sizes sizes, int64_t columns) {
+  std::vector<int64_t> result(sizes.begin(), sizes.end());
+  result.back() = columns;
+  return result;
+}
+
 struct Device {
   int32_t type, index;
 

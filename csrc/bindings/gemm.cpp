@@ -36,8 +36,7 @@ std::optional<Tensor> run_fused_gemm(const Argument* out, const Tensor& x, const
   problem.activation =
       checked_activation(function, int(gated ? Gating::kInterleaved : Gating::kNone), limit, alpha, beta);
   HUMMING_REQUIRE(!gated || n % 2 == 0, "a gated function needs an even n, got ", n);
-  std::vector<int64_t> sizes(inputs.x.sizes.begin(), inputs.x.sizes.end());
-  sizes.back() = n >> gated;
+  const std::vector<int64_t> sizes = with_columns(inputs.x.sizes, n >> gated);
   if (residual) {
     HUMMING_REQUIRE(problem.activation.is_identity(), "a residual cannot be added after an activation function, got ",
                     "function ", function, gated ? " with" : " without", " a gate");

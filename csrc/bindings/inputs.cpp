@@ -27,12 +27,6 @@ int64_t input_width(const InputFormat& format, int64_t k) { return format.is_fp4
 // MXFP4's rows hold all of its scales.
 bool has_float_scales(const InputFormat& format) { return format.is_rounded() && format.type != InputType::kMxfp4; }
 
-std::vector<int64_t> with_columns(Sizes sizes, int64_t columns) {
-  std::vector<int64_t> result(sizes.begin(), sizes.end());
-  result.back() = columns;
-  return result;
-}
-
 std::vector<int64_t> scale_sizes(const InputFormat& format, Sizes x_sizes, int64_t k) {
   if (!has_float_scales(format) || format.has_one_scale()) return {has_float_scales(format)};
   return with_columns(x_sizes, format.groups(k));

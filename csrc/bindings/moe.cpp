@@ -93,8 +93,7 @@ std::optional<Tensor> run_fused_moe(const Argument* out, const Tensor& x_tensor,
                   ", got ", describe(ids.sizes));
   problem.x = call.inputs(inputs);
   if (norm_weight) problem.x.norm = call.norm(*norm_weight, norm_eps, x, torch_dtype(up.dtype));
-  std::vector<int64_t> sizes(tokens.begin(), tokens.end());
-  sizes.push_back(hidden);  // Rows of 4-bit codes have another width.
+  const std::vector<int64_t> sizes = with_columns(x.sizes, hidden);  // Rows of 4-bit codes have another width.
   if (residual) std::tie(problem.residual, problem.residual_stride) = call.residual({"residual", *residual}, sizes);
   problem.topk_ids = call.integers(ids, ids.sizes);
   problem.topk_weights = call.floats({"topk_weights", topk_weights}, ids.sizes);

@@ -80,8 +80,7 @@ std::tuple<Tensor, Tensor, Tensor> route(const Tensor& x_tensor, MaybeTensor wei
   if (selection_bias) rule.selection_bias = call.floats({"selection_bias", *selection_bias}, {{int64_t{rule.experts}}});
   if (norm_weight) problem.norm = call.norm(*norm_weight, norm_eps, x, x.dtype);
 
-  std::vector<int64_t> sizes(x.sizes.begin(), x.sizes.end());
-  sizes.back() = rule.slots();
+  const std::vector<int64_t> sizes = with_columns(x.sizes, rule.slots());
   const Tensor topk_weights = allocate(sizes, aoti_torch_dtype_float32(), x.device);
   const Tensor topk_ids = allocate(sizes, aoti_torch_dtype_int32(), x.device);
   const Tensor normalized = norm_weight ? allocate(x.sizes, x.dtype, x.device) : allocate({0}, x.dtype, x.device);
