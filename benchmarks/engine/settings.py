@@ -20,6 +20,7 @@ BACKENDS = {
     "noflag": Backend("ours"),
     "flags": Backend("ours", FLAGS),
     "unfused": Backend("ours", FLAGS, {"HUMMING_VLLM_FUSED_MOE": "0"}),
+    "nopass": Backend("ours", FLAGS, {"HUMMING_VLLM_FUSION_PASS": "0"}),
     "a8": Backend("ours", FLAGS, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}),
     "a8g128": Backend("ours", FLAGS, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3", "group_size": 128}'}),
     "a16": Backend("ours", FLAGS, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "bfloat16"}'}),

@@ -21,9 +21,7 @@ logger = logging.getLogger("vllm.humming")  # vLLM shows only the loggers under 
 
 def extensions() -> dict[str, Callable[[], None]]:
     """What to call after each of vLLM's modules. vLLM loads plugins in every process, and few of those need layers."""
-    switch = os.environ.get("HUMMING_VLLM_FUSED_MOE") or "1"
-    if switch not in ("0", "1"):
-        raise ValueError(f"HUMMING_VLLM_FUSED_MOE must be 0 or 1, got {switch!r}")
+    fuses_experts = _is_on("HUMMING_VLLM_FUSED_MOE")
     version = getattr(sys.modules.get("vllm"), "__version__", "unknown")
     if not re.fullmatch(_KNOWN_VERSIONS, version):
         logger.warning(
@@ -32,9 +30,22 @@ def extensions() -> dict[str, Callable[[], None]]:
         )
         return {}
     result: dict[str, Callable[[], None]] = {"vllm.model_executor.kernels.linear": _add_dense_kernels}
-    if switch == "1":
+    if fuses_experts:
         result |= {module: partial(_add_fused_layer, module, name) for module, name in _EXPERT_LAYERS.items()}
     return result
+
+
+def install_fusion(with_experts: bool = False) -> None:
+    """Humming's layers call this while vLLM builds them."""
+    if _is_on("HUMMING_VLLM_FUSION_PASS"):
+        import_module("humming.vllm.plugin.fusion").install(with_experts)
+
+
+def _is_on(variable: str) -> bool:
+    switch = os.environ.get(variable) or "1"
+    if switch not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, got {switch!r}")
+    return switch == "1"
 
 
 def _add_dense_kernels() -> None:

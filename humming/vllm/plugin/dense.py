@@ -1,4 +1,4 @@
-"""Kernel classes for dense FP8 and int8 layers. vLLM knows them by their bases, and by "humming" in their names."""
+"""Kernel classes for dense layers. vLLM knows them by their bases, and by "humming" in their names."""
 
 from typing import Any
 
@@ -13,21 +13,53 @@ from vllm.utils.humming import create_humming_locks
 
 from humming.config import ACTIVATION_GROUP_SIZES
 from humming.vllm.inputs import HummingInputSchema
+from humming.vllm.plugin import install_fusion
 from humming.vllm.weights import HummingWeightSchema
 
 
 def register() -> None:
-    """Our classes take the places of their bases in vLLM's lists. `register_linear_kernel` would put them last."""
+    """Our classes go before their bases in vLLM's lists. `register_linear_kernel` would put them last."""
     for table, ours in (
         (linear._POSSIBLE_FP8_KERNELS, HummingFp8Kernel),
         (linear._POSSIBLE_FP8_BLOCK_KERNELS, HummingFp8Kernel),
         (linear._POSSIBLE_INT8_KERNELS, HummingInt8Kernel),
+        (linear._POSSIBLE_KERNELS, HummingLinearKernel),
+        (linear._POSSIBLE_NVFP4_KERNELS, HummingNvFp4LinearKernel),
+        (linear._POSSIBLE_MXFP4_KERNELS, HummingMxFp4LinearKernel),
+        (linear._POSSIBLE_MXFP8_KERNELS, HummingMxfp8LinearKernel),
     ):
-        table[PlatformEnum.CUDA] = [ours if each is ours.__base__ else each for each in table[PlatformEnum.CUDA]]
+        kernels = table[PlatformEnum.CUDA]
+        if ours not in kernels:
+            kernels.insert(kernels.index(ours.__bases__[-1]), ours)
         linear._LINEAR_BACKEND_KERNEL_MAP["humming"].add(ours)
 
 
-class HummingInt8Kernel(linear.HummingInt8ScaledMMLinearKernel):
+class WithFusion:
+    """Asks for the compiler pass, which then serves all of the model's layers."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        install_fusion()
+
+
+# These keep the names of their bases, by which VLLM_DISABLED_KERNELS knows them.
+class HummingLinearKernel(WithFusion, linear.HummingLinearKernel):
+    pass
+
+
+class HummingNvFp4LinearKernel(WithFusion, linear.HummingNvFp4LinearKernel):
+    pass
+
+
+class HummingMxFp4LinearKernel(WithFusion, linear.HummingMxFp4LinearKernel):
+    pass
+
+
+class HummingMxfp8LinearKernel(WithFusion, linear.HummingMxfp8LinearKernel):
+    pass
+
+
+class HummingInt8Kernel(WithFusion, linear.HummingInt8ScaledMMLinearKernel):
     """The base class gives the weight new storage at each load, which a graph captured before a reload cannot see."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -38,7 +70,7 @@ class HummingInt8Kernel(linear.HummingInt8ScaledMMLinearKernel):
         replace_parameter(layer, "weight", packed)
 
 
-class HummingFp8Kernel(linear.HummingFP8ScaledMMLinearKernel):
+class HummingFp8Kernel(WithFusion, linear.HummingFP8ScaledMMLinearKernel):
     """Runs FP8 activations, where the base class always asks for 16 bits."""
 
     @classmethod

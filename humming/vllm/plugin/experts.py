@@ -14,6 +14,7 @@ from humming._functional import packing
 from humming.experts import repack_experts, unpack_experts
 from humming.vllm.calls import PreparedLayer
 from humming.vllm.expressions import recognise
+from humming.vllm.plugin import install_fusion
 
 
 def register(layer: type[PluggableLayer]) -> None:
@@ -36,6 +37,8 @@ class FusedExperts(PluggableLayer):
         if not self.may_fuse():
             return method
         fp8_experts.take_over(method)
+        if self.moe_config.moe_backend == "humming":
+            install_fusion(with_experts=True)
         process = method.process_weights_after_loading
         runners = get_current_vllm_config().compilation_config.static_forward_context
 
@@ -93,8 +96,12 @@ class FusedExperts(PluggableLayer):
     def forward_modular(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *others: Any, **keywords: Any) -> Any:
         if self.fused_arguments is None:
             return super().forward_modular(x, topk_weights, topk_ids, *others, **keywords)
+        return self.forward_fused(x, topk_weights, topk_ids)
+
+    def forward_fused(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, residual: Tensor | None = None) -> Any:
         return _ops.fused_moe_no_grad(
             *(x, topk_weights, topk_ids, self.expert_map, *self._tensors("w13"), *self._tensors("w2")),
-            *self.fused_arguments,
+            *self.fused_arguments or (),
             *(self._static_scale("w13"), None, self._static_scale("w2")),
+            residual=residual,
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -57,21 +58,30 @@ class FusedRunner(MoERunner):
         shared = self.shared_experts
         is_overlapped = shared is not None and shared.maybe_forward_async(shared_input)
         self._maybe_apply_shared_experts(shared_input, SharedExpertsOrder.NO_OVERLAP)
-        y = self.routed_experts.forward_modular(x, *self._route(x, logits, rule))
+        y = self.routed_experts.forward_modular(*self._route(x, logits, rule))
         if is_overlapped:
             shared.wait()
         return y if shared is None else (shared.output, y)
 
-    def _route(self, x: Tensor, logits: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    def forward_fused(self, x: Tensor, rule: Rule, norm_weight: Tensor | None, eps: float, residual: Any) -> Tensor:
+        """Includes the norm and the residual. The layer must hold its gate, and have no shared expert."""
+        return self.routed_experts.forward_fused(*self._route(x, None, rule, norm_weight, eps), residual)
+
+    def _route(
+        self, x: Tensor, logits: Tensor | None, rule: Rule, norm_weight: Tensor | None = None, eps: float = 0.0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the experts' input, and their weights and ids."""
         if self._can_multiply(x):
-            topk_weights, topk_ids, _ = _ops.route_no_grad(x, self.gate.weight, None, *rule)
+            topk_weights, topk_ids, normalized = _ops.route_no_grad(x, self.gate.weight, None, *rule, norm_weight, eps)
+            x = x if norm_weight is None else normalized
         else:
+            x = x if norm_weight is None else F.rms_norm(x, norm_weight.shape, norm_weight, eps)
             logits = logits if self.gate is None else self.gate(x)[0]
             topk_weights, topk_ids, _ = _ops.route_no_grad(logits, None, None, *rule)
         # The rows that pad a batch to the size of a graph would otherwise read experts that no token needs.
         if len(x) > _MAX_UNPADDED_TOKENS and (is_padding := get_moe_padding_mask(len(x))) is not None:
             topk_ids.masked_fill_(is_padding[:, None], -1)
-        return topk_weights, topk_ids
+        return x, topk_weights, topk_ids
 
     def _can_multiply(self, x: Tensor) -> bool:
         """The two products round differently, so batch invariance needs vLLM's at every size."""
