@@ -4,7 +4,7 @@
 import argparse
 
 import workloads as w
-from sweep import dense_timer
+from planner.sweep import dense_timer
 
 from humming.planner import Plan
 

@@ -1,6 +1,7 @@
 """The parts of benchmarks/ that need no GPU: the cases, the check of results, and the report."""
 
 import importlib
+import runpy
 import subprocess
 import sys
 from functools import partial
@@ -30,6 +31,12 @@ def report(tmp_path, rows, gpu="NVIDIA H200"):
 
 def starting(lines, *starts):
     return [line for line in lines if line.startswith(starts)]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BENCHMARKS.glob("*.py")))
+def test_every_script_finds_what_it_imports(load, name):
+    """It is run by its path, because benchmarks/engine has modules of the same names."""
+    assert runpy.run_path(str(BENCHMARKS / f"{name}.py"))["__doc__"]
 
 
 def test_every_format_is_a_config_of_the_stated_size(load):
