@@ -222,8 +222,10 @@ void fused_moe_cuda(const FusedMoeProblem& problem, int64_t plan, int device, vo
   uint4* const hidden_rows = terms + size_t(routes) * vectors;
 
   // The hidden rows lie in the order of their experts, unless something needs to find them by their routes.
+  // A TokenEntry holds a route or a position, but not both. w13 needs the route to find a weight or a reordered x.
+  const bool w13_needs_routes = problem.weight_on_input || problem.w13.first.order;
   const bool skips_hidden = filters_hidden || (problem.expert_map && problem.w2.first.format.input != InputFormat{});
-  const bool sorts_hidden = sorts && !skips_hidden && !problem.weight_on_input;
+  const bool sorts_hidden = sorts && !skips_hidden && !w13_needs_routes;
 
   ExpertParams p{};
   p.routing = {

@@ -138,7 +138,7 @@ void check_expert_product(const Format& format, ExpertForm form, const Plan& pla
 }
 
 // A code of the hidden values may fall either way, so they are given half a step. Their scale is each row's own.
-void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
+void check_fused_layer(Format format, int tokens, const Plan& plan) {
   const int count = one_of({2, 7, 40}), top_k = one_of({1, 2, 3, 9}), hidden = one_of({64, 130, 192, 200}),
             inner = one_of({20, 64, 72});
   const bool gated = below(4), mapped = below(3) == 0, weight_on_input = below(3) == 0;
@@ -153,11 +153,13 @@ void check_fused_layer(const Format& format, int tokens, const Plan& plan) {
 
   Format second = format;
   if (format.input.is_rounded() && !format.input.group_size()) second.input = {format.input.type};
+  if (format.reordered && below(3)) (below(2) ? second : format).reordered = false;
   const Experts w13(format, count, inner << gated, hidden), w2(second, count, hidden, inner);
   const std::vector<float> weights = random_weights(ids.size());
   Activations x(format, tokens, hidden);
   Matrix y(tokens, hidden, one_of({0, 0, 1}), one_of({0, 0, 8}));
   emulator::current_case = concat(format.describe(), "; fused tokens=", tokens, " top_k=", top_k, " experts=", count,
+                                  format.reordered > second.reordered ? " w13 alone ordered" : "",
                                   gated ? " gated" : "", mapped ? " mapped; " : "; ", plan.describe());
   emulator::packed_weight = {reinterpret_cast<const char*>(w2.tiles.data()), w2.tiles.size() * sizeof(uint32_t)};
   fused_moe_cuda({w13.packed(),
@@ -232,7 +234,7 @@ void check_experts() {
       const bool is_gemv = kTiles[tile].family == Family::kGemv;
       if (is_gemv && format.group_size < kLeastGemvGroup) continue;
       for (int turn = 0; turn < 12; ++turn) {
-        vary(format, 5);
+        vary(format, turn < 9 ? 5 : 2);
         Plan plan{.family = int(kTiles[tile].family),
                   .block_m = kTiles[tile].block_m,
                   .row_blocks = is_gemv ? below(2) : 1 + below(2)};

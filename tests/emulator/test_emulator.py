@@ -92,7 +92,7 @@ def test_kernels_compute_the_product(build, tmp_path, arch):
     for family in families:
         for feature in ["k_groups=2", "k_groups=3", "split=2", "split=3", "row_groups=2"]:
             assert re.search(f"family={family}.*{feature}", plans)
-        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "Marlin"]:
+        for feature in ["form=0", "form=1", "form=2", "fused", "mapped", "reordered", "w13 alone", "Marlin"]:
             assert re.search(f"{feature}.*family={family}", experts)
     for feature in ["form=0", "form=1", "form=2", "fused"]:
         assert re.search(f"{feature}.*family=4", experts)

@@ -109,6 +109,17 @@ def test_each_expert_has_its_own_column_order(device, name, act_order):
     check(layer, 90, 2, "skewed")
 
 
+@pytest.mark.parametrize("ordered", ["w13", "w2"])
+@pytest.mark.parametrize("name", ["int4-g128", "int4-g128-afp8"])
+def test_one_projection_alone_has_a_column_order(device, name, ordered):
+    """A projection with a single group needs no order."""
+    sizes = (320, 128) if ordered == "w13" else (128, 320)
+    layer = random_moe(name, 4, *sizes, torch.float16, device, act_order=True)
+    assert [key for key in ("w13", "w2") if getattr(layer.module, key).layer_config.reordered] == [ordered]
+    check(layer, 1, 2)
+    check(layer, 300, 2, "skewed")
+
+
 def test_fp8_with_column_orders(device):
     check(random_moe("int4-g32-afp8", 4, 256, 128, torch.float16, device, act_order=True), 40, 2)
 

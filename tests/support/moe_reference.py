@@ -6,6 +6,7 @@ Nothing here uses the library's own encoding, decoding, rounding or activation f
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -370,8 +371,15 @@ def activation_value(activation, a, b):
     return functions[activation.function](a) * b
 
 
+@cache
+def lowest_gate(activation):
+    """SiLU and GELU are not monotonic. This is the gate at which they turn."""
+    gates = torch.linspace(-8, 0, 2**16, dtype=torch.float64, device="cpu")
+    return gates[activation_value(activation, gates, torch.ones_like(gates)).abs().argmax()].item()
+
+
 def activate(activation, x):
-    """Errors pass through by how far the function moves between the ends of their ranges.
+    """Errors pass through by how far the function moves within their ranges.
 
     Evaluating it in float32 costs a few last places of the result, and of a * b where 1 + erf(a) cancels.
     """
@@ -382,8 +390,9 @@ def activate(activation, x):
 
     def change(error):
         da, db = error.chunk(2, 1)
-        ends = [activation_value(activation, a + i * da, b + j * db) for i in (-1, 1) for j in (-1, 1)]
-        return (torch.stack(ends) - value).abs().amax(0)
+        gates = torch.stack([a - da, a + da, (a - da).clamp_min(lowest_gate(activation)).minimum(a + da)])
+        extremes = activation_value(activation, gates[:, None], torch.stack([b - db, b + db]))
+        return (extremes - value).abs().amax((0, 1))
 
     evaluation = 2.0**-21 * (4 * value.abs() + a.abs() * (b.abs() + abs(activation.beta or 0)))
     spread = change(x.bound) / 8 if x.spread.any() else torch.zeros_like(value)
