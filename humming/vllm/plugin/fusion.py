@@ -1,7 +1,8 @@
 """A compiler pass that moves vLLM's norms, residuals and gates into Humming's operators.
 
 Inductor would give each of them a kernel of its own, which also keeps the next product from starting early under PDL.
-The pass runs after vLLM's own passes, on a graph without mutations or redundant reshapes.
+The pass runs before vLLM's own passes, on a graph without mutations.
+Models of vLLM's transformers back end have a batch dimension between their products, so it looks through reshapes.
 """
 
 from functools import cache
@@ -11,8 +12,10 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch._inductor import config as inductor_config
 from torch._inductor.pattern_matcher import PatternExpr, fwd_only, fx_to_pattern
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode, get_current_vllm_config_or_none
@@ -22,19 +25,26 @@ from humming.activation import Activation
 from humming.config import Format
 from humming.vllm.plugin import operators
 
-_SLOT = "post_grad_custom_post_pass"
 _GATES = [Activation(name) for name in ("silu", "gelu", "gelu_tanh")]
 _UNFUSED = {"norm_weight": None, "norm_eps": 0.0, "residual": None}
+_SOURCES = [Path(name).read_text() for name in (__file__, operators.__file__)]
+_RESHAPE = torch.ops.aten.reshape.default
 _DENSE = (_ops.gemm_no_grad, _ops.fused_gemm_no_grad)
 
 
 def install(with_experts: bool = False) -> None:
-    """Call this while a layer is built, because vLLM copies its compiler's settings once it has built the model."""
+    """Puts the pass into Inductor's own settings, and its name into the key of vLLM's compile cache.
+
+    vLLM has a setting for such passes too. But its transformers back end copies that before it builds our layers.
+    """
     config = get_current_vllm_config_or_none()
-    if config and config.compilation_config.mode == CompilationMode.VLLM_COMPILE and not envs.VLLM_BATCH_INVARIANT:
-        installed = config.compilation_config.inductor_compile_config.setdefault(_SLOT, FusionPass())
-        if isinstance(installed, FusionPass):  # vLLM has one slot, and a pass of the user's keeps it.
-            installed.with_experts |= with_experts
+    if not config or config.compilation_config.mode != CompilationMode.VLLM_COMPILE or envs.VLLM_BATCH_INVARIANT:
+        return
+    installed = inductor_config.post_grad_custom_pre_pass or FusionPass()
+    if isinstance(installed, FusionPass) and isinstance(config.additional_config, dict):  # A user's own pass stays.
+        installed.with_experts |= with_experts
+        inductor_config.post_grad_custom_pre_pass = installed
+        config.additional_config["humming_fusion_pass"] = installed.uuid()
 
 
 class FusionPass(InductorPass):
@@ -43,9 +53,7 @@ class FusionPass(InductorPass):
     with_experts = False
 
     def uuid(self) -> str:
-        """Is part of the key of vLLM's compile cache."""
-        sources = (Path(name).read_text() for name in (__file__, operators.__file__))
-        return self.hash_source(*sources, str(self.with_experts))
+        return self.hash_source(*_SOURCES, str(self.with_experts))
 
     def __call__(self, graph: Graph) -> None:
         for gemm in graph.find_nodes(op="call_function", target=_ops.gemm_no_grad):
@@ -54,8 +62,16 @@ class FusionPass(InductorPass):
             for call in graph.find_nodes(op="call_function", target=auto_functionalized):
                 _take_experts(call)
         graph.eliminate_dead_code()
-        for norm in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.fused_add_rms_norm.default):
-            _fuse_norm(norm)
+        for node in list(graph.nodes):
+            if node.target is torch.ops.vllm_ir.fused_add_rms_norm.default:
+                given, results = _arguments(node), _results(node)
+                _fuse_norm(given, given["x"], given["x_residual"], results.get(1), results.get(0))
+            elif node.target is torch.ops.vllm_ir.rms_norm.default:
+                _fuse_norm_after_sum(node)
+        graph.eliminate_dead_code()
+
+
+# ---- Reading and changing nodes ----
 
 
 def _arguments(call: Any) -> dict[str, Any]:
@@ -77,6 +93,39 @@ def _results(call: Node) -> dict[int, Node]:
     return {user.args[1]: user for user in call.users if user.target is getitem and user.users}  # type: ignore[misc]
 
 
+def _keeps_rows(node: Any) -> bool:
+    """Whether the node is a reshape that leaves the last dimension alone."""
+    if node.target is not _RESHAPE:
+        return False
+    return statically_known_true(sym_eq(node.meta["val"].shape[-1:], node.args[0].meta["val"].shape[-1:]))
+
+
+def _source(node: Any) -> Any:
+    """The node that computes these rows."""
+    return _source(node.args[0]) if _keeps_rows(node) else node
+
+
+def _only_user(node: Node) -> Any:
+    """The node that reads these rows, or None if several do."""
+    if len(node.users) != 1:
+        return None
+    (user,) = node.users
+    return _only_user(user) if _keeps_rows(user) else user
+
+
+def _as_matrix(node: Node, reader: Node) -> Node:
+    rows = node.meta["val"]
+    if rows.dim() == 2:
+        return node
+    with node.graph.inserting_before(reader):
+        matrix = node.graph.call_function(_RESHAPE, (node, [-1, rows.shape[-1]]))
+    matrix.meta["val"] = rows.reshape(-1, rows.shape[-1])
+    return matrix
+
+
+# ---- Gates ----
+
+
 @cache
 def _pattern(function: Activation, dtype: torch.dtype) -> PatternExpr:
     """The function as Inductor decomposes it, which differs between versions of torch."""
@@ -90,21 +139,26 @@ def _whole(gate: Any, up: Any, k: int) -> Node | None:
         return None
     first, second = _arguments(gate), _arguments(up)
     whole = first["self"]
+    last = whole.meta["val"].dim() - 1
     cuts = [(half["self"], half["dim"], half["start"] or 0, half["step"]) for half in (first, second)]
-    widths = [node.meta["val"].shape[1:] for node in (gate, up, whole)]
-    return whole if cuts == [(whole, 1, 0, 1), (whole, 1, k, 1)] and widths == [(k,), (k,), (2 * k,)] else None
+    widths = [node.meta["val"].shape[-1] for node in (gate, up, whole)]
+    return whole if cuts == [(whole, last, 0, 1), (whole, last, k, 1)] and widths == [k, k, 2 * k] else None
 
 
 def _fuse_gate(gemm: Node) -> None:
     """Turns `gemm(f(gate) * up)` into one call. The weights stay as they are, so LoRA and reloading are unaffected."""
     arguments = _arguments(gemm)
-    x = arguments["x"]
-    if len(x.users) > 1 or arguments["x_scale"] is not None or Format.decode(arguments["format"]).log2_hadamard:
+    x = _source(arguments["x"])
+    if _only_user(x) is not gemm or arguments["x_scale"] or Format.decode(arguments["format"]).log2_hadamard:
         return
     for function in _GATES:
         match: Any = _pattern(function, x.meta["val"].dtype).match(x)
         if match and (whole := _whole(match.kwargs["gate"], match.kwargs["up"], arguments["k"])):
-            return _rewrite(gemm, operators.gated_gemm, arguments | {"x": whole, "function": function.arguments[0]})
+            arguments |= {"x": _as_matrix(_source(whole), gemm), "function": function.arguments[0]}
+            return _rewrite(gemm, operators.gated_gemm, arguments)
+
+
+# ---- Norms and residuals ----
 
 
 def _take_experts(call: Node) -> None:
@@ -118,27 +172,33 @@ def _take_experts(call: Node) -> None:
         _rewrite(_results(call)[0], operators.experts, arguments)
 
 
-def _fuse_norm(norm: Node) -> None:
-    """The operator before the norm adds the residual, and the one after it normalizes that sum."""
-    given, results = _arguments(norm), _results(norm)
-    before, residual, weight = given["x"], given["x_residual"], given["weight"]
-    if 0 not in results or len(results[0].users) > 1 or len(before.users) > 1:
+def _fuse_norm_after_sum(norm: Node) -> None:
+    given = _arguments(norm)
+    total = _source(given["x"])
+    if total.target is torch.ops.aten.add.Tensor and not total.kwargs and len(total.all_input_nodes) == 2:
+        residual, x = sorted(total.args, key=_source)
+        _fuse_norm(given, x, residual, total, norm)
+
+
+def _fuse_norm(norm: dict[str, Any], x: Node, residual: Node, total: Node | None, normalized: Node | None) -> None:
+    """The operator that gives x adds the residual, and the one that reads `normalized` normalizes that `total`."""
+    before = _source(x)
+    after = normalized and _only_user(normalized)
+    if before.target not in (*_DENSE, operators.gated_gemm, operators.experts) or _only_user(before) is None:
         return
-    (after,) = results[0].users
-    if before.target not in (*_DENSE, operators.gated_gemm, operators.experts) or residual > before:
+    if not after or after.target not in (*_DENSE, operators.experts) or _source(after.args[0]) is not normalized:
         return
-    if after.target not in (*_DENSE, operators.experts) or _arguments(after)["x"] is not results[0]:
+    if norm["weight"] is None or norm["variance_size"] is not None or not _source(residual) < before:
         return
-    if weight is None or given["variance_size"] is not None or _arguments(before).get("residual") is not None:
-        return
-    x, *others = (node.meta["val"] for node in (before, residual, weight))
-    if any(other.dtype != x.dtype for other in others):  # Gemma's weights are float32.
+    product, addend, weight = (node.meta["val"] for node in (x, residual, norm["weight"]))
+    has_one_type = product.dtype == addend.dtype == weight.dtype  # Gemma's weights are float32.
+    if not has_one_type or weight.dim() != 1 or not statically_known_true(sym_eq(product.shape, addend.shape)):
         return
 
-    _extend(before, residual=residual)
-    _extend(after, x=before, norm_weight=weight, norm_eps=given["epsilon"])
-    if 1 in results:
-        results[1].replace_all_uses_with(before)
+    _extend(before, residual=_as_matrix(_source(residual), before))
+    _extend(after, x=before, norm_weight=norm["weight"], norm_eps=norm["epsilon"])
+    if total:
+        total.replace_all_uses_with(x)
 
 
 def _extend(call: Node, **more: Any) -> None:

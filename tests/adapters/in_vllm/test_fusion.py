@@ -1,13 +1,12 @@
 """The plugin's compiler pass, on the part of a decoder between two attentions. Inductor compiles it, as in vLLM."""
 
-from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import config as inductor_config
 
 from humming import Activation
 from tests.adapters.in_vllm import engine, test_router
@@ -21,9 +20,9 @@ from tests.support.reference import assert_within
 
 # isort: split
 from vllm import ir
+from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
 from vllm.compilation.passes.ir.lowering_pass import VllmIRLoweringPass
-from vllm.compilation.passes.utility.noop_elimination import NoOpEliminationPass
 from vllm.compilation.passes.utility.post_cleanup import PostCleanupPass
 from vllm.config import CompilationMode
 from vllm.config.utils import Range
@@ -31,34 +30,36 @@ from vllm.model_executor.layers.activation import SiluAndMul
 
 from humming.vllm.plugin import fusion, router
 
-SLOT = "post_grad_custom_post_pass"
 WIDTH = 128
-NORM, GEMM, FUSED = "vllm_ir.fused_add_rms_norm.default", "humming.gemm.no_grad", "humming.fused_gemm.no_grad"
+NORM, PLAIN_NORM = "vllm_ir.fused_add_rms_norm.default", "vllm_ir.rms_norm.default"
+GEMM, FUSED = "humming.gemm.no_grad", "humming.fused_gemm.no_grad"
 GATED, EXPERTS = "humming_vllm.gated_gemm.default", "humming_vllm.experts.default"
 
 
-@contextmanager
-def settings(mode=CompilationMode.VLLM_COMPILE, **given):
-    """Yields the settings of Inductor, into which layers put the pass."""
-    with mock.patch.multiple(CONFIG.compilation_config, mode=mode, inductor_compile_config=given):
-        yield given
+@pytest.fixture(autouse=True)
+def compiling():
+    with (
+        mock.patch.object(CONFIG.compilation_config, "mode", CompilationMode.VLLM_COMPILE),
+        mock.patch.object(CONFIG, "additional_config", {}),
+        inductor_config.patch(post_grad_custom_pre_pass=None),
+    ):
+        yield
 
 
-def compiled(function, ours, *inputs):
+def compiled(function, *inputs):
     """The function's results, and the operators of Humming and the norms that are left in its graph."""
     calls = []
 
     def passes(graph):
-        for each in (NoOpEliminationPass(CONFIG), deepcopy(ours), PostCleanupPass(CONFIG)):
-            each(graph)
         calls.extend(name for node in graph.nodes if (name := str(node.target)).startswith(("humming", "vllm_ir")))
         for each in (VllmIRLoweringPass(CONFIG), PostCleanupPass(CONFIG)):
             each(graph)
 
-    options = {SLOT: CallableInductorPass(passes), "enable_auto_functionalized_v2": False, "fx_graph_cache": False}
+    options = {"enable_auto_functionalized_v2": False, "fx_graph_cache": False}
+    options["post_grad_custom_post_pass"] = CallableInductorPass(passes)
     torch._dynamo.reset()
     for tensor in inputs:
-        torch._dynamo.mark_dynamic(tensor, 0)
+        torch._dynamo.mark_dynamic(tensor, tensor.dim() - 2)
     with pass_context(Range(1, 8192)), engine.set_forward_context(None, CONFIG), torch.inference_mode():
         return torch.compile(function, fullgraph=True, options=options)(*inputs), calls
 
@@ -80,30 +81,41 @@ def expected_down(weights, gate_up, function, residual):
     return multiply(inputs, weights, owners).plus(residual.double()).rounded(BF16)
 
 
+def in_one_call(x, residual, weight):
+    return ir.ops.fused_add_rms_norm(x, residual, weight, EPS)
+
+
+def as_in_transformers(x, residual, weight):
+    total = residual + x
+    return ir.ops.rms_norm(total, weight, EPS), total
+
+
 @pytest.mark.parametrize(
-    ("name", "function", "tokens"),
+    ("name", "function", "rows", "add_and_normalize"),
     [
-        ("gptq:4,32,sym", "silu", 5),
-        ("fp8-128", "silu", 300),
-        ("ct-fp8-channel", "gelu_tanh", 2),
-        ("modelopt-nvfp4", "gelu", 33),
+        ("gptq:4,32,sym", "silu", [5], in_one_call),
+        ("gptq:4,32,sym", "silu", [1, 5], as_in_transformers),
+        ("fp8-128", "silu", [1, 300], as_in_transformers),
+        ("ct-fp8-channel", "gelu_tanh", [2], as_in_transformers),
+        ("modelopt-nvfp4", "gelu", [33], in_one_call),
     ],
 )
-def test_a_dense_block_becomes_four_calls(name, function, tokens):
-    with settings() as given:
-        shapes = [([WIDTH], WIDTH), ([256, 256], WIDTH), ([WIDTH], 256), ([3 * WIDTH], WIDTH)]
-        (o, gate_up, down, qkv), weights = zip(*(product(name, *shape) for shape in shapes), strict=True)
+def test_a_dense_block_becomes_four_calls(name, function, rows, add_and_normalize):
+    shapes = [([WIDTH], WIDTH), ([256, 256], WIDTH), ([WIDTH], 256), ([3 * WIDTH], WIDTH)]
+    (o, gate_up, down, qkv), weights = zip(*(product(name, *shape) for shape in shapes), strict=True)
     function, norms = Activation(function), [random(WIDTH), random(WIDTH)]
     gate = SiluAndMul.forward_native if function == Activation() else lambda x: function(x[..., :256], x[..., 256:])
 
     def block(x, residual):
-        x, first = ir.ops.fused_add_rms_norm(o(x), residual, norms[0], EPS)
+        x, first = add_and_normalize(o(x), residual, norms[0])
         both = gate_up(x)
-        x, second = ir.ops.fused_add_rms_norm(down(gate(both)), first, norms[1], EPS)
+        x, second = add_and_normalize(down(gate(both)), first, norms[1])
         return first, both, second, qkv(x)
 
-    x, residual = random(tokens, WIDTH), random(tokens, WIDTH)
-    (first, both, second, y), calls = compiled(block, given[SLOT], x, residual)
+    inputs = random(*rows, WIDTH), random(*rows, WIDTH)
+    results, calls = compiled(block, *inputs)
+    assert all(list(each.shape[:-1]) == rows for each in results)
+    x, residual, first, both, second, y = (each.flatten(0, -2) for each in (*inputs, *results))
     assert calls == [FUSED, FUSED, GATED, FUSED]
     assert_estimate(first, expected_fused(weights[0], x, residual=residual))
     assert_estimate(both, expected_fused(weights[1], first, norm_weight=norms[0]))
@@ -112,8 +124,7 @@ def test_a_dense_block_becomes_four_calls(name, function, tokens):
 
 
 def test_what_only_looks_alike_is_left_alone():
-    with settings() as given:
-        layer, wide = (product("gptq:4,32,sym", [n], WIDTH)[0] for n in (WIDTH, 2 * WIDTH))
+    layer, wide = (product("gptq:4,32,sym", [n], WIDTH)[0] for n in (WIDTH, 2 * WIDTH))
     weight = random(WIDTH)
     wide_weight = weight.float()
 
@@ -134,18 +145,21 @@ def test_what_only_looks_alike_is_left_alone():
             layer(normalized(layer(x + 8), residual, variance_size=64)),
             layer(normalized(layer(x + 9), residual * 2)),  # The residual is computed after the product.
             layer(normalized(x, residual)),
+            layer(as_in_transformers(layer(x + 10), weight, weight)[0]),  # The addend is broadcast.
+            layer(ir.ops.rms_norm(torch.add(residual, layer(x + 11), alpha=2), weight, EPS)),
+            layer(ir.ops.rms_norm((twice := layer(x + 12)) + twice, weight, EPS)),
+            layer(ir.ops.rms_norm((residual + layer(x + 13)).view(-1, 2, 64), weight[:64], EPS).flatten(1)),
         )
 
-    _, calls = compiled(cases, given[SLOT], random(3, WIDTH), random(3, WIDTH))
-    assert set(calls) == {GEMM, NORM} and calls.count(NORM) == 7
+    _, calls = compiled(cases, random(3, WIDTH), random(3, WIDTH))
+    assert set(calls) == {GEMM, NORM, PLAIN_NORM} and (calls.count(NORM), calls.count(PLAIN_NORM)) == (7, 4)
 
 
 @pytest.mark.parametrize(("tokens", "has_rule"), [(3, True), (65, True), (3, False)])
 def test_a_block_with_experts_becomes_three_calls(tokens, has_rule):
     hidden = test_router.HIDDEN
-    with settings() as given:
-        (o, o_weights), (qkv, qkv_weights) = (product("gptq:4,32,sym", [hidden], hidden) for _ in range(2))
-        runner = test_router.build({})
+    (o, o_weights), (qkv, qkv_weights) = (product("gptq:4,32,sym", [hidden], hidden) for _ in range(2))
+    runner = test_router.build({})
     norms, layer = [random(hidden), random(hidden)], runner.routed_experts
 
     def block(x, residual):
@@ -160,7 +174,7 @@ def test_a_block_with_experts_becomes_three_calls(tokens, has_rule):
         runner.router._compute_routing = lambda x, logits, *_, **__: logits.float().softmax(1).topk(test_router.TOP_K)
     assert (router.rule_of(runner.router) is not None) == has_rule
     with mock.patch.object(layer, "forward_fused", wraps=layer.forward_fused) as forward:
-        (first, second, y), calls = compiled(block, given[SLOT], x, residual)
+        (first, second, y), calls = compiled(block, x, residual)
     assert calls == [FUSED, EXPERTS, FUSED]
 
     normalized, *routing = forward.call_args.args[:3]
@@ -176,19 +190,19 @@ def test_a_block_with_experts_becomes_three_calls(tokens, has_rule):
     assert_estimate(y, expected_fused(qkv_weights, second, norm_weight=norms[1]))
 
 
-def test_experts_change_the_key_of_the_compile_cache():
-    with settings() as given:
-        dense.build("gptq:4,32,sym")
-        before = given[SLOT].uuid()
-        test_router.build({})
-    assert given[SLOT].with_experts and given[SLOT].uuid() != before
+def test_the_pass_and_its_experts_change_the_key_of_the_compile_cache():
+    keys = [compute_env_and_config_hashes(CONFIG)[1]]
+    for build in (lambda: dense.build("gptq:4,32,sym"), lambda: test_router.build({})):
+        build()
+        keys.append(compute_env_and_config_hashes(CONFIG)[1])
+    assert len(set(keys)) == 3
 
 
 @pytest.mark.parametrize("name", ["awq:4,32,asym", "ct-int8", "ct-mxfp4", "modelopt-mxfp8"])
 def test_each_kind_of_layer_asks_for_the_pass(name):
-    with settings() as given:
-        dense.build(name)
-    assert isinstance(given[SLOT], fusion.FusionPass) and not given[SLOT].with_experts
+    dense.build(name)
+    installed = inductor_config.post_grad_custom_pre_pass
+    assert isinstance(installed, fusion.FusionPass) and not installed.with_experts
 
 
 @pytest.mark.parametrize(
@@ -200,12 +214,13 @@ def test_each_kind_of_layer_asks_for_the_pass(name):
     ],
 )
 def test_the_pass_stays_out(mode, name, value):
-    with settings(mode) as given, variable(name, value):
+    CONFIG.compilation_config.mode = mode
+    with variable(name, value):
         dense.build("gptq:4,32,sym")
-    assert not given
+    assert inductor_config.post_grad_custom_pre_pass is None and not CONFIG.additional_config
 
 
-def test_a_users_pass_keeps_its_slot():
-    with settings(**{SLOT: (theirs := CallableInductorPass(print, "theirs"))}) as given:
-        test_router.build({})
-    assert given == {SLOT: theirs}
+def test_a_users_pass_stays():
+    inductor_config.post_grad_custom_pre_pass = theirs = CallableInductorPass(print, "theirs")
+    test_router.build({})
+    assert inductor_config.post_grad_custom_pre_pass is theirs and not CONFIG.additional_config
