@@ -111,9 +111,11 @@ def run_tests(gpu: str, folder: Path, jobs: int, arguments: list[str]) -> None:
     paths = [each for each in arguments if each.startswith("tests/")]
     selection = [ROOT / each for each in paths or ["tests"]] + [each for each in arguments if each not in paths]
     options = ["-q", "-m", "gpu", f"-n{jobs}", "--dist=worksteal", "--tb=short", "-p", "no:cacheprovider"]
-    run(gpu, [sys.executable, "-m", "pytest", *options, *selection], folder, environment)
-    if not arguments:
-        run(gpu, [sys.executable, ROOT / "scripts" / "sanitize.py", "--dense"], folder, environment)
+    try:
+        run(gpu, [sys.executable, "-m", "pytest", *options, *selection], folder, environment)
+    finally:  # A failed test must not hide what the sanitizers find.
+        if not arguments:
+            run(gpu, [sys.executable, ROOT / "scripts" / "sanitize.py", "--dense"], folder, environment)
 
 
 def main() -> None:

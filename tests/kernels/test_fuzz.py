@@ -50,12 +50,6 @@ SEEDS = range(FIRST_SEED, FIRST_SEED + math.ceil(int(os.environ.get("HUMMING_FUZ
 SHARDS = min(len(SEEDS), 8 if len(SEEDS) < 100 else 64)
 
 
-@pytest.fixture(autouse=True)
-def no_cached_blocks():
-    """Blocks that earlier tests left on the fuzzer's stream could be handed out without their poison."""
-    torch.cuda.empty_cache()
-
-
 def dense(draw):
     config = draw.config()
     device = draw.device

@@ -22,7 +22,13 @@ GUARD = 256  # elements before and after a tensor
 
 @cache
 def own_stream():
-    return torch.cuda.Stream(priority=-1)  # streams come from pools, and no other test uses this one
+    """cuBLAS keeps workspaces for each stream. If one split a poisoned block, the rest would lose its poison."""
+    stream = torch.cuda.Stream(priority=-1)  # streams come from pools, and no other test uses this one
+    with torch.cuda.stream(stream):
+        square = torch.zeros(64, 64, dtype=torch.float16, device="cuda")
+        for bias in (None, square[0]):
+            torch.nn.functional.linear(square, square, bias)
+    return stream
 
 
 def with_poisoned_scratch(call, device):

@@ -27,7 +27,14 @@ from tests.support.moe_reference import (
     uncertain_inputs,
     with_bias,
 )
-from tests.support.reference import FP4_FORMATS, assert_output, assert_weight, quantize_inputs
+from tests.support.reference import (
+    FP4_FORMATS,
+    assert_output,
+    assert_weight,
+    missing_type,
+    quantize_inputs,
+    skip_if_unsupported,
+)
 
 LAYERS = """
     linear parameter utils utils.common quantization.base_config quantization.humming quantization.humming_utils moe
@@ -177,6 +184,12 @@ DENSE = {
 }
 
 
+def as_it_runs(name, device):
+    """Before Ada, FP8 activations become 16-bit ones."""
+    config = humming.QuantConfig.parse(name)
+    return config.without_activation() if missing_type(None, device, config) else config
+
+
 @pytest.mark.filterwarnings("ignore:Humming runs")
 @pytest.mark.parametrize("name", DENSE)
 def test_dense_shards(sglang, device, name):
@@ -189,7 +202,7 @@ def test_dense_shards(sglang, device, name):
         config, modules, (weight,) = write(name, (64,), 256)
         layer = dense(sglang, device, config, modules, (64,), 256, "row", rank=rank, ranks=2)
         runs = check_dense(layer, weight.chunk(2, 1)[rank], None if rank else modules[0]["bias"])
-        assert runs == str(humming.QuantConfig.parse(DENSE[name]))
+        assert runs == str(as_it_runs(DENSE[name], device))
 
 
 def test_a_bias_that_the_model_adds_is_left_out(sglang, device):
@@ -212,7 +225,7 @@ def test_quantizing_on_load_with_activations_from_the_environment(sglang, device
     with variable("ONLINE_QUANT_CONFIG", {"dtype": "int4", "group_size": 64}), variable("INPUT_QUANT_CONFIG", FP8):
         layer = dense(sglang, device, {}, modules, (64, 64), 128)
     weights = [dequantize(quantize(stored["weight"], "int4-g64", BF16), "int4-g64", 64, 128) for stored in modules]
-    assert check_dense(layer, torch.cat(weights).double()) == "int4-g64-afp8"
+    assert check_dense(layer, torch.cat(weights).double()) == str(as_it_runs("int4-g64-afp8", device))
 
 
 def test_refusals_name_the_layer(sglang):
@@ -300,7 +313,7 @@ def check_experts(layer, w13, w2):
 def test_experts(sglang, device, name, form, rank, ranks):
     layer, weights = experts(sglang, device, named(name), bias=ranks == 1, rank=rank, ranks=ranks)
     w13, w2 = process(layer, weights)
-    assert w2.config.activation == humming.QuantConfig.parse(DENSE[name]).activation
+    assert w2.config.activation == as_it_runs(DENSE[name], device).activation
     with variable("MOE_GEMM_TYPE", form):
         check_experts(layer, w13, w2)
 
@@ -338,7 +351,7 @@ def test_sglangs_own_schema_for_w4afp8(sglang, device):
     with mock.patch("sglang.srt.layers.quantization.w4afp8.W4AFp8Config", mock.Mock(from_config=lambda _: settings)):
         layer, weights = experts(sglang, device, source)
     w13, w2 = process(layer, weights)
-    assert str(w2.config) == "int4-g128-afp8"
+    assert str(w2.config) == str(as_it_runs("int4-g128-afp8", device))
     check_experts(layer, w13, w2)
 
 
@@ -354,11 +367,12 @@ def test_the_runner_backend_for_deepseeks_mxfp4(sglang, device):
     prepare = sglang.quantization_humming_utils.prepare_humming_moe_layer
     with variable("INPUT_QUANT_CONFIG", FP8):
         w13, w2 = process(layer, weights, lambda layer: prepare(layer, {"quant_method": "mxfp4"}))
-    assert str(w2.config) == "mxfp4-afp8"
+    assert str(w2.config) == str(as_it_runs("mxfp4-afp8", device))
     check_experts(layer, w13, w2)
 
 
 def test_fp8_rows_as_deepep_sends_them(sglang, device):
+    skip_if_unsupported(BF16, device, DENSE["fp8-128"])
     layer, weights = experts(sglang, device, named("fp8-128"), ranks=2)
     with mock.patch.object(sglang.quantization_humming_utils, "configure_humming_deepep_dispatch", lambda layer: True):
         w13, w2 = process(layer, weights)
