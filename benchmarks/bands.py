@@ -25,7 +25,8 @@ LAYERS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate, up": (28672, 4096), "do
 ROUTES = (
     *(("int4-g128", torch.bfloat16, log2_bytes) for log2_bytes in (0, 25, 26, 28)),
     *(("int4-g128", torch.float16, log2_bytes) for log2_bytes in (0, 25, 26)),
-    *((name, torch.bfloat16, 0) for name in ("nvfp4", "fp8-afp8", "fp8-block-afp8-ag128")),
+    *((name, torch.bfloat16, 0) for name in ("nvfp4", "fp8", "fp8-afp8", "fp8-block-afp8-ag128", "int4-g128-afp8")),
+    *(("int8-aint8", torch.bfloat16, log2_bytes) for log2_bytes in (0, 26, 28)),
 )
 CALLS = 4  # in a graph
 

@@ -124,7 +124,7 @@ class Explanation:
             return "\n".join(
                 [
                     self.problem,
-                    f"runs: bands of {self.band_rows} rows, decoded to 16 bits and multiplied by torch",
+                    f"runs: bands of {self.band_rows} rows, decoded and multiplied by torch",
                     "why: for so many tokens, torch has faster tensor core instructions than mma.sync on this GPU",
                     f"best kernel: {chosen.plan}",
                 ]

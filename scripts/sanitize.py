@@ -18,6 +18,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = {"racecheck": [], "synccheck": ["--num-cuda-barriers=128"], "memcheck": []}  # the slowest first
 KINDS, HARD_CASES = "tests/kernels/test_kernel_kinds.py", "tests/kernels/test_moe_hard_cases.py"
+BANDS = "tests/kernels/test_band_route.py"
 CLEAN = r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed \(0 errors, 0 warnings\)"
 
 
@@ -33,7 +34,7 @@ PARTS = [
     Part(KINDS, "dense_stream_k", "3"),
     Part(KINDS, "not dense and not marlin", "3"),
     Part(KINDS, "marlin"),
-    Part("tests/kernels/test_band_route.py", "every_function or come_quantized"),
+    Part(BANDS, "every_function or come_quantized"),
     Part("tests/kernels/test_router.py", "small_cases"),
     Part("tests/modules/test_routed_moe.py", "small_cases"),
 ]
@@ -46,7 +47,10 @@ def is_clean(program: str, tool: str, part: Part, seconds: int) -> bool:
     if tool == "memcheck":  # within a cached block, no access is out of bounds
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     command = ["timeout", "--kill-after=5", str(seconds), program, "--tool", tool, *TOOLS[tool], "--error-exitcode=1"]
-    command += ["--kernel-name", "kns=humming", "--print-limit=5", "--launch-timeout=0"]
+    command += ["--print-limit=5", "--launch-timeout=0"]
+    # Under racecheck, this filter makes cuBLAS's product for a band crash, even in a program without Humming.
+    if (tool, part.file) != ("racecheck", BANDS):
+        command += ["--kernel-name", "kns=humming"]
     command += [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-m", "gpu", "-k", part.keywords, ROOT / part.file]
     start = time.monotonic()
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}

@@ -23,6 +23,11 @@ struct Matrix {
   const void* data;
   FloatType type;
   int64_t rows, columns, stride;
+
+  Matrix slice(int64_t first_row, int64_t count) const {
+    const int element_bytes = type == FloatType::kE4m3 ? 1 : 2;
+    return {static_cast<const char*>(data) + first_row * stride * element_bytes, type, count, columns, stride};
+  }
 };
 
 class BandedGemm {
@@ -35,8 +40,29 @@ class BandedGemm {
         weight_(weight),
         scratch_(weight.device) {}
 
-  void run() {
+  // `has_fp8` says whether torch can multiply FP8 on this device.
+  void run(bool has_fp8) {
     process_inputs();
+    if (has_fp8 && can_multiply_codes()) return run_in_fp8();
+    run_in_16_bits();
+  }
+
+ private:
+  void run_in_fp8() {
+    const Matrix x{p_.x.data, FloatType::kE4m3, p_.m, shape_.k, p_.x.stride};
+    auto* band = static_cast<uint8_t*>(scratch_.bytes(size_t(bands_.rows) * shape_.k));
+    auto* sums = static_cast<float*>(scratch_.bytes(sizeof(float) * bands_.tokens * bands_.rows));
+    one_ = static_cast<float*>(scratch_.bytes(sizeof(float)));
+    const int n = round_up(shape_.n, kCodeRun);
+
+    for (int first_row = 0; first_row < n; first_row += bands_.rows) {
+      const int rows = std::min(bands_.rows, n - first_row);
+      run_job(CopyBandCodes{PackedSource(p_.weight), first_row, rows, band, one_}, weight_);
+      multiply_through_sums(x, {band, FloatType::kE4m3, rows, shape_.k, shape_.k}, first_row, sums);
+    }
+  }
+
+  void run_in_16_bits() {
     const Matrix x = input_matrix();
     const bool is_direct = can_store_directly();
     const int columns = round_up(x.columns, kBandRun), n = round_up(shape_.n, kBandRun);
@@ -63,7 +89,6 @@ class BandedGemm {
     }
   }
 
- private:
   // Normalizes, rotates and quantizes, just as for a kernel. 4-bit activations end up widened.
   void process_inputs() {
     const Format& format = p_.weight.format;
@@ -79,7 +104,13 @@ class BandedGemm {
     }
   }
 
-  // cuBLAS is fast only on rows that begin at multiples of 16 bytes.
+  // In FP8, cuBLAS refuses rows that do not begin and end at multiples of 16 bytes.
+  bool can_multiply_codes() const {
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(p_.x.data) | p_.x.stride | shape_.k) % kCodeRun == 0;
+    return has_bare_fp8_operands(p_.weight.format) && is_aligned && p_.x.stride >= shape_.k && p_.x.stride <= INT32_MAX;
+  }
+
+  // In 16 bits, it is fast only on rows that begin at multiples of 16 bytes.
   static bool suits_cublas(const void* data, int64_t stride, int columns) {
     const bool is_aligned = (reinterpret_cast<uintptr_t>(data) / sizeof(uint16_t) | stride | columns) % kBandRun == 0;
     return is_aligned && stride >= columns && stride <= INT32_MAX;
@@ -120,33 +151,39 @@ class BandedGemm {
   }
 
   void multiply_through_sums(const Matrix& x, const Matrix& band, int first_row, float* sums) const {
-    const Tensor transposed = operand(view(band.data, type_, {band.columns, band.rows}, {1, band.stride}));
+    const Tensor transposed = operand(view(band.data, band.type, {band.columns, band.rows}, {1, band.stride}));
     for (int first_token = 0; first_token < p_.m; first_token += bands_.tokens) {
       const int tokens = std::min(bands_.tokens, p_.m - first_token);
-      const uint16_t* first = static_cast<const uint16_t*>(x.data) + first_token * x.stride;
-      const Tensor inputs = operand(view({first, type_, tokens, x.columns, x.stride}));
       const Tensor out = view({sums, FloatType::kFloat32, tokens, band.rows, band.rows});
-      if (weight_.device.is_cuda()) {
-        call("aten::mm", "dtype_out", inputs, transposed, torch::headeronly::ScalarType::Float, out);
-      } else {
-        call("aten::mm", "out", inputs, transposed, out);
-      }
+      multiply(operand(view(x.slice(first_token, tokens))), transposed, band.type, out);
       run_job(FinishBand{p_, PackedSource(p_.weight), first_token, tokens, first_row, int(band.rows), sums}, weight_);
     }
   }
 
-  // Only on a GPU does torch give float32 sums of 16-bit operands.
-  Tensor operand(const Tensor& halves) const {
-    if (weight_.device.is_cuda()) return halves;
-    return contiguous_copy({"operand", halves}, weight_.device, aoti_torch_dtype_float32());
+  // Only on a GPU does torch give float32 sums of 16-bit operands. The CPU widens FP8 ones in the same way.
+  Tensor operand(const Tensor& narrow) const {
+    if (weight_.device.is_cuda()) return narrow;
+    return contiguous_copy({"operand", narrow}, weight_.device, aoti_torch_dtype_float32());
+  }
+
+  void multiply(const Tensor& left, const Tensor& right, FloatType type, const Tensor& sums) const {
+    constexpr auto kSumType = torch::headeronly::ScalarType::Float;
+    if (!weight_.device.is_cuda()) return call("aten::mm", "out", left, right, sums);
+    if (type != FloatType::kE4m3) return call("aten::mm", "dtype_out", left, right, kSumType, sums);
+    // Every GPU with FP8 takes one scale for each operand, whereas torch has scales of rows only for some.
+    const Tensor one = view(one_, FloatType::kFloat32, {1}, {1});
+    const std::optional<Tensor> none;
+    call("aten::_scaled_mm", "out", left, right, one, one, none, none, std::optional(kSumType),
+         /*use_fast_accum=*/false, sums);
   }
 
   Tensor view(const void* data, FloatType type, std::initializer_list<int64_t> sizes,
               std::initializer_list<int64_t> strides) const {
+    const int32_t dtype = type == FloatType::kE4m3 ? aoti_torch_dtype_float8_e4m3fn() : torch_dtype(type);
     AtenTensorHandle handle;
     TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(const_cast<void*>(data), sizes.size(), sizes.begin(),
-                                                              strides.begin(), 0, torch_dtype(type),
-                                                              weight_.device.type, weight_.device.index, &handle));
+                                                              strides.begin(), 0, dtype, weight_.device.type,
+                                                              weight_.device.index, &handle));
     return Tensor(handle);
   }
 
@@ -173,6 +210,7 @@ class BandedGemm {
   const Argument& weight_;
   Temporaries scratch_;
   std::optional<ProcessedInputs> processed_;  // on the CPU
+  float* one_ = nullptr;                      // in FP8, the scale that torch gets
 };
 
 int arch_of(const Argument& weight) {
@@ -189,8 +227,9 @@ bool gemm_by_bands(const GemmProblem& problem, int64_t plan, const Argument& wei
   if (!may_use_bands(weight.device.is_cuda() ? problem.m : 0, plan)) return false;
   const PackedShape& shape = problem.weight.shape;
   const GemmShape product{problem.weight.format, problem.m, shape.row_blocks(), shape.k_blocks};
-  const std::optional<Bands> bands = plan_bands(product, arch_of(weight), Plan::decode(plan));
-  if (bands) BandedGemm(problem, *bands, weight).run();
+  const int arch = arch_of(weight);
+  const std::optional<Bands> bands = plan_bands(product, arch, Plan::decode(plan));
+  if (bands) BandedGemm(problem, *bands, weight).run(arch == 0 || arch >= 89);
   return bands.has_value();
 }
 

@@ -28,6 +28,7 @@ template void run_on_cpu(const Unpack&, ParallelFor);
 template void run_on_cpu(const Dequantize&, ParallelFor);
 template void run_on_cpu(const DecodeBand&, ParallelFor);
 template void run_on_cpu(const StageBandInputs&, ParallelFor);
+template void run_on_cpu(const CopyBandCodes&, ParallelFor);
 template void run_on_cpu(const FinishBand&, ParallelFor);
 
 }  // namespace humming

@@ -96,6 +96,41 @@ struct StageBandInputs {
   }
 };
 
+constexpr int kCodeRun = 16;  // the FP8 codes that a thread copies. cuBLAS needs whole such runs along N and K.
+
+// Whether both operands are e4m3 codes with no scale or order along K, so that torch can multiply them as they are.
+constexpr bool has_bare_fp8_operands(const Format& format) {
+  const bool is_e4m3 = format.bits == 8 && format.exponent_bits == 4 && format.input.type == InputType::kE4m3;
+  return is_e4m3 && !format.group_size && !format.input.group_size() && !format.reordered;
+}
+
+// Copies a band of such a weight into rows of codes. Each row remains to be multiplied by one of band_factors().
+// Item: a run of a packed tile. A warp takes whole rows of the tile, which lie beside each other there.
+struct CopyBandCodes {
+  static constexpr int kRowRuns = kBlockK / kCodeRun, kTileRuns = kBlockRows * kRowRuns;
+
+  PackedSource weight;
+  int first_row, rows;  // The first row begins a packed tile.
+  uint8_t* result;      // [rows, k], where k is a multiple of kCodeRun
+  float* one;           // is set to 1, because torch's FP8 product must be given scales
+
+  HUMMING_HOST_DEVICE int64_t count() const {
+    return int64_t{ceil_div(rows, kBlockRows)} * weight.shape.k_blocks * kTileRuns;
+  }
+
+  HUMMING_HOST_DEVICE void operator()(int64_t item) const {
+    if (item == 0) *one = 1;
+    const uint32_t tile = item / kTileRuns, k_blocks = weight.shape.k_blocks, place = item % kTileRuns;
+    const int run = place % kRowRuns, pair = place / kRowRuns % 8, odd = place / 64 % 2, mma_tile = place / 128;
+    const int row = tile / k_blocks * kBlockRows + mma_tile * kMmaRows + 2 * pair + odd;
+    const int column = tile % k_blocks * kBlockK + run * kCodeRun;
+    if (row >= rows || column >= weight.shape.k) return;
+    const int word = code_word_index(true, 8, mma_tile, 4 * pair, 2 * run + odd);
+    const auto codes = Run<uint32_t, kCodeRun / 4>::load(weight.packed(first_row + row, column) + word);
+    codes.store(result + int64_t{row} * weight.shape.k + column);
+  }
+};
+
 // Turns the fp32 sums of some tokens with one band into outputs, as the kernels' epilogue does.
 // Item: a run of one token's rows.
 struct FinishBand {

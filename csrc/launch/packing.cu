@@ -71,6 +71,7 @@ template void run_on_cuda(const Unpack&, void*);
 template void run_on_cuda(const Dequantize&, void*);
 template void run_on_cuda(const DecodeBand&, void*);
 template void run_on_cuda(const StageBandInputs&, void*);
+template void run_on_cuda(const CopyBandCodes&, void*);
 template void run_on_cuda(const FinishBand&, void*);
 
 }  // namespace humming

@@ -72,7 +72,8 @@ def torch_products(function):
     """The names of torch's products that a call reaches."""
     with torch.autograd.profiler_legacy.profile() as profile:
         function()
-    return [event.name for event in profile.function_events if event.name in ("aten::linear", "aten::mm")]
+    products = ("aten::linear", "aten::mm", "aten::_scaled_mm")
+    return [event.name for event in profile.function_events if event.name in products]
 
 
 # ---- The product ----
@@ -122,11 +123,31 @@ def test_every_function(device, function):
     check(random_product("int4-g128", 70, 128, BF16, device, function), 20)
 
 
-@pytest.mark.parametrize("name", ["int8-aint8", "fp8-block-afp8-ag128", "nvfp4-anvfp4"])
+@pytest.mark.parametrize("name", ["int8-aint8", "fp8-afp8", "fp8-block-afp8-ag128", "nvfp4-anvfp4"])
 def test_activations_that_come_quantized(device, name):
     product = random_product(name, 70, 256, F16, device)
     x, _ = product.inputs(20)
     codes, scales = _ops.quantize_activations(x, product.format_code)
+    assert_estimate(product(codes, plan=SMALL_BANDS.code, x_scale=scales), expected(product, x, None, None))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (17, 72, 144), (33, 200, 1040), (300, 130, 4096)])
+@pytest.mark.parametrize("name", ["fp8-afp8", "fp8-tensor-afp8-atensor"])
+def test_fp8_without_groups_is_multiplied_in_fp8(device, name, m, n, k):
+    product = random_product(name, n, k, BF16, device, bias=True)
+    check(product, m, residual="in place")
+    check(product, m, BANDS, norm=True)
+    x, _ = product.inputs(m)
+    assert torch_products(lambda: product(x, plan=BANDS.code)) == ["aten::_scaled_mm" if x.is_cuda else "aten::mm"]
+
+
+@pytest.mark.parametrize(("k", "offset", "stride"), [(128, 16, 160), (128, 8, 160), (128, 0, 136), (120, 0, 128)])
+def test_fp8_rows_in_any_alignment(device, k, offset, stride):
+    product = random_product("fp8-afp8", 70, k, F16, device)
+    x, _ = product.inputs(20)
+    codes, scales = _ops.quantize_activations(x, product.format_code)
+    nans = torch.full((20, stride), 0x7F, dtype=torch.uint8, device=device).view(codes.dtype)
+    codes = nans[:, offset : offset + k].copy_(codes)
     assert_estimate(product(codes, plan=SMALL_BANDS.code, x_scale=scales), expected(product, x, None, None))
 
 
