@@ -3,6 +3,7 @@
 from torch import Tensor, is_grad_enabled
 
 from humming._autograd import may_be_differentiated, write
+from humming._autograd.eager import EagerGemm, suits_eager_gemm
 from humming._ops import gemm, gemm_no_grad, gemm_out
 from humming.config import LayerConfig
 
@@ -31,6 +32,8 @@ def linear(
     )
     code, n, k = config.format_code, config.shape_n, config.shape_k
     if out is None:
+        if needs_grad and suits_eager_gemm(x, bias, input_scale, config.dtype):
+            return EagerGemm.apply(x, (weight, weight_scale, bias, code, n, k, plan, None, input_zero_point))
         operator = gemm if needs_grad or may_be_differentiated() else gemm_no_grad
         return operator(x, weight, weight_scale, bias, code, n, k, plan, input_scale, input_zero_point)
 

@@ -124,6 +124,32 @@ def test_gradient_of_a_dense_call_is_right(device, transform):
         assert_product(x.grad, grad, weight.T)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_eager_shortcut_equals_the_operator(device, autocast):
+    calls, x, grad = dense_calls(device)[0], inputs(device).requires_grad_(), inputs(device)
+    with torch.autocast(device, F16, enabled=autocast):
+        quick, general = calls["Linear"](x), calls["gemm"](x)
+    assert quick.grad_fn.name() == "EagerGemmBackward" and torch.equal(quick, general)
+    assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (quick, general)))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda function, x: make_fx(function)(x),
+        lambda function, x: make_fx(function, pre_dispatch=True)(x),
+        lambda function, x: torch.export.export(Call(function), (x,)).module(),
+        TRANSFORMS["jit.trace"],
+    ],
+    ids=["make_fx", "make_fx before dispatch", "export", "jit.trace"],
+)
+def test_a_graph_that_is_recorded_in_training_keeps_its_gradient(device, record):
+    (calls, weight), x, grad = dense_calls(device), inputs(device).requires_grad_(), inputs(device)
+    y = record(Call(calls["Linear"]), x)(x)
+    (y + 0 * x).backward(grad)
+    assert_product(x.grad, grad, weight.T)
+
+
 @pytest.mark.parametrize("transform", [name for name in TRANSFORMS if name != "plain"])
 def test_gradient_of_experts_is_that_of_the_plain_call(device, transform):
     calls = other_calls(device)
