@@ -15,6 +15,10 @@ option(HUMMING_STRICT "Fail the build if a kernel spills registers or its wgmmas
 function(humming_cuda_target target)
   # Warning 128 is about loops that some instance of a template never reaches.
   set(flags -O3 --expt-relaxed-constexpr -diag-suppress=128 -Xfatbin=-compress-all -Xptxas=-v)
+  # This takes a quarter off the library's size. Every driver that runs CUDA 13 can read it, but older ones may not.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    list(APPEND flags --compress-mode=size)
+  endif()
   foreach(arch IN LISTS ARGN)
     if(arch MATCHES "^([0-9]+)-ptx$")
       list(APPEND flags "-gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1}")
