@@ -76,47 +76,75 @@ def to_nf4(model):
     return model
 
 
-def measure(model, targets, args, device):
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    if args.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    x = torch.randn(1, args.tokens, model.config.hidden_size, device=device, dtype=torch.bfloat16, requires_grad=True)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets)).train()
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
+class Training:
+    """A model with adapters, its input and its optimizer."""
 
-    def forward():
-        with torch.autocast(device.type, torch.bfloat16):
-            return (model(inputs_embeds=x, use_cache=False).last_hidden_state * x.detach()).mean()
+    def __init__(self, model, targets, args, device):
+        self.weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        if args.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        shape = 1, args.tokens, model.config.hidden_size
+        self.x = torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
+        self.model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets)).train()
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-5, fused=True)
+        for _ in range(3):
+            self.milliseconds()
 
-    def finish(loss):
+    def forward(self):
+        with torch.autocast(self.x.device.type, torch.bfloat16):
+            return (self.model(inputs_embeds=self.x, use_cache=False).last_hidden_state * self.x.detach()).mean()
+
+    def finish(self, loss):
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        x.grad = None
-        if x.is_cuda:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.x.grad = None
+        if self.x.is_cuda:
             torch.cuda.synchronize()
 
-    times = []
-    for _ in range(3 + args.steps):
+    def milliseconds(self):
         start = time.perf_counter()
-        finish(forward())
-        times.append(1e3 * (time.perf_counter() - start))
+        self.finish(self.forward())
+        return 1e3 * (time.perf_counter() - start)
 
-    gc.collect()
-    if x.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    loss = forward()
-    held = torch.cuda.memory_allocated() if x.is_cuda else weights
-    finish(loss)
-    peak = torch.cuda.max_memory_allocated() if x.is_cuda else weights
-    if not loss.isfinite():
-        raise ValueError(f"the loss is {loss.item()}")
-    if args.profile:
+    def memory(self, others):
+        """The bytes of the weights, of the activations and at the peak. `others` were allocated before this model."""
+        gc.collect()
+        if self.x.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        loss = self.forward()
+        held = torch.cuda.memory_allocated() - others if self.x.is_cuda else self.weights
+        self.finish(loss)
+        peak = torch.cuda.max_memory_allocated() - others if self.x.is_cuda else self.weights
+        if not loss.isfinite():
+            raise ValueError(f"the loss is {loss.item()}")
+        return self.weights, held - self.weights, peak
+
+    def print_profile(self, rows):
         with torch.profiler.profile() as profile:
-            finish(forward())
-        order = "self_device_time_total" if x.is_cuda else "self_cpu_time_total"
-        print(profile.key_averages().table(sort_by=order, row_limit=args.profile, max_name_column_width=60))
-    return Result(statistics.median(times[3:]), weights, held - weights, peak)
+            self.milliseconds()
+        order = "self_device_time_total" if self.x.is_cuda else "self_cpu_time_total"
+        print(profile.key_averages().table(sort_by=order, row_limit=rows, max_name_column_width=60))
+
+
+def measure(name, contenders, args, device):
+    """Each contender's result. They take turns step by step, because the speed of a host drifts."""
+    trainings, sizes = {}, {}
+    for contender, convert in contenders.items():
+        gc.collect()
+        others = torch.cuda.memory_allocated() if device.type == "cuda" else 0
+        try:
+            training = Training(convert(build(name, args, device)), MODELS[name][2], args, device)
+        except Exception as error:
+            if convert is not to_nf4:
+                raise
+            print(f"{name:10} {contender:17} FAILED: {error!r}")
+            continue
+        trainings[contender], sizes[contender] = training, training.memory(others)
+    turns = [{contender: each.milliseconds() for contender, each in trainings.items()} for _ in range(args.steps)]
+    for training in trainings.values() if args.profile else []:
+        training.print_profile(args.profile)
+    return {key: Result(statistics.median(turn[key] for turn in turns), *sizes[key]) for key in trainings}
 
 
 def describe(result, plain, has_memory):
@@ -143,7 +171,7 @@ def main(argv=None):
     parser.add_argument("--format", default="int4-g128")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=15, help="timed, after three that are not")
+    parser.add_argument("--steps", type=int, default=40, help="timed, after three that are not")
     parser.add_argument("--checkpointing", action="store_true", help="compute each layer again in the backward pass")
     parser.add_argument("--profile", type=int, nargs="?", const=20, metavar="ROWS", help="print torch's profile too")
     parser.add_argument("--tiny", action="store_true", help="shrink the layers, to try this script without a GPU")
@@ -161,17 +189,9 @@ def main(argv=None):
         contenders["bitsandbytes NF4"] = to_nf4
     print(f"{torch.cuda.get_device_name() if is_gpu else 'CPU'}, {args.layers} layers, {args.tokens} tokens")
     for name in args.models:
-        results = {}
-        for contender, convert in contenders.items():
-            gc.collect()
-            try:
-                results[contender] = measure(convert(build(name, args, device)), MODELS[name][2], args, device)
-            except Exception as error:
-                if convert is not to_nf4:
-                    raise
-                print(f"{name:10} {contender:17} FAILED: {error!r}")
-                continue
-            print(f"{name:10} {contender:17}{describe(results[contender], results['bfloat16'], is_gpu)}", flush=True)
+        results = measure(name, contenders, args, device)
+        for contender, result in results.items():
+            print(f"{name:10} {contender:17}{describe(result, results['bfloat16'], is_gpu)}", flush=True)
         if is_gpu and not args.tiny:
             print(f"{name:10} {verdict(results[args.format], results['bfloat16'], MODELS[name][3])}")
 

@@ -297,8 +297,9 @@ def test_random_cases(device, draw_type, kinds, shard, record_property):
 
 @pytest.mark.parametrize("size", [100, 2**20, 2**25])
 def test_scratch_memory_is_poisoned(gpu, size):
-    with_poisoned_scratch(lambda: torch.zeros(size, dtype=torch.uint8, device=gpu), gpu)
-    assert with_poisoned_scratch(lambda: (torch.empty(size, dtype=torch.uint8, device=gpu) == 255).all().item(), gpu)
+    # The second tensor lives on, so the first leaves a gap of zeros before it.
+    kept = with_poisoned_scratch(lambda: [torch.zeros(size, dtype=torch.uint8, device=gpu) for _ in range(2)][1], gpu)
+    assert with_poisoned_scratch(lambda: (torch.empty_like(kept) == 255).all().item(), gpu)
 
 
 @pytest.mark.parametrize("seed", range(10))

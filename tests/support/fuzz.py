@@ -18,27 +18,36 @@ from tests.support.reference import (
 )
 
 GUARD = 256  # elements before and after a tensor
+MOST_SMALL_BYTES = 2**20  # torch serves allocations up to this size from a pool of their own
 
 
 @cache
 def own_stream():
-    """cuBLAS keeps workspaces for each stream. If one split a poisoned block, the rest would lose its poison."""
-    stream = torch.cuda.Stream(priority=-1)  # streams come from pools, and no other test uses this one
-    with torch.cuda.stream(stream):
-        square = torch.zeros(64, 64, dtype=torch.float16, device="cuda")
-        for bias in (None, square[0]):
-            torch.nn.functional.linear(square, square, bias)
-    return stream
+    return torch.cuda.Stream(priority=-1)  # streams come from pools, and no other test uses this one
+
+
+def free_blocks(stream):
+    """The sizes of allocations that together take all the memory that torch has cached for a stream, largest first."""
+    sizes = []
+    for segment in torch.cuda.memory_snapshot():
+        for block in segment["blocks"] if segment["stream"] == stream.cuda_stream else []:
+            if block["state"] == "inactive":
+                most = MOST_SMALL_BYTES if segment["segment_type"] == "small" else block["size"]
+                sizes += [min(most, left) for left in range(block["size"], 0, -most)]
+    return sorted(sizes, reverse=True)
 
 
 def with_poisoned_scratch(call, device):
-    """torch keeps memory apart by stream. This stream has only these blocks, whose bytes of 255 are NaN in any type."""
+    """torch keeps memory apart by stream. All that is free in this one gets bytes of 255, which are NaN in any type."""
     if device == "cpu":
         return call()
+    poisoned = partial(torch.full, fill_value=255, dtype=torch.uint8, device=device)
     own_stream().wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(own_stream()):
-            blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in [2**20] * 6 + [2**27]]
+            blocks = [poisoned((size,)) for size in [MOST_SMALL_BYTES] * 6 + [2**27]]
+            # What lives on, such as cuBLAS's workspace, leaves gaps. torch would hand those out first.
+            blocks += [poisoned((size,)) for size in free_blocks(own_stream())]
             del blocks
             return call()
     finally:
