@@ -4,7 +4,7 @@ Autocast is a dispatch key, so a call outside it pays nothing.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,11 +83,6 @@ class _Unscale(torch.autograd.Function):
         return None, *((grad.float() / scale).to(dtype) for grad, dtype in zip(grads, ctx.dtypes, strict=True))
 
 
-@cache
-def _layer_dtype(format: int) -> torch.dtype:
-    return ACTIVATION_DTYPES[Format.decode(format).dtype]
-
-
 def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept: Sequence[str] = ()) -> None:
     """Under autocast, the arguments `cast` may have any float type, and the result has autocast's.
 
@@ -98,7 +93,7 @@ def register_autocast(operator: Any, format_name: str, cast: Sequence[str], kept
     cast_indices, indices = ([names.index(name) for name in each] for each in (cast, (*cast, *kept)))
 
     def kernel(device_type: str, keys: DispatchKeySet, *arguments: Any) -> Tensor:
-        dtype = _layer_dtype(arguments[format_index])
+        dtype = ACTIVATION_DTYPES[Format.decode(arguments[format_index]).dtype]
         result_dtype = torch.get_autocast_dtype(device_type)
         given = [index for index in indices if index < len(arguments)]  # the dispatcher leaves out trailing defaults
         floats = [index for index in given if getattr(arguments[index], "dtype", None) in WIDE_FLOATS]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -487,6 +488,7 @@ class Format(NamedTuple):
         return code
 
     @staticmethod
+    @cache  # Training decodes a layer's format in every step.
     def decode(code: int) -> "Format":
         values = {}
         for name, width in _FIELD_WIDTHS._asdict().items():

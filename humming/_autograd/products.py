@@ -5,7 +5,7 @@ Nothing here reads a tensor on the host, and nothing adds atomically.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -103,10 +103,5 @@ def _by_bands(
 
 
 def _rotated_back(grad: Tensor, format: int) -> Tensor:
-    log2_hadamard = _log2_hadamard(format)
+    log2_hadamard = Format.decode(format).log2_hadamard
     return rotate(grad, 2**log2_hadamard).to(grad.dtype) if log2_hadamard else grad
-
-
-@cache
-def _log2_hadamard(format: int) -> int:
-    return Format.decode(format).log2_hadamard
